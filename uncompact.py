@@ -1,0 +1,4833 @@
+"""Uncompact gives Claude Code the user's goal, rules and place in the work back after a compaction.
+
+The main job: a transcript's rows become events, events fold into a session, the session offers items, and the
+items that fit the budget are the brief. Each section below has one job and uses only the sections above it.
+
+    pure     Records        constants, shared records, the one user-facing error
+             Text           token estimate, clipping, quoting, sentences, pastes, redaction
+             Checks         which shell commands are tests, builds or linters, and how they ended
+             Transcript     Claude Code's rows to events; the only place that knows that format
+             Instructions   which of the user's sentences bind, correct or withdraw
+             Session        events folded into the state of the work
+             Map            a project's files and history to a description and a ranking
+             Brief          items and a budget to Markdown
+             Recall         a search of a session's events
+             Audit          what each compaction's summary kept
+             Hook settings  the text of a settings file, with our hooks added or removed
+    I/O      System         paths, atomic writes, config, pins, processes
+             Project        a project's files and git history
+             Store          owns sqlite3
+             Snapshots      the Markdown file saved at each compaction
+             Supermodel     owns the upload and urllib
+             Installation   the zipapp, and where our hooks are set
+    wiring   Briefing       the one path to a brief, for hook, terminal and preview
+             Hooks          what `run` does for each event
+             Commands       one function each
+             Command line   the command table, the parser, `main` and the error boundary
+
+A hook runs in tens of milliseconds, so costly modules are imported, and patterns compiled, where they are used.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+import sys
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from typing import Any, BinaryIO, NamedTuple
+
+__all__ = ["__version__", "estimate_tokens", "main"]
+__version__ = "1.0.0"
+
+
+# ==== Records =========================================================================================================
+
+SECTIONS = ("goal", "rules", "work", "said", "project")
+MAX_UNITS = 9_900  # the client cuts a hook's output at 10,000 UTF-16 units
+MAX_LINE = 8 << 20  # bytes in one transcript line; a longer line is skipped
+MAX_MESSAGE = 200_000  # characters of one message, outside marked pastes; past it only both ends are read
+MINUTE, HOUR, DAY = 60, 3_600, 86_400
+NEVER = float("inf")  # as a deadline
+
+
+class Problem(Exception):
+    """Something the user can mend. The message names the cause, and the mend where there is one."""
+
+
+class Config(NamedTuple):
+    """The config file's keys and their defaults."""
+
+    api_key: str = ""
+    base_url: str = "https://api.supermodeltools.com"
+    max_tokens: int = 2000
+    mode: str = "auto"
+    sections: tuple[str, ...] = SECTIONS
+    strict: bool = False
+    snapshot_dir: str = ".papercuts/compact-snapshots"
+    exclude: tuple[str, ...] = ()
+
+
+def _text(value: object) -> str:
+    """A JSON value if it is a string, else the empty string."""
+    return value if isinstance(value, str) else ""
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _array(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+# ==== Text ============================================================================================================
+
+# UTF-8 bytes by class. A character outside ASCII is classed by its lead byte, which tells the script.
+_BYTE_CLASSES = {
+    ".": range(128), "-": range(128, 256), " ": b" ", "n": b"\n\r\t", "0": b"0123456789", "A": range(65, 91),
+    "v": b"aeiou", "c": b"bcdfghlmnprstwy", "k": b"jkqxzv",
+    "L": b"\xc2\xc3", "X": range(0xC4, 0xCE),  # accented Latin: common, rarer
+    "G": b"\xce\xcf", "C": b"\xd0\xd1", "D": range(0xD2, 0xD7), "H": range(0xD7, 0xE0),  # Greek to Arabic
+    "I": b"\xe0", "r": b"\xa8\xa9\xac\xad\xb2\xb3\xba\xbb\xbc\xbd",  # Indic and Thai; second bytes of the costly ones
+    "V": b"\xe1", "S": b"\xe2", "J": b"\xe3", "Z": range(0xE4, 0xEA), "K": range(0xEA, 0xEE),  # Vietnamese to Hangul
+    "F": b"\xee\xef", "E": range(0xF0, 256),  # full-width forms, emoji
+}
+_CLASS_OF = bytes({byte: ord(name) for name, members in _BYTE_CLASSES.items() for byte in members}.values())
+
+# Tokens for each class and run of classes, fitted by bounded least squares (docs/measurements.md).
+_TOKEN_COSTS = {
+    b"v": 0.4, b"c": 0.11, b"k": 1.02, b"A": 0.6, b"0": 0.3, b" ": 0.07, b"n": 1.36, b".": 0.66,
+    b"L": 2.2, b"X": 1.55, b"G": 0.81, b"C": 0.49, b"D": 1.39, b"H": 0.84, b"I": 0.97, b"Ir": 1.2, b"V": 1.0,
+    b"S": 1.31, b"J": 0.79, b"Z": 1.04, b"K": 1.4, b"F": 2.28, b"E": 3.0,
+    b"0c": 1.64, b"0v": 1.63, b"0A": 3.0, b"0.": 0.9, b"0 ": 1.84, b"A0": 2.38, b"c.": 0.82, b".c": 0.17,
+    b"nA": 2.53, b"n.": 0.91, b" A": 1.44, b"vv": 0.89, b"vvv": 3.0, b"vvn": 3.0, b"ccc": 0.88,
+}
+
+_pattern: Callable[[str], re.Pattern[str]] = cache(re.compile)
+
+
+def _cost(text: str) -> float:
+    classes = text.encode("utf-8", "replace").translate(_CLASS_OF)
+    return sum([classes.count(run) * cost for run, cost in _TOKEN_COSTS.items()])
+
+
+def estimate_tokens(text: str) -> int:
+    """About how many tokens Claude's tokenizer makes of `text`."""
+    return int(_cost(text) + 0.999)
+
+
+def _units(text: str) -> int:
+    return len(text.encode("utf-16-le", "replace")) // 2
+
+
+def _clip(text: str, tokens: int) -> str:
+    """The start of `text` in at most `tokens`, cut between words where it has any, and then ending in `…`."""
+    end = min(len(text), 8 * tokens)
+    cost = _cost(text[:end])
+    if end == len(text) and cost <= tokens:
+        return text
+    while end > 0 and cost > tokens - 2:
+        end = min(end - 1, int(end * (tokens - 2) / cost))
+        cost = _cost(text[:max(end, 0)])
+    if end <= 0:
+        return "…"
+    space = text.rfind(" ", 0, end + 1)
+    return text[:space if space > max(0, end - 60) else end].rstrip() + "…"
+
+
+def _clip_start(text: str, tokens: int) -> str:
+    """The end of `text` in about `tokens`."""
+    return _clip(text[::-1], tokens)[::-1]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _age(seconds: float) -> str:
+    for unit, name in ((DAY, "day"), (HOUR, "hour"), (MINUTE, "minute")):
+        if seconds >= unit:
+            return _count(int(seconds // unit), name)
+    return _count(max(0, int(seconds)), "second")
+
+
+def _words(text: str) -> list[str]:
+    """Lower-case words, without apostrophes: "Don't" and "dont" are one word."""
+    return _pattern(r"\w+").findall(text.lower().replace("'", "").replace("’", ""))
+
+
+def _sentences(text: str) -> list[str]:
+    ends = r"\n|(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.)(?<!\d\.)(?<!vs\.)[ \t]+" + ("" if text.isascii() else "|(?<=[。！？])")
+    return [sentence for part in _pattern(ends).split(text) if (sentence := part.strip())]
+
+
+def _printable(text: str) -> str:
+    """`text` without colour codes, control characters, direction overrides or lone surrogates."""
+    if text.replace("\n", "").isprintable():
+        return text
+    hidden = r"\x1b\[[0-9;?]{0,30}[A-Za-z]|[\0-\x08\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
+    return _pattern(hidden).sub("", text)
+
+
+def _inert(text: str) -> str:
+    """`text` on one line, where it can start no heading, with tags that could pose as ours or the client's defused."""
+    line = " ".join(_printable(text).replace("\\\n", "\n").split())
+    if "<" not in line:
+        return line
+    return _pattern(r"(?i)<(?=[ /]{0,3}(?:original.goal|system|human|assistant|user\b|function_|antml|invoke|tool_"
+                    r"|task-not|local-command|command-|bash-|ide_|!--|\|))").sub("‹", line)
+
+
+def _quotable(text: str) -> str:
+    return _inert(_redact(text))
+
+
+REDACTED = "[redacted]"
+
+# Secrets known by their form: lower-case hints, one of which must be in the text, and a pattern whose group 1 stays.
+_SECRET_FORMS = (
+    (("private key",),
+     r"(?s)()-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,9}-----"
+     r"(?:(?:(?!-----).){0,9000}-----END [A-Z ]{0,40}-----|(?:\s{1,9}[A-Za-z0-9+/=]{16,})*)"),
+    (("://",), r"(://[^\s:/@]{0,99}:(?![$<{\[])|://(?=\w{20}))[^\s/]{1,200}(?=@)"),
+    (("hooks.slack.com", "/api/webhooks/"), r"(hooks\.slack\.com/services/|/api/webhooks/\d{9,30}/)[\w/-]{20,}"),
+    (("sk-", "sk_", "rk_", "whsec_", "sb_secret", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-",
+      "xox", "npm_", "pypi-", "hf_", "aiza", "ya29.", "sg.", "dop_v1", "shpat_"),
+     r"()(?<![\w/.-])(?:sk-(?=[\w-]{0,60}[A-Z0-9])|smsk_|[sr]k_(?:live|test)_|whsec_|sb_secret_|gh[pousr]_|github_pat_"
+     r"|glpat-|xox[a-z]-|(?:npm|hf)_(?=[A-Za-z0-9]{30})|pypi-AgE|AIza|ya29\.|SG\.|dop_v1_|shpat_)[\w-][\w.-]{8,}[\w-]"),
+    (("akia", "asia"), r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
+    (("eyj",), r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
+    (("authorization", "bearer "),
+     r"(?i)(authorization[\"']?[:=] ?[\"']?(?:(?:basic|bearer|token|digest|apikey) |(?=[\w+/.=-]{16}))"
+     r"|bearer (?=[\w.~+/-]{12})(?=[a-z]{0,40}[\d._-]))[\w.~+/=:-]{4,}"),
+    (("cookie:",), r"(?i)(cookie: ?)[\w.-]{1,60}=[^\n\"']{8,}"),
+    (("curl ", "mysql", "sshpass"),
+     r"((?: -u| --user)[ =][\"']?[\w.@-]{1,60}:|mysql\w{0,5} [^\n|;]{0,99}?(?<= )-p|sshpass -p ?)(?!\$)[^\s\"']{3,}"),
+)
+_SECRET_HINTS = ("pass", "pwd", "secret", "token", "key", "credential", "auth")
+_NAMED_SECRET = (  # groups: the name, what joins it to the value, the value
+    r"(?i)((?:pass(?:word|wd|phrase)|[_-]pass|pwd|secret|token|credentials?|_auth|(?-i:_KEY)"
+    r"|(?:api|access|private|secret|signing|encryption|license|account|master)[ _-]?key)"
+    r"(?:_(?!file|path|dir|url|name|id|type|count|limit|len|ttl|exp)\w{1,20})?)"
+    r"([\"']? {0,3}(?::=|=>|=|:|：) {0,3}| is:? | )(\"[^\"\n]{1,500}\"|'[^'\n]{1,500}'|`[^`\n]{1,500}`|[^\s\"'`=]\S{0,499})"
+)
+
+
+def _is_secret_value(match: re.Match[str]) -> bool:
+    """Whether what follows a secret's name is its value, and not a placeholder, a path, code or prose."""
+    name, joint, raw = match.groups()
+    value = raw.strip("\"'`").rstrip(".,;:)\"'`")
+    if not value or value[0] in "$<{[%*(" or value.lower() in ("true", "false", "none", "null", "nil", name.lower()):
+        return False
+    if _pattern(r"(?:~|\.{0,2})/[A-Za-z.]?[a-z_.-]*(?:/|$)|[A-Za-z_][A-Za-z_.]*[(\[]|[a-z_]+\.[A-Za-z_.]+$").match(value):
+        return False
+    random = len(value) >= 6 and not value.isalpha() and any(c.isdigit() or c in "!@#$%^&*+" for c in value)
+    if joint == " ":  # `--token VALUE`; in prose, only what cannot be a word, a hash or a path
+        flag = match.string[max(0, match.start() - 20):match.end(1)].split()[-1].startswith("--")
+        return value[0] != "-" if flag else random and name.lower().startswith("passw") and "/" not in value
+    ends_line = match.string[match.end():match.end() + 1] in ("", "\n", "\r")
+    if " is" in joint:
+        return (random and "/" not in value[:12]) or (raw[0] in "\"'" and "pass" in name.lower())
+    return joint == "=" or random or raw[0] in "\"'" or name.isupper() or (ends_line and "pass" in name.lower())
+
+
+def _hide_named(match: re.Match[str]) -> str:
+    name, joint, value = match.groups()
+    if _is_secret_value(match):
+        return name + joint + REDACTED + value[len(value.rstrip(".,;)")):]
+    return name + joint + _pattern(_NAMED_SECRET).sub(_hide_named, value[:120]) + value[120:]
+
+
+def _redact_forms(text: str) -> str:
+    lower = text.lower()
+    for hints, pattern in _SECRET_FORMS:
+        for hint in hints:
+            if hint in lower:
+                text = _pattern(pattern).sub(r"\1" + REDACTED, text)
+                break
+    return text
+
+
+def _redact(text: str) -> str:
+    """`text` with its secrets replaced. Redact before clipping: half a secret is not recognised."""
+    text = _printable(text)
+    lower = text.lower()
+    if lower.replace(" ", "").rstrip(".?").isalpha() and "passw" not in lower and "akia" not in lower:
+        return text  # words alone
+    text = _redact_forms(text)
+    return _pattern(_NAMED_SECRET).sub(_hide_named, text) if any(hint in lower for hint in _SECRET_HINTS) else text
+
+
+def _is_machine_line(line: str) -> bool:
+    """Whether a line of a message looks like a log, a trace, a diff, code or quoted text."""
+    return bool(_pattern(
+        r"\s{0,9}(?:[>$│|⎿●⏺❯✗✓×{}]|//|# [a-z]|/\*|@@|\+\+\+|at \S{1,99} \(|File \"|Traceback|E {3}|npm (?:WARN|ERR|warn|err)"
+        r"|\[?\d\d(?:\d\d)?[-:/]\d\d[-:/]\d\d|\[(?:\w{2,12}|[\d. ]{3,14})\] (?![Dd]o|[Nn]ever)|\S{1,200}:\d+[:)]"
+        r"|(?i:[\w.]{0,40}(?:error|warning|exception)|fatal|panic|hint|help|remote|usage|info|debug)(?:\[\w{1,9}\])?:"
+        r"|(?:ERROR|WARN(?:ING)?|INFO|DEBUG|FAIL(?:ED)?|PASS(?:ED)?)\b|(?:def|class|func|fn|const|import) \S{1,60}(?:$|[ (:]\W))"
+        r"|(?: {4}|\t)\s{0,40}[^\s\d*•-]").match(line)) or line.rstrip().endswith(("{", ");", "};"))
+
+
+def _paste_pointer(lines: Sequence[str]) -> str:
+    first = next((line for line in lines if line.strip() and "```" not in line), "")
+    return f"[paste, {_count(len(lines), 'line')}: {_clip(_quotable(first[:2000]), 24)}]"
+
+
+def _without_pastes(text: str) -> tuple[str, str]:
+    """A message as (what to quote, with long pastes as pointers; the lines that the user wrote themselves)."""
+    if "\n" not in text and ":" not in text and "`" not in text and text[:1].isalpha():
+        return text, text
+    shown: list[str] = []
+    own: list[str] = []
+    for kind, lines in _runs(text.replace("\\\n", "\n")):
+        if kind == "own":
+            own += lines
+        elif kind == "paste":  # what is typed right after a paste often lands inside it
+            own += [line for line in "\n".join(lines).rstrip().split("\n")[-1:] if not _is_machine_line(line)]
+        long = kind != "own" and (len(lines) > 5 or sum(map(len, lines)) > 400)
+        shown += [_paste_pointer(lines)] if long else lines
+    return "\n".join(shown), "\n".join(own)
+
+
+def _runs(text: str) -> Iterator[tuple[str, list[str]]]:
+    """A message's lines in runs: `own`, `machine` (fenced, or like a log) or `paste` (marked so by the client)."""
+    parts = _pattern(r"</?pasted_content\b[^<>]{0,60}>").split(text) if "pasted_content" in text else [text]
+    if not "".join(parts[::2]).strip():
+        parts = ["\n".join(parts)]  # a paste with nothing around it is the message
+    for index, part in enumerate(parts):
+        if index % 2:
+            yield "paste", part.strip().split("\n")
+            continue
+        kind, run, fenced = "own", list[str](), False
+        for line in part.splitlines():
+            fence = line.count("```") % 2 == 1
+            if fence and not fenced and line.partition("```")[0].strip():  # the user's words, then the fence opens
+                yield kind, run
+                kind, run, line = "own", [line.partition("```")[0]], "```"
+            now = "machine" if fenced or fence or _is_machine_line(line) else "own" if line.strip() else kind
+            fenced ^= fence
+            if now != kind:
+                yield kind, run
+                kind, run = now, []
+            run.append(line)
+        yield kind, run
+
+
+# ==== Checks ==========================================================================================================
+
+# Programs that are a check by themselves, and what they check.
+_CHECKERS = {
+    **dict.fromkeys("pytest py.test unittest tox nox jest vitest mocha ava karma rspec phpunit pest ctest bats "
+                    "gotestsum playwright cypress".split(), "test"),
+    **dict.fromkeys("ruff flake8 pylint mypy pyright black eslint biome prettier stylelint golangci-lint staticcheck "
+                    "rubocop phpstan shellcheck swiftlint pre-commit".split(), "lint"),
+    **dict.fromkeys("tsc vue-tsc ninja javac rustc gcc g++ clang webpack xcodebuild msbuild".split(), "build"),
+}
+# Programs whose target or subcommand says whether they are a check. A task runner may stand for any other tool.
+_TASK_RUNNERS = frozenset("make just task mise npm pnpm yarn bun rake turbo nx composer".split())
+_TOOLCHAINS = frozenset("go cargo deno dotnet mvn mvnw gradle gradlew swift mix zig flutter dart bazel cmake sbt stack "
+                        "cabal next vite rails manage.py node".split())
+_TARGETS = {
+    **dict.fromkeys("test tests nextest spec e2e check ci verify".split(), "test"),
+    **dict.fromkeys("lint vet clippy typecheck type tsc analyze".split(), "lint"),
+    **dict.fromkeys("build compile all package assemble".split(), "build"),
+}
+_WRAPPERS = frozenset("env time timeout sudo nice uv uvx poetry pipenv pdm hatch bundle npx bunx exec run dlx coverage "
+                      "python python3 py xvfb-run do then".split())
+_QUIET_FLAGS = ("-v", "-q", "-x", "-s", "--tb", "--no-", "--verbose", "--quiet", "--color", "--reporter", "-count",
+                "--silent", "--noEmit", "--run", "--all", "--workspace", "-j", "-race", "-timeout", "--maxfail")
+
+# What names a failure: the kind of check, a hint that must be in the output, and a pattern whose group is the name.
+_FAILURE_NAMES = (
+    ("test", "FAILED ", r"(?m)^FAILED (\S{1,200}\.py\S{0,200})"),  # pytest
+    ("test", "ERROR ", r"(?m)^ERROR (\S{1,200}\.py\S{0,200})"),
+    ("test", ": test", r"(?m)^(?:FAIL|ERROR): (test\w{0,200})"),  # unittest
+    ("test", "--- FAIL", r"--- FAIL: (\S{1,200})"),  # go test
+    ("test", "... FAILED", r"(?m)^test (\S{1,200}) \.\.\. FAILED"),  # cargo test
+    ("test", "● ", r"(?m)^ {0,4}● (?!Console)(.{1,200})"),  # jest
+    ("test", "FAIL ", r"(?m)^ {0,2}FAIL {1,3}(\S.{0,200})"),  # jest, vitest
+    ("test", "not ok ", r"(?m)^ {0,8}not ok \d{1,6} (?:- )?(.{1,200})"),  # TAP
+    ("test", "rspec ./", r"(?m)^rspec (\./\S{1,200})"),
+    ("test", " FAILED", r"(?m)^(\w{1,99} > .{1,99}) FAILED"),  # gradle
+    ("test", "Failed ", r"(?m)^ {2}Failed ([\w.]{1,200}) \["),  # dotnet
+    ("build", "error TS", r"(?m)^(\S{1,200})(?::| -) error TS"),  # tsc
+    ("build", "--> ", r"(?m)^error.{0,300}\n {0,9}--> (\S{1,200})"),  # rustc
+    ("build", ".go:", r"(?m)^(?:vet: )?(\S{1,200}\.go:\d{1,7}):\d{1,5}: "),
+    ("lint", ": error", r"(?m)^(\S{1,200}:\d{1,7})(?::\d{1,5})?: error"),  # mypy, gcc, javac
+    ("lint", "--> ", r"(?m)^[A-Z]{1,4}\d{3}.{0,300}\n {0,9}--> (\S{1,200})"),  # ruff
+    ("lint", ".py:", r"(?m)^(\S{1,200}\.py:\d{1,7}):\d{1,5}: [A-Z]{1,4}\d"),  # flake8
+    ("lint", "  error  ", r"(?m)^(\S{1,200}\.\w{1,6})\n {1,6}\d{1,7}:\d{1,5} {2,6}error"),  # eslint
+)
+_FAILURE_SIGNS = (r"(?m)^FAIL|\b[1-9]\d{0,5} (?:failed|failing|errors?\b)|^error(?:\[\w{1,9}\])?:|\*\*\* .{0,200}Error"
+                  r"|BUILD FAIL|Build FAILED|ELIFECYCLE|^npm (?:ERR!|error)|task failed|^panic:")
+
+
+class Check(NamedTuple):
+    """One test, build or lint command, cut out of a shell line."""
+
+    command: str
+    tool: str
+    kind: str  # test, lint or build
+    folder: str  # where the line went with `cd`
+    scope: tuple[str, ...]  # the arguments that narrow it; none when it checks everything
+
+
+def _check(words: list[str], folder: str) -> Check | None:
+    start = 0
+    while start < len(words):
+        word = words[start].rpartition("/")[2]
+        handed_on = word in _TASK_RUNNERS and words[start + 1:start + 2] in (["exec"], ["dlx"])
+        wraps = word in _WRAPPERS or word.startswith("python3.") or "=" in words[start] or word[:1] in "-0123456789"
+        if not (wraps or handed_on):
+            break
+        start += 1
+    else:
+        return None
+    tool, rest = word, [word for word in words[start + 1:] if word not in ("run", "--")]
+    kind = _CHECKERS.get(tool)
+    if tool in _TASK_RUNNERS or tool in _TOOLCHAINS:
+        if rest[:1] and rest[0] in ("install", "i", "add", "remove", "get") or (tool, rest[:1]) == ("npm", ["ci"]):
+            return None
+        for word in rest[:4]:
+            name = word.lstrip("-").replace("-", ":").replace("_", ":").partition(":")[0]
+            if (kind := _TARGETS.get(name) or _CHECKERS.get(word)) and (word[0] != "-" or word in ("--test", "--build")):
+                kind = "build" if (tool, word) == ("cargo", "check") else kind
+                tool, rest = word if word in _CHECKERS else tool, [w for w in rest if w != word or ":" in w or "-" in w]
+                break
+        else:
+            kind = "build" if tool == "make" and all(word[0] == "-" for word in rest) else None
+    if not kind or {"--version", "--help", "--collect-only", "install", "--write"}.intersection(rest):
+        return None
+    scope = [word.strip("\"'").removeprefix("./").removesuffix("...").rstrip("/") for word in rest
+             if not word.startswith(_QUIET_FLAGS)]
+    return Check(" ".join(words), tool, kind, folder, tuple(word for word in scope if word not in ("", ".", "check")))
+
+
+@lru_cache(256)
+def _checks(line: str) -> tuple[tuple[Check, ...], bool]:
+    """The checks in a shell line, and whether the line's exit status is theirs alone."""
+    line = line.partition("<<")[0][:2000].replace("\\\n", " ").replace("2>&1", "").strip()
+    checks, folder, alone = [], "", True
+    words: list[str] = []
+    for word in (*_pattern(r"""(?:[^\s"';&|()]|"[^"]*"|'[^']*')+|&&|[;&|\n]""").findall(line), "&&"):
+        if word not in ("&&", ";", "&", "|", "\n"):
+            words += [word] if ">" not in word and words[-1:] != [">"] else [">"] if word.endswith(">") else [""]
+            continue
+        words = [word for word in words if word not in ("", ">")]
+        if words[:1] == ["cd"]:
+            folder = "".join(words[1:2])
+        elif check := _check(words, folder):
+            checks.append(check)
+        elif words:
+            alone = False
+        alone &= word == "&&"
+        words = []
+    return tuple(checks), alone
+
+
+def _verdicts(line: str, output: str, failed: bool) -> list[tuple[Check, tuple[str, ...] | None]]:
+    """Each check that a shell line proves something about, with its failing names, or None if it passed.
+
+    A pipe hides the exit status and another command may own it, so then only the output counts.
+    """
+    checks, alone = _checks(line)
+    if not checks or (alone and not failed):
+        return [(check, None) for check in checks]
+    output = _printable(output if len(output) < 100_000 else output[:50_000] + output[-50_000:])
+    names = {name: kind for kind, hint, pattern in _FAILURE_NAMES if hint in output
+             for name in _pattern(pattern).findall(output)}
+    if not (names or alone or _pattern(_FAILURE_SIGNS).search(output)):
+        return [] if failed else [(check, None) for check in checks]
+    blamed = [check for check in checks if check.kind in names.values()] or checks
+    command = " && ".join(check.command for check in blamed)  # of several, it is not known which one failed
+    return [(blamed[-1]._replace(command=command), tuple(names)[:50])]
+
+
+def _still_failing(old: Check, names: Sequence[str], new: Check) -> list[str] | None:
+    """The names of an earlier failure that a later run did not repeat, or None if it ran all of them again."""
+    runner = new.tool in _TASK_RUNNERS or old.tool in _TASK_RUNNERS
+    same_job = old.kind == new.kind or (old.kind, new.kind) == ("build", "test")
+    if not same_job or not (old.tool == new.tool or (runner and old.kind == new.kind)):
+        return list(names)
+    if old.folder and new.folder and os.path.basename(old.folder) != os.path.basename(new.folder):
+        return list(names)
+    inside = tuple(part + mark for part in new.scope for mark in "/:")
+    if all(part in old.scope for part in new.scope) or (
+            old.scope and all(part in new.scope or part.startswith(inside) for part in old.scope)):
+        return None
+    filtered = any(part in ("-k", "-run", "-t", "-m") for part in new.scope)
+    parts = [piece.strip("^$") for part in (new.scope[new.scope.index(next(p for p in new.scope if p[0] == "-")):]
+             if filtered else new.scope) for piece in part.split("|") if len(piece) > 3 and piece[0] != "-"]
+    left = [name for name in names if not any(part in name for part in parts)]
+    return left if left or not names else None
+
+
+# ==== Transcript ======================================================================================================
+
+class Event(NamedTuple):
+    """One thing that happened. What `text`, `about`, `state` and `items` hold depends on `kind`:
+
+    prompt, queued   text: the user's words, at the start of a turn or during one
+    command          text: a slash command without arguments
+    refusal          text: the user's reason; about: the call; state: refused, stopped or plan
+    answer           text: the user's answer; about: the question
+    handover         text: a plan that the client made the session's first prompt
+    unsaid           the user's words at `at` were taken back, or are about to arrive another way
+    reply            text: the assistant's
+    edit             text: a path
+    todos            items: (id, text, status) for the whole list; `todo` has them for one, empty where unchanged
+    check            items: a verdict of `_verdicts`
+    job              about: the id of background work; text: what it is; state: started or ended
+    plan             text: the plan; about: its file; state: draft, rejected or approved
+    mode             state: the permission mode
+    place            text: the directory; about: the branch
+    interrupt, compaction, skipped (a line past the limit)
+    output, summary  only for `Reader(keep=…)`; output has about: the command
+    """
+
+    kind: str
+    at: int  # the row's byte offset, which also serves as its id
+    turn: int
+    text: str = ""
+    about: str = ""
+    state: str = ""
+    items: Sequence[Any] = ()
+
+
+class Rewound(Exception):
+    """A rewind reaches back before the place where this reader started; read again from the top."""
+
+
+# Texts that the client puts in the user's role.
+_CLIENT_OPENINGS = (
+    "<local-command-", "<bash-", "<task-notification", "<agent-notification", "<teammate-message", "<tick>",
+    "<cross-session-message", "<channel ", "<scheduled-task", "<ci-monitor", "<original-goal-and-constraints>",
+    "[Request interrupted by", "[Image: ", "[Uncompact]", "[SYSTEM NOTIFICATION", '{"task_id"', "Tool loaded.",
+    "Caveat: The messages below", "This session is being continued from", "Operation stopped by hook",
+    "Stop hook feedback:", "SessionStart hook ", "SessionStart:", "Base directory for this skill:",
+    "Unknown slash command:", "Unknown skill:", "Continue from where you left off.", "API Error:",
+    "Another Claude session sent a message",
+)
+_CLIENT_TAGS = ("system-reminder", "ide_opened_file", "ide_selection", "ide_diagnostics", "user-prompt-submit-hook",
+                "session-start-hook", "system_instruction", "system-instruction", "task-notification")
+_CLIENT_COMMANDS = frozenset(
+    "add-dir agents bashes branch btw bug chrome clear color compact config context copy cost doctor effort exit export "
+    "fast feedback fork help hooks ide login logout mcp memory model output-style permissions plugin plugins quit "
+    "release-notes reload-plugins rename resume rewind sandbox skills stats status statusline tasks terminal-setup "
+    "theme todos upgrade usage vim".split())
+_REFUSALS = ("The user doesn't want to proceed with this tool use", "The user doesn't want to take this action",
+             "Permission for this tool use was denied")
+_HANDOVER = "Implement the following plan:"
+_EDIT_TOOLS = frozenset(("Edit", "Write", "MultiEdit", "NotebookEdit"))
+_JOB_TOOLS = frozenset(("BashOutput", "TaskOutput", "AgentOutputTool", "KillShell", "KillBash", "TaskStop"))
+_TOOLS_THAT_MATTER = _EDIT_TOOLS | _JOB_TOOLS | {
+    "Bash", "PowerShell", "TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "AskUserQuestion", "EnterPlanMode",
+    "ExitPlanMode", "exit_plan_mode", "Agent", "Task"}
+_ROWS_THAT_DO_NOT = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
+
+
+def _between(text: str, tag: str) -> str:
+    return text.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0].strip()
+
+
+def _content_text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_text(_object(block).get("text")) for block in _array(content))
+
+
+def _without_client_tags(text: str) -> str:
+    """`text` less the elements that the client adds at the start of a line or at the very end."""
+    for tag in _CLIENT_TAGS if "<" in text else ():
+        head, *rest = text.split(f"<{tag}>")
+        kept = [head]
+        for part in rest:
+            _, closed, after = part.partition(f"</{tag}>")
+            inline = kept[-1].rstrip(" ")[-1:] not in ("", "\n", ">") and after.partition("\n")[0].strip()
+            kept.append(after if closed and not inline else f"<{tag}>{part}")
+        text = "".join(kept)
+    return text.strip()
+
+
+def _typed(content: object) -> str:
+    """What the user typed in a message's content, a slash command as `/name arguments`; empty if nothing."""
+    blocks = [content] if isinstance(content, str) else [_object(block).get("text") for block in _array(content)]
+    texts = [_without_client_tags(text) for text in map(_text, blocks) if not text.lstrip().startswith(_CLIENT_OPENINGS)]
+    text = "\n".join([text for text in texts if text and not text.startswith(_CLIENT_OPENINGS)])
+    if text.startswith("<command-"):
+        text = f"/{_between(text, 'command-name').lstrip('/')} {_between(text, 'command-args')}".strip()
+    elif text.startswith("<user-memory-input>"):
+        text = _between(text, "user-memory-input")
+    return "" if text[:1] == "/" and text.split(None, 1)[0][1:] in _CLIENT_COMMANDS else text
+
+
+def _is_human(row: dict[str, Any]) -> bool:
+    origin = row.get("origin")
+    return not (row.get("isMeta") or row.get("isVisibleInTranscriptOnly") or row.get("promptSource") == "system"
+                or (origin and _object(origin).get("kind", "human") != "human"))
+
+
+def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
+    """The user's reason for refusing a call (empty if they gave none), or None if the error is no refusal."""
+    if output.startswith(_REFUSALS):
+        reason = _pattern(r"(?:[Tt]he user said|reason for the rejection):").split(output, maxsplit=1)[1:]
+        return _text(row.get("userFeedback")) or _without_client_tags("".join(reason).partition("\n\nNote: The user")[0])
+    if _object(row.get("permissionDecision")).get("source") == "user_reject":
+        return output  # through the SDK, the bare message
+    return _text(row.get("userFeedback")) if row.get("toolDenialKind") == "user-rejected" else None
+
+
+def _is_plan_file(path: str) -> bool:
+    folders = path.replace("\\", "/").split("/")[-3:-1]
+    return path.endswith(".md") and folders[1:] == ["plans"] and "claude" in folders[0] and folders[0][0] == "."
+
+
+def _fingerprint(text: str) -> int:
+    data = text.encode("utf-8", "replace")
+    return zlib.crc32(data) << 32 | zlib.adler32(data)
+
+
+class Reader:
+    """Reads a transcript's rows into events, in one pass, from the top or from where an earlier reader stopped.
+
+    Most bytes are tool output that the brief never uses, so `_skim` settles what it can without parsing. With
+    `keep`, texts are whole, outputs and summaries are events too, and only the events that it accepts are kept.
+    """
+
+    def __init__(self, file: BinaryIO, keep: Callable[[Event], bool] | None = None) -> None:
+        self.file, self.keep = file, keep
+        self.events: list[Event] = []
+        self.offset = 0
+        self.turn = 0
+        self.rows = 0  # parsed; none means that this is no transcript
+        self.busy = False  # the assistant has not had the last word
+        self.rooted = False  # a second prompt without a parent would replace the first
+        self.where = ["", ""]
+        self.queue: list[list[int]] = []  # [offset, fingerprint, still waiting] of messages typed mid-turn
+        self.seen: set[int] = set()  # fingerprints of rows, and of prompts' parents
+        self.calls: dict[str, tuple[int, str, dict[str, Any] | None]] = {}  # id: row offset, tool, input if parsed
+        self.forks: dict[int, tuple[int, int]] = {}  # a prompt's parent: events and turns before that prompt
+        self.resumed = False
+        self._decode = json.JSONDecoder().raw_decode
+
+    _SAVED = ("offset", "turn", "rows", "busy", "rooted", "where", "queue")
+
+    def save(self) -> dict[str, Any]:
+        """All that `resume` needs besides `seen`; it holds none of the user's words."""
+        return {**{name: getattr(self, name) for name in self._SAVED},
+                "calls": {name: call[0] for name, call in list(self.calls.items())[-200:]}}
+
+    def resume(self, saved: dict[str, Any], seen: Iterable[int]) -> None:
+        for name in self._SAVED:
+            setattr(self, name, saved[name])
+        self.calls = {name: (at, "", None) for name, at in saved["calls"].items()}
+        self.seen, self.resumed = set(seen), True
+
+    def read(self, deadline: float = NEVER) -> bool:
+        """Add the rest of the file to `events`; False if the deadline came first."""
+        self.file.seek(self.offset)
+        readline, clock_at = self.file.readline, self.offset + (1 << 20)
+        while line := readline(MAX_LINE):
+            size, whole = len(line), line[-1] == 10
+            if size == MAX_LINE and not whole:
+                while not whole and (line := readline(1 << 20)):
+                    size, whole = size + len(line), line[-1] == 10
+                if whole:
+                    self._emit("skipped")
+            elif not (whole and self._skim(line)):
+                whole |= self._parse(line)
+            if not whole:
+                break  # still being written
+            self.offset += size
+            if self.offset > clock_at:
+                clock_at = self.offset + (1 << 20)
+                if time.monotonic() > deadline:
+                    return False
+        return True
+
+    def _emit(self, kind: str, text: str = "", about: str = "", state: str = "", items: Sequence[Any] = (),
+              at: int | None = None) -> None:
+        event = Event(kind, self.offset if at is None else at, self.turn, text, about, state, items)
+        if not self.keep or self.keep(event):
+            self.events.append(event)
+
+    def _skim(self, line: bytes) -> bool:
+        """Settle a row from its bytes, if it has the client's usual spelling; False means that it must be parsed.
+
+        A quote inside a JSON string is escaped, so no text can imitate the patterns here.
+        """
+        start = line.find(b'"tool_use_id":"', 0, 900) + 15
+        if start > 15 and line.find(b'"type":"user","message":{', 0, start) > 0:
+            return line.endswith(b"}\n") and self._skim_result(line, start)
+        start = line.find(b'"content":[{"type":"tool_use","id":"', 0, 900) + 36
+        if start > 36:
+            call, _, _, _, tool, *_ = line[start:start + 120].decode("latin-1").split('"', 5) + [""] * 4
+            if tool in _TOOLS_THAT_MATTER or not tool or b'},{"type"' in line or b'"isSidechain":false' not in line \
+                    or b'"type":"progress"' in line or not line.endswith(b"}\n"):
+                return False
+            self.calls[call], self.busy = (self.offset, tool, None), True
+            return True
+        return line.startswith(_ROWS_THAT_DO_NOT) or line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) > 0
+
+    def _skim_result(self, line: bytes, start: int) -> bool:
+        """Settle the result of a call that succeeded, where that is all there is to know."""
+        call = line[start:line.find(b'"', start)].decode("latin-1")
+        _, tool, arguments = self.calls.get(call, (0, "", None))
+        end = line.find(b'"toolUseResult":{', start)  # an error's is a string
+        if not tool or end < 0:
+            return False
+        if (arguments is not None or len(self.calls) > 1) and (
+                line.find(b'},{"', start, end) > 0 or line.find(b'"is_error":true', 0, end) > 0):
+            return False
+        if tool == "Bash" and arguments:
+            checks, alone = _checks(_text(arguments.get("command")))
+            if self.keep or (checks and not alone) or line.find(b'"backgroundTaskId"', end) > 0:
+                return False
+        elif tool in _TOOLS_THAT_MATTER and tool not in _EDIT_TOOLS:
+            return False
+        del self.calls[call]
+        if arguments:
+            self._succeeded(tool, arguments, {}, "", False)
+        return True
+
+    def _load(self, line: bytes) -> Any:
+        return self._decode(line.decode("utf-8", "replace").lstrip("\ufeff \t"))[0]
+
+    def _parse(self, line: bytes) -> bool:
+        try:
+            row = self._load(line)
+        except (ValueError, RecursionError):
+            return False
+        if isinstance(row, dict) and (kind := _text(row.get("type"))):
+            self.rows += 1
+            self._row(kind, row)
+        return True
+
+    def _is_new(self, key: object) -> bool:
+        if not key or not isinstance(key, str):
+            return True
+        size = len(self.seen)
+        self.seen.add(_fingerprint(key))
+        return len(self.seen) > size
+
+    def _row(self, kind: str, row: dict[str, Any]) -> None:
+        aside = bool(row.get("isSidechain"))  # a subagent's
+        if kind == "progress":
+            row, aside = _object(_object(row.get("data")).get("message")), True
+            kind = _text(row.get("type"))
+        if kind == "queue-operation":
+            if self._is_new(row.get("timestamp") and f"{row['timestamp']}{row.get('operation')}{row.get('content')}"):
+                self._queue(_text(row.get("operation")), row.get("content"))
+        elif kind == "permission-mode":
+            self._emit("mode", state=_text(row.get("permissionMode")))
+        elif kind not in ("assistant", "user", "attachment", "system") or not self._is_new(row.get("uuid")):
+            return
+        elif kind == "assistant":
+            self._assistant(row, aside)
+        elif kind == "user":
+            self._user(row, aside)
+        elif kind == "attachment" and not aside:
+            self._attachment(_object(row.get("attachment")))
+        elif row.get("subtype") == "compact_boundary" and not aside:
+            self.rooted = False
+            self._emit("compaction")
+
+    def _locate(self, row: dict[str, Any]) -> None:
+        where = [row.get("cwd"), row.get("gitBranch", "")]
+        if where != self.where and isinstance(where[0], str):
+            self.where = [where[0], _text(where[1])]
+            self._emit("place", self.where[0], self.where[1])
+
+    def _assistant(self, row: dict[str, Any], aside: bool) -> None:
+        content = _object(row.get("message")).get("content")
+        for block in [{"type": "text", "text": content}] if isinstance(content, str) else _array(content):
+            kind = _object(block).get("type")
+            if kind == "tool_use":
+                tool, arguments = _text(block.get("name")), _object(block.get("input"))
+                self.calls[_text(block.get("id"))] = (self.offset, "" if aside else tool, None if aside else arguments)
+                if not aside:
+                    self.busy = True
+                    if tool in _TOOLS_THAT_MATTER:
+                        self._locate(row)
+                    if tool in ("ExitPlanMode", "exit_plan_mode"):
+                        self._emit("plan", _text(arguments.get("plan")), _text(arguments.get("planFilePath")), "draft")
+            elif kind == "text" and not aside and (text := _text(block.get("text")).strip()):
+                if not row.get("isApiErrorMessage") and row["message"].get("model") != "<synthetic>":
+                    self.busy = False
+                    self.rooted |= self.turn == 1 and bool(row.get("parentUuid")) and _fingerprint("^") in self.seen
+                    self._locate(row)
+                    self._emit("reply", text if self.keep else text[-12_000:])
+
+    def _user(self, row: dict[str, Any], aside: bool) -> None:
+        content = _object(row.get("message")).get("content")
+        results = [block for block in _array(content) if _object(block).get("type") == "tool_result"]
+        approved = [self._result(row, block, aside) for block in results]
+        if aside:
+            return
+        raw = _content_text(content).lstrip()
+        if row.get("isCompactSummary") or raw.startswith("This session is being continued from a previous"):
+            if self.keep:
+                self._emit("summary", raw)
+            return
+        self._notified(raw)
+        if raw.startswith("[Request interrupted by"):
+            self._emit("interrupt")
+        if raw and _is_human(row) and (text := _typed(content)):
+            if not results:
+                self._prompt(row, text)
+            elif any(approved):  # typed while allowing a call
+                self._emit("queued", text)
+
+    def _prompt(self, row: dict[str, Any], text: str) -> None:
+        self._delivered(text)
+        self._rewind(row)
+        self.turn += 1
+        self.busy = True
+        self._locate(row)
+        if mode := _text(row.get("permissionMode")):
+            self._emit("mode", state=mode)
+        if text.startswith(_HANDOVER) and (row.get("planContent") or text[len(_HANDOVER):].startswith("\n\n#")
+                                           or "before exiting plan mode" in text):
+            self._emit("handover", text[len(_HANDOVER):].partition("If you need specific details from before")[0].strip())
+        else:
+            self._emit("command" if text[0] == "/" and " " not in text and text.count("/") == 1 else "prompt", text)
+
+    def _rewind(self, row: dict[str, Any]) -> None:
+        """A prompt with the same parent as an earlier one replaces it, and all that came of it."""
+        parent = _text(row.get("parentUuid"))
+        if not parent and self.turn and not self.rooted:
+            return
+        fork = _fingerprint("^" + parent)
+        if fork in self.forks:
+            kept, self.turn = self.forks[fork]
+            del self.events[kept:]
+            self.where, self.queue = ["", ""], []
+            while self.forks.popitem()[0] != fork:
+                pass
+        elif fork in self.seen and self.resumed:
+            raise Rewound
+        self.seen.add(fork)
+        self.forks[fork] = (len(self.events), self.turn)
+
+    def _queue(self, operation: str, content: object) -> None:
+        """Some clients record a message typed mid-turn only here, so it counts from the moment it is queued."""
+        text = _typed(content)
+        if operation == "enqueue":
+            self._notified(_content_text(content))
+            if text and not (text[0] == "/" and " " not in text):
+                self.queue = [*self.queue[-19:], [self.offset, _fingerprint(text), True]]
+                self._emit("queued", text)
+        elif operation == "popAll":
+            self._unsay([entry for entry in self.queue if entry[2] and (not content or entry[1] == _fingerprint(text))])
+        elif text or not content:
+            for entry in [entry for entry in self.queue if entry[2] and (not text or entry[1] == _fingerprint(text))][:1]:
+                entry[2] = False
+
+    def _delivered(self, text: str) -> None:
+        if self.queue:
+            prints = {_fingerprint(part) for part in (text, *text.split("\n", 20))}
+            self._unsay([entry for entry in self.queue if entry[1] in prints])
+
+    def _unsay(self, entries: list[list[int]]) -> None:
+        for entry in entries:
+            self.queue.remove(entry)
+            self._emit("unsaid", at=entry[0])
+
+    def _attachment(self, attachment: dict[str, Any]) -> None:
+        kind = attachment.get("type")
+        if kind == "queued_command":
+            self._notified(_content_text(attachment.get("prompt")))
+            text = _typed(attachment.get("prompt"))
+            if text and attachment.get("commandMode", "prompt") == "prompt" and _is_human(attachment):
+                self._delivered(text)
+                self._emit("queued", text)
+            elif text:
+                self._delivered(text)  # what was queued was not the user's after all
+        elif kind in ("plan_mode", "plan_mode_reentry", "plan_mode_exit") and not attachment.get("isSubAgent"):
+            self._emit("mode", state="default" if kind == "plan_mode_exit" else "plan")
+        elif kind == "task_status":
+            self._job_status(_text(attachment.get("taskId")), _text(attachment.get("status")))
+
+    def _notified(self, text: str) -> None:
+        if text.startswith(("<task-notification", "<agent-notification", "<bash-notification", "<system-", "[SYSTEM")):
+            for notice in text.split("-notification>")[1::2]:
+                job = _between(notice, "task-id") or _between(notice, "agent-id") or _between(notice, "shell-id")
+                self._job_status(job, _between(notice, "status"))
+
+    def _job_status(self, job: str, status: str, output: str = "") -> None:
+        if job and status not in ("", "running", "pending"):
+            self._emit("job", about=job, state="ended", items=(status, output[-20_000:]))
+
+    def _call(self, name: str) -> tuple[str, dict[str, Any]]:
+        """The tool and input of a call, read again from its row if that was only skimmed."""
+        at, tool, arguments = self.calls.pop(name, (0, "", {}))
+        if arguments is not None:
+            return tool, arguments
+        position = self.file.tell()
+        self.file.seek(at)
+        line = self.file.readline(MAX_LINE)
+        self.file.seek(position)
+        with suppress(ValueError, RecursionError):
+            row = _object(self._load(line))
+            row = _object(_object(row.get("data")).get("message")) or row
+            for block in _array(_object(row.get("message")).get("content")):
+                if _object(block).get("id") == name:
+                    return _text(block.get("name")), _object(block.get("input"))
+        return "", {}
+
+    def _result(self, row: dict[str, Any], block: dict[str, Any], aside: bool) -> bool:
+        """Emit what a call's result proves; True for a successful call that the user may have been asked about."""
+        tool, arguments = self._call(_text(block.get("tool_use_id")))
+        output = _content_text(block.get("content"))
+        if not block.get("is_error"):
+            self._succeeded(tool, arguments, _object(row.get("toolUseResult")), output, aside)
+            return tool in _TOOLS_THAT_MATTER
+        if tool and (reason := _refusal_reason(row, output)) is not None:
+            state = "stopped" if "stopped while running" in output[:400] else "refused"
+            target = next(filter(None, (_text(arguments.get(key)) for key in (
+                "command", "file_path", "notebook_path", "url", "description"))), "")
+            if tool in ("ExitPlanMode", "exit_plan_mode"):
+                state = "plan"
+                self._emit("plan", state="rejected")
+            self._emit("refusal", reason.strip(), target if tool == "Bash" else f"{tool} {target}".strip(), state)
+        elif tool in ("Bash", "PowerShell") and not output.startswith(("<tool_use_error>", "Permission", "PreToolUse")) \
+                and not row.get("toolDenialKind"):
+            self._ran(_text(arguments.get("command")), output, True)
+        elif tool in _JOB_TOOLS and ("not running" in output or output.lstrip("<tool_user>").startswith("No ")):
+            self._job_result(tool, arguments, {"status": "gone"}, "")
+        return False
+
+    def _ran(self, command: str, output: str, failed: bool) -> None:
+        if self.keep:
+            self._emit("output", output, command)
+        for verdict in _verdicts(command, output, failed):
+            self._emit("check", items=verdict)
+
+    def _succeeded(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str, aside: bool) -> None:
+        if tool in _EDIT_TOOLS:
+            if path := _text(arguments.get("file_path") or arguments.get("notebook_path")):
+                self._emit("edit", path)
+                if not aside and "plans" in path and _is_plan_file(path):
+                    self._emit("plan", _text(arguments.get("content")), path, "draft" if "content" in arguments else "")
+        elif tool in ("Bash", "PowerShell"):
+            if job := _text(result.get("backgroundTaskId")):
+                self._emit("job", _text(arguments.get("command")), job, "started")
+            elif not (result.get("interrupted") or arguments.get("run_in_background")):
+                self._ran(_text(arguments.get("command")), output, False)
+        elif tool in ("Agent", "Task"):
+            if result.get("isAsync") or result.get("status") == "async_launched":
+                self._emit("job", "agent: " + _text(arguments.get("description")), _text(result.get("agentId")), "started")
+            elif self.keep:
+                self._emit("output", output, "agent: " + _text(arguments.get("description")))
+        elif tool in _JOB_TOOLS:
+            self._job_result(tool, arguments, _object(result.get("task")) or result, output)
+        elif tool.startswith("Task") or (tool == "TodoWrite" and not aside):  # a subagent's TodoWrite list is its own
+            self._todos(tool, arguments, result, output)
+        elif tool == "AskUserQuestion":
+            for index, (question, answer) in enumerate(_object(result.get("answers")).items()):
+                text = _text(answer) or ", ".join(map(_text, _array(answer)))
+                self._emit("answer", text, question, at=self.offset + index)
+        elif tool == "EnterPlanMode" and not aside:
+            self._emit("mode", state="plan")
+        elif tool in ("ExitPlanMode", "exit_plan_mode") and not aside:
+            self._emit("plan", _text(result.get("plan")), _text(result.get("filePath")), "approved")
+
+    def _job_result(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
+        job = next(filter(None, (_text(arguments.get(key)) for key in ("task_id", "shell_id", "bash_id", "agentId"))), "")
+        status = _text(result.get("status")) or _between(output, "status") if "Output" in tool else "killed"
+        self._job_status(job, "failed" if status == "completed" and result.get("exitCode") else status, output)
+
+    def _todos(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
+        def rows(todos: object, title: str) -> list[tuple[str, str, str]]:
+            return [(_text(todo.get("id")) if title == "subject" else f"-{index}", _text(todo.get(title)),
+                     _text(todo.get("status"))) for index, todo in enumerate(map(_object, _array(todos)))]
+
+        subject = _text(arguments.get("subject"))
+        if tool == "TodoWrite":
+            self._emit("todos", items=rows(arguments.get("todos", result.get("newTodos")), "content"))
+        elif tool == "TaskList" and "tasks" in result:
+            self._emit("todos", items=sorted(rows(result["tasks"], "subject"), key=lambda row: row[0].zfill(9)))
+        elif tool == "TaskCreate":
+            task = _object(result.get("task")).get("id") or output.partition("#")[2].partition(" ")[0]
+            self._emit("todo", items=[(str(task), subject, "pending")])
+        elif tool == "TaskUpdate" and result.get("success", "not found" not in output[:60]):
+            self._emit("todo", items=[(str(arguments.get("taskId")), subject, _text(arguments.get("status")))])
+
+
+# ==== Instructions ====================================================================================================
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# Words that may stand before an imperative without ending the opening of its clause.
+_LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep no well so now just hey btw fyi actually again important
+    note remember rule reminder kindly ideally basically really simply definitely seriously still first lets let us
+    good great cool thanks hmm ah alright right sure absolutely generally otherwise instead bitte""")
+_CLAUSE_STARTS = _set(", and but then so though however or und aber et mais y pero e mas и но а")
+_ADVERBS = _set("also really basically just absolutely definitely still probably actually simply all please now do")
+_POLITE = _set("can could would will")
+_ASKING = _set("""what why how where which who whats hows is are was were does did has should shall am isnt arent doesnt
+    didnt shouldnt wouldnt cant wont any anything""")
+_VERBS = _set("""add address answer apply ask assume back base branch build bump call change check clean comment commit
+    confirm continue convert copy create default define delete deploy describe do document double drop edit end ensure
+    explain fix flag focus follow format generate get give go handle implement import include indent install keep let
+    limit link lint list log look make mark match mention merge mock modify move name note open pass pause ping pin place
+    prefix print propose push put quote read rebase record refactor reference remove rename reply report respond restart
+    return reuse review rewrite run save say send set ship show sign skip sort speak spell split squash start stay stop
+    store summarise summarize tag take talk target tell test think touch track treat try type update use validate
+    verify wait warn work wrap write""")
+_TYPOS = {"dnt": "dont", "donot": "dont", "dotn": "dont", "dint": "dont", "nver": "never", "nevr": "never",
+          "neve": "never", "nevre": "never", "allways": "always", "alway": "always", "alwyas": "always",
+          "alwasy": "always", "alwys": "always", "aways": "always", "shoudl": "should", "shuold": "should",
+          "shoud": "should", "shoudlnt": "shouldnt", "onyl": "only", "olny": "only", "kepp": "keep", "u": "you",
+          "ur": "your", "befor": "before", "plese": "please", "pleas": "please", "avoide": "avoid",
+          "evry": "every", "everytime": "whenever", "anytime": "whenever"}
+
+# Where in its clause a cue's first word must stand.
+OPENING = "o"  # where an imperative would: after nothing but lead-ins or "can you"
+OURS = "w"  # after "you" or "we"
+MINE = "i"  # after "I"
+THEIRS = "t"  # after another subject, such as "they" or "which"
+ELSEWHERE = "e"
+INSIDE = THEIRS + ELSEWHERE
+ANYWHERE = OPENING + OURS + MINE + INSIDE
+_PLACE_AFTER = {"you": OURS, "we": OURS, "i": MINE, "please": OPENING, "lets": OPENING,
+                **dict.fromkeys(("they", "that", "which", "who", "he", "she", "those", "these"), THEIRS)}
+
+_NOT_AN_OPINION = (r"(?!(?:know|think|see|understand|get it|remember|recall|like|have|really|even|seem|care|mind|believe"
+                   r"|you|we|they|i|those|these|that|it|ask me (?:why|how)|get me|quite|rush|worry about (?:it|that)|worry ,|\w{2,}[^e]ed) )\w")
+_NOT_A_DESCRIPTION = (r"(?!(?:mind|\w{2,}[^e]ed|\w{2,}[^su]s|been|seen|got|saw|had|was|is|has|heard|knew|thought|said|did"
+                      r"|ran|made|the|a|an|at|when|if|same|sure|fun|good|nice|true|false|null|\d+) )\w")
+_CHANGE = r"(?:touch|chang|modif|edit|commit|push|merg|add|delet|remov|renam|break|updat|upgrad|introduc|hard ?cod|us[ei])"
+_SHIP = r"(?:commit|push|merg|deploy|releas|publish)"
+_SOON = r"(?:\w+ ){0,9}?"  # a few words of the same clause
+
+
+class Cue(NamedTuple):
+    """One of `words` at `place`, followed by `then`, is evidence of `kind`. Evidence of 2 close together is a rule."""
+
+    kind: str
+    weight: float
+    place: str
+    words: str
+    then: str = ""  # matched against the words that follow: lower case, no apostrophes, any punctuation as a comma
+
+
+_CUES = (
+    Cue("prohibition", 3, OPENING, "dont", _NOT_AN_OPINION),
+    Cue("prohibition", 3.5, OPENING, "never", _NOT_A_DESCRIPTION),
+    Cue("prohibition", 3, OPENING, "avoid refrain"),
+    Cue("prohibition", 2.5, ELSEWHERE, "dont never",
+        r"(?:touch|change|modify|edit|commit|push|add|delete|remove|forget|ever|write|use|do|make|put|bother|worry) "),
+    Cue("prohibition", 2, OPENING, "stop quit", r"\w+ing "),
+    Cue("prohibition", 2, OPENING, "no", r"more |new |extra |force |changes to |(?!no |idea|worr|problem|luck|thank|error|change"
+        r"|diff|rush|th[aei]|its? |i |we |you |need|dice|good|go |way|wait|just|not|sorry|output|result|response|clue"
+        r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or |unless|until|please|any)"),
+    Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
+    Cue("prohibition", 2, INSIDE, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:touch|chang|modif|break|end up)"),
+    Cue("prohibition", 2.5, MINE + OURS, "dont never", r"(?:ever |really )?(?:want|wanna) (?!to (?:know|bother|lose my))"),
+    Cue("prohibition", 2, OURS, "dont never", r"(?:use|do|allow|commit|push|merge|mock|ship) (?!the |it |that |this )"),
+    Cue("prohibition", 3, ANYWHERE, "should must shall", r"never |(?:not |ever )(?:ever|(?:be )?" + _CHANGE + r"|be \w+ed (?:,|$|ever))"),
+    Cue("prohibition", 3, OURS, "should are", r"not (?!have |see |get |need |sure |\w+ing )(?:to |be \w+ing |ever )"),
+    Cue("prohibition", 2, MINE + OURS, "want like need", r"to (?:avoid|stay away|stick|keep (?!going|working))"),
+    Cue("prohibition", 3, ANYWHERE, "off out", r"(?:of )?(?:limits|bounds|scope|the table) "),
+    Cue("prohibition", 2.5, INSIDE, "forbidden banned prohibited untouchable frozen", r",|$|in |here|for |until"),
+    Cue("prohibition", 2.5, ANYWHERE, "not isnt arent", r"(?:allowed|permitted) to|to be \w+ed|yours|negotiable|an option"),
+    Cue("prohibition", 3, ANYWHERE, "under whatever", r"no circumstance|you do "),
+    Cue("prohibition", 3, OPENING, "hands stay steer", r"(?:off|away|out|clear) "),
+    Cue("prohibition", 1, ANYWHERE, "without", _CHANGE),
+    Cue("prohibition", 1.5, ELSEWHERE + OPENING, "never", r"(?:on|in|to|from|directly|with) "),
+    Cue("keep", 2.5, OPENING, "keep", r"(?!(?:on|at it|in mind|up|it up|it coming|\w+[^h]ing|what|both|the (?:first|second|one)"
+        r"|that one|an eye) |(?:it|them) (?:,|$))\w"),
+    Cue("keep", 2, ANYWHERE, "keeping", r"(?:it|them|things|everything) "),
+    Cue("keep", 2, ANYWHERE, "to", r"keep (?:it|them|things|everything|the|our|this|all) " + _SOON +
+        r"(?:same|as is|as it|simple|unchanged|intact|small|compatib|free|separate)"),
+    Cue("keep", 3, OPENING, "leave", _SOON + r"(?:alone|as is|as it|as they|un\w+ed|intact|be |to me|for me|in place|where"
+        r"|exactly|the others?|the rest|off |out )"),
+    Cue("keep", 2.5, OPENING, "preserve maintain retain stick stay respect honor honour"),
+    Cue("keep", 2, OURS, "stick stay"),
+    Cue("keep", 2, INSIDE + OURS, "must should to", r"stay|remain|keep \w+ing|still work|be (?:preserved|kept)"),
+    Cue("keep", 2, INSIDE, "stays stay remains", r"(?:as|exactly|the same|untouched|unchanged|put|where|pinned|behind) "),
+    Cue("scope", 2.5, OPENING, "only", r"(?:ever|touch|change|edit|modify|work|use|do|add|commit|push|run|fix|write|read"
+        r"|look|update|make|test|stage|deploy|focus|create|comment|ask|install|import|refactor|target|support|talk) "),
+    Cue("scope", 2, ANYWHERE, "should must were youre", r"only (?:ever |be |" + _CHANGE + "|work)"),
+    Cue("scope", 2, OURS, "only", r"(?:ever|use|support|touch|target|deploy|work) "),
+    Cue("scope", 2, ELSEWHERE, "only", r"(?:touch|change|edit|modify|run|use|commit|push) (?:the|what|files) "),
+    Cue("scope", 2, OPENING, "consider treat", _SOON + r"(?:read ?only|frozen|locked|final) "),
+    Cue("scope", 1, OPENING, "only"),
+    Cue("scope", 0.5, OPENING, "just"),
+    Cue("scope", 1, INSIDE, "only", r",|$|for |please"),
+    Cue("scope", 2, OPENING, "scope priority", r", " + _SOON + r"only "),
+    Cue("scope", 2, INSIDE, "only", r"for (?:now|the moment|today) "),
+    Cue("scope", 2.5, OPENING, "limit restrict confine", r"(?:the scope|scope|your|yourself|changes|edits|all|this) "),
+    Cue("scope", 1, OPENING, "ignore skip park use leave", _SOON + r"(?:for now|for the moment|today|until) "),
+    Cue("scope", 2, OPENING, "focus", r"only |just |" + _SOON + r"(?:for now|only) "),
+    Cue("scope", 1.5, ANYWHERE, "nothing", r"(?:else|more|outside|goes|gets) "),
+    Cue("scope", 2, OPENING, "just only", r"(?:\w+ ){1,12}?for (?:now|the moment|the time being) "),
+    Cue("scope", 1, ANYWHERE, "for", r"(?:the time being|this (?:session|pr|branch|project|task)) "),
+    Cue("scope", 1, OPENING, "for", r"now "),
+    Cue("scope", 1, ANYWHERE, "at", r"a time "),
+    Cue("hold", 2.5, OPENING, "hold", r"(?:off|back|the) "),
+    Cue("hold", 2.5, OPENING, "wait pause stop", r"for (?:my|me|approval|confirm|review)|until|till|before|after|between"
+        r"|and (?:ask|wait|tell|let|check|show)|at (?:each|every)|there|when|if"),
+    Cue("hold", 2, ANYWHERE, "ask asking check checking confirm tell show ping warn let run",
+        r"(?:in )?(?:with |it by )?me " + _SOON + r"(?:first|before(?! and)|rather than|instead of) "),
+    Cue("hold", 2, OPENING, "ask confirm", r"first|before"),
+    Cue("hold", 2, ANYWHERE, "until unless till", r"i (?!am)|ive |we (?:have )?(?:agree|decid)|told|asked|explicit|further"),
+    Cue("hold", 2, ANYWHERE, "my without", r"(?:explicit )?(?:approval|ok|okay|sign ?off|go ahead|permission|say so"
+        r"|green light|confirmation|asking|checking with) "),
+    Cue("hold", 2, ANYWHERE, "to", r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
+    Cue("hold", 2, ANYWHERE, "approve", r"(?:\w+ ){0,3}(?:before|first) "),
+    Cue("reserved", 2, ANYWHERE, "ill", r"be the one|handle|take care|deal with|(?:do the )?" + _SHIP),
+    Cue("reserved", 2, MINE, "will do handle", r"handle|take care|(?:do )?(?:all )?(?:the )?" + _SHIP),
+    Cue("reserved", 2, ANYWHERE, "ill will let", r"(?:\w+ ){1,9}?(?:myself|manually|by hand) |me (?:be the one|handle|do the|take care)"),
+    Cue("reserved", 2, MINE, "commit push merge deploy review do run", _SOON + r"(?:myself|manually|by hand) "),
+    Cue("reserved", 2, INSIDE, "is are thats only", r"(?:mine|my (?:job|call|decision)|by me) "),
+    Cue("habit", 3.5, OPENING, "always", _NOT_A_DESCRIPTION),
+    Cue("habit", 2.5, OURS, "always", r"(?!(?:get|have|see|end|rush|forget|seem|say|do this|do that) )" + _NOT_A_DESCRIPTION),
+    Cue("habit", 2, ELSEWHERE, "always", r"(?:go|goes|belong) (?:in|to|through|under) "),
+    Cue("habit", 2.5, MINE, "always", r"(?:want|need) "),
+    Cue("habit", 3, ANYWHERE, "should must", r"always "),
+    Cue("habit", 3, ANYWHERE, "from going moving", r"(?:now|here on|this point|forward) "),
+    Cue("habit", 3, ANYWHERE, "for", r"the (?:rest|remainder) of (?:this|the) (?:session|conversation|work|task|day|project)"),
+    Cue("habit", 1.5, OPENING, "in next", r"(?:(?:the )?future|time|general|this (?:repo|project|codebase)) "),
+    Cue("habit", 1, OPENING, "whenever"),
+    Cue("habit", 2, ANYWHERE, "every each any whenever", r"(?:time )?(?:you|youre|possible) "),
+    Cue("habit", 2, OPENING, "when if before after", r"(?:you|youre) (?:ever |add|chang|touch|writ|creat|mak|commit|push"
+        r"|edit|finish|open|run|hit|find|notice|cant|unsure|not sure|give|modif|updat|use|delet|remov|renam)"
+        r"(?!\w*ed )|in doubt|unsure|" + _SHIP + r"\w*ing"),
+    Cue("habit", 1, ANYWHERE, "before after", r"(?:you|every|each|any|committing|pushing|merging|moving on) "),
+    Cue("habit", 1, OPENING, "if when", r"(?:somethings?|anything|any|\w+ing) "),
+    Cue("habit", 1, INSIDE, "every each any", r"(?:new|future|time) |(?:commit|change|step|edit|pr|pull request|task"
+        r"|phase|milestone|section|response|answer|reply|replies)s? "),
+    Cue("habit", 1, INSIDE, "all", r"(?:new|future|commits|prs|pull requests|responses|answers) "),
+    Cue("habit", 1, INSIDE, "everywhere throughout consistently atomically separately"),
+    Cue("habit", 1, ANYWHERE, "as at", r"(?:you go|we go|all times) "),
+    Cue("habit", 2, OPENING, "one", _SOON + r"per "),
+    Cue("preference", 2.5, OPENING + MINE + OURS, "prefer favor favour"),
+    Cue("preference", 2, ANYWHERE, "id wed would", r"(?:really |much )?(?:rather|prefer) (?:you|we|not|to keep|if you)"),
+    Cue("preference", 1, OPENING, "use follow", r"(?!(?:the|this|that|it|a|an|my|your|those|these|option|up|in) )\w+ "
+        r"(?:\w+ )?(?:,|$|for |please|in |from |over )|" + _SOON + r"(?:spelling|style|conventions?|format|english) "),
+    Cue("preference", 1, OPENING, "use reuse", _SOON + r"(?:, )?(?:not|instead of|rather than) "),
+    Cue("preference", 1, OPENING, "reply respond answer speak treat be"),
+    Cue("preference", 1, INSIDE, "in", r"(?:english|german|french|spanish|portuguese|chinese|japanese|korean|russian) "),
+    Cue("preference", 2, OURS, "use", _SOON + r"(?:, )?(?:here|not|in this|for everything|everywhere) "),
+    Cue("preference", 2, INSIDE, "go goes belong belongs live", r"(?:in|under|into) " + _SOON + r", (?:not|never) "),
+    Cue("requirement", 2.5, OURS, "must", r"(?!have |be (?:\w+ing|right|wrong|on|in|close))"),
+    Cue("requirement", 2, OPENING + ELSEWHERE, "must", r"(?!(?:have (?:been|\w+ed|\w+en|got)|be (?:a|an|the|some\w*|due"
+        r"|because|why|that|wrong|broken|stale|\w+ing|in|from|it)|this|it|we|i) )"),
+    Cue("requirement", 2, OPENING, "every each all any anything new",
+        r"(?:\w+ ){1,7}?(?:should|needs?|(?:has|have) to|gets?|goes) (?!to (?:fail|break))"),
+    Cue("requirement", 1.5, OPENING, "remember important rule", r",|that|to"),
+    Cue("requirement", 2, MINE, "want need expect", r"(?:all|every|each|no) " + _SOON + r"(?:to|\w+ed) "),
+    Cue("requirement", 2, ANYWHERE, "important essential crucial critical", r"(?:to (?!note|me|know)|that (?:you|we))"),
+    Cue("requirement", 2, MINE, "want", r"only |(?:you|us) to (?:\w+ ){0,2}?(?:only|always|never|stop) "),
+    # Evidence against: guesses, reports and stories
+    Cue("doubt", -1, ANYWHERE, "maybe guess might wonder perhaps why whether"),
+    Cue("doubt", -1, ANYWHERE, "so that", r"it must |we dont "),
+    Cue("doubt", -2, INSIDE, "say says saying complains claims reads"),
+    Cue("doubt", -2, OURS + MINE, "used", r"to "),
+    # German, French, Spanish, Portuguese and Russian
+    Cue("prohibition", 2.5, ANYWHERE, "niemals keinesfalls vermeide evite evita évite évitez избегай избегайте нельзя"),
+    Cue("prohibition", 2.5, OPENING, "ändere ändern fass fasse benutze verwende verwenden nutze lösche committe pushe füge "
+        "lass lasse mach mache schreib schreibe frag frage antworte halte führe",
+        _SOON + r"(?:nicht|nichts|nie|kein\w*|immer|nur|vor|bevor|vorher|auf|in ruhe) "),
+    Cue("prohibition", 2.5, OPENING, "nicht nichts nie kein keine keinen immer nur", _SOON + r"\w+(?:en|ern) (?:,|$)"),
+    Cue("prohibition", 2.5, ANYWHERE, "darf darfst dürfen bitte", _SOON + r"(?:nicht|nichts|nie|kein\w*|nur|immer) "),
+    Cue("prohibition", 2.5, OPENING, "ne nutilise nutilisez najoute najoutez nécris nefface ninstalle",
+        _SOON + r"(?:pas|jamais|rien|aucune?|que) "),
+    Cue("prohibition", 2.5, OPENING, "pas interdit", r"de "),
+    Cue("habit", 2.5, OPENING, "utilise utilisez écris réponds lance fais demande garde gardez laisse usa use utiliza "
+        "escribe escreva responde responda ejecuta rode execute haz faça actualiza atualize pregunta pergunte",
+        _SOON + r"(?:toujours|uniquement|siempre|sempre|solo|apenas|chaque|cada|avant|antes) "),
+    Cue("prohibition", 2.5, ANYWHERE, "no nunca jamás", r"(?:me |lo |la )?(?:toques|cambies|modifiques|hagas|borres|añadas"
+        r"|agregues|subas|edites|elimines|instales|crees|escribas|ejecutes|uses|utilices) "),
+    Cue("prohibition", 2.5, ANYWHERE, "não nao nunca jamais", r"(?:mexa|mexe|altere|mude|use|faça|faca|toque|apague|adicione"
+        r"|edite|modifique|remova|crie|instale|rode|suba|escreva|commite) "),
+    Cue("habit", 2.5, OPENING, "siempre sempre", r"(?!(?:falla|falha|da|dá|es|é|se|sale|está|aparece|retorna|devuelve) )"),
+    Cue("keep", 2.5, OPENING, "mantén manten mantenha behalte conserve"),
+    Cue("habit", 3, ANYWHERE, "désormais dorénavant впредь отныне"),
+    Cue("habit", 3, ANYWHERE, "ab a à de", r"(?:jetzt|sofort|partir de (?:ahora|agora|maintenant)|ahora en adelante"
+        r"|agora em diante) "),
+    Cue("prohibition", 2.5, ANYWHERE, "не всегда только",
+        r"(?:\w+(?:ай|яй|уй|йте|ьте|ите)|пиши|вноси|коммить?|пушь?|мержи|смей|надо \w+ть) "),
+    Cue("prohibition", 2.5, OPENING, "не никогда ничего", r"(?:не )?\w+ть "),
+    Cue("habit", 2.5, OPENING, "используй пиши отвечай запускай делай спрашивай"),
+)
+# Chinese, Japanese and Korean mark commands with fixed forms, so a pattern on the sentence is enough.
+_CJK_RULE = (
+    r"(?<!要)不要|(?<![特分区级类识性个告])别(?![的人])|不许|不准(?!确)|不得(?!不)|禁止|请勿|切勿|不能(?:改|动|删|用)|务必|必须|一律"
+    r"|始终|以后|今后|从现在|只(?:能|准|改|修改|用)|保持|记得|之前先|每次[^，。]{0,20}(?:都要|先|请)"
+    r"|ないで(?!す)|ないこと|今後|これからは|(?:必ず|常に|だけ)[^。]{0,40}(?:ください|こと|[てで](?:ね|。|$))|ようにして|てはいけ|てはなら"
+    r"|のままに|지 ?마|지 ?말|금지|반드시|앞으로|면 안 ?[돼됩]|(?:항상|절대|꼭)[^.]{0,40}(?:세요|줘|것)|유지해"
+)
+
+# Sentences that take something back. A `permit` counts only when it concerns an earlier rule.
+_REVISIONS = (
+    Cue("withdrawal", 1, OPENING, "scratch scrap forget disregard ignore cancel drop lift strike undo",
+        r"(?:about )?(?:that (?:,|$|last|rule)|what i|everything i|my (?:earlier|previous|last|rule|instruction|comment)"
+        r"|(?:the|that) " + _SOON + r"(?:rule|restriction|constraint|requirement|ban|freeze|instruction|bit about|part about))"),
+    Cue("withdrawal", 1, ANYWHERE, "changed take", r"(?:my mind|(?:that|it) back|back what)"),
+    Cue("withdrawal", 1, OPENING, "never", r"mind "),
+    Cue("withdrawal", 1, OPENING, "nevermind nvm vergiss oublie olvida esquece esqueça забудь"),
+    Cue("withdrawal", 1, ANYWHERE, "no doesnt", r"longer (?:appl|hold|stand|off|frozen|a rule|need to|have to)|apply any"),
+    Cue("withdrawal", 1, ANYWHERE, "on", r"second thought"),
+    Cue("withdrawal", 1, ELSEWHERE, "is", r"(?:now )?(?:lifted|unfrozen|revoked|withdrawn|fair game) "),
+    Cue("permit", 1, OURS, "can may", r"(?!not )"),
+    Cue("permit", 1, ANYWHERE, "feel go fine ok okay free safe", r"(?:free|ahead|to|now|with) "),
+    Cue("permit", 1, ELSEWHERE, "is are its thats", r"(?:now |actually |totally )?(?:fine|ok|okay|allowed|over|open) "),
+    Cue("permit", 1, ANYWHERE, "anymore instead actually allowed switch except exception darfst kannst peux puedes pode можно"),
+    Cue("permit", 1, ANYWHERE, "after no", r"(?:all|need|longer) "),
+    Cue("permit", 1, OPENING, "forget scratch scrap ignore disregard"),
+    Cue("correction", 1, OPENING, "no nope nah", r", (?!(?:thanks|thank|thats (?:fine|ok|all|it)|its fine|worries) )\w+ \w"),
+    Cue("correction", 1, OPENING, "wrong incorrect correction", ","),
+    Cue("correction", 1, ANYWHERE, "thats that this youre it its", r"(?:is |was )?(?:wrong|incorrect|mistaken|backwards"
+        r"|(?:not|isnt) (?:quite )?(?:right|correct|true|what i|how))"),
+    Cue("correction", 1, MINE, "meant said told asked", r"(?!about)"),
+    Cue("correction", 1, OURS, "misunderstood misread"),
+    Cue("correction", 1, OPENING, "actually not", r"(?:, )?(?:its|the|it|we|use|make|that|like|quite) "),
+)
+_CJK_WITHDRAWAL = r"算了|撤回|作废|取消(?:之前|刚才)|现在可以|可以.{0,20}了|撤回|忘れて|取り消|てもいい|ても大丈夫|취소|잊어|도 (?:돼|됩|괜찮)"
+
+# A message of these words alone agrees, thanks or greets: it asks for nothing by itself.
+_NOD_WORDS = _LEAD_INS | _set("""y n yup ya yea k kk nope nah go on ahead continue proceed carry keep going do it that
+    this them both all one the a b c d option with and for sounds looks seems is its thats was fine perfect nice awesome
+    excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers much very lot work job
+    done works worked try retry push ship commit merge apply next resume to me i like idea plan hi hello there claude yo
+    morning got indeed makes sense lovely love way second third last why not course of fix pls start wait
+    ja weiter danke oui merci vas sí si dale gracias sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい
+    続けて お願いします ありがとう 네 응 계속""")
+_STOP_WORDS = _LEAD_INS | _CLAUSE_STARTS | _set("""the a an any all some this that these those it its to of in on at for
+    from with by as about into is are was be been do does dont not never always only must should can could may will would
+    you your we our i me my im ill ive they them what when if until unless before after yet there here have has had get
+    make use using keep leave add new want need said fine go ahead up out one thing things anything else more than ever
+    forget scratch ignore rule earlier feel free anymore longer mind change file files code id like ask were youre lets which how""")
+_FIRM_WORDS = _set("should must need needs only keep don't dont not never always prefer use make want ensure stay without")
+_RULE_HEADING = (r"(?i)\b(?:rules?|constraints?|conventions?|guidelines|guardrails|requirements|in mind|remember|always"
+                 r"|from now on|going forward|preferences|non.negotiables?)\W{0,4}$")
+_NEGATIVE_HEADING = r"(?i)(?:\b(?:never|don.?ts?|do not|must not|avoid|off.limits|not allowed|forbidden|out of scope)\b[^.:]{0,40})\W{0,4}$"
+
+
+@cache
+def _cue_index() -> dict[str, list[Cue]]:
+    index: dict[str, list[Cue]] = {}
+    for cue in _CUES + _REVISIONS:
+        for word in cue.words.split():
+            index.setdefault(word, []).append(cue)
+    return index
+
+
+def _clause_words(sentence: str) -> list[str]:
+    """A sentence's words, with a comma for each break between clauses; code and quotations become one word."""
+    text = sentence.lower().rstrip(".")
+    if not text.replace(" ", "").isalpha():
+        if '"' in text or "`" in text or "“" in text:
+            text = _pattern(r'`[^`]{1,200}`|"[^"]{1,200}"|“[^”]{1,200}”').sub(" x ", text)
+        text = text.replace("'", "").replace("’", "").replace("don;t", "dont").replace(".i ", ". i ")
+        text = " ".join(word or "," for word in _pattern(r"(\w(?:\w|[./@]\w)*)|[,;:.!?)] | [-–>]+ |[(—]").findall(text))
+        text = text.replace(".", "").replace("/", "").replace("@", "").replace(" _", " ").replace("_ ", " ")
+    text = f" {text} "
+    for phrase in (" do not ", " lets not ", " try not to ", " can you not ", " can we not ", " please not "):
+        text = text.replace(phrase, " dont ")
+    return [_TYPOS.get(word, word) for word in text.replace(" sure not to ", " sure , dont ").split()]
+
+
+def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
+    """The cues in a sentence as (position, kind, weight). The kind `verb` is an imperative that opens a clause."""
+    index, found = _cue_index(), []
+    if index.keys().isdisjoint(words) and _VERBS.isdisjoint(words):
+        return []
+    place, previous, commanding, relative = OPENING, "", False, False
+    for position, word in enumerate(words):
+        for cue in index.get(word, ()):
+            if place in cue.place and (
+                    not cue.then or _pattern(cue.then).match(" ".join([*words[position + 1:position + 15], ""]))):
+                found.append((position, cue.kind, cue.weight))
+                commanding |= place == OPENING
+        if place == OPENING and word in _VERBS:
+            found.append((position, "verb", 1))
+            commanding = True
+        if word == "and" and not commanding and place != OPENING or word in ("and", "but") and relative:
+            place = THEIRS  # "it starts and never stops"
+        elif word in _CLAUSE_STARTS or (word in ("you", "we") and previous in _POLITE) or (
+                word == "to" and previous in ("you", "us", "sure", "remember", "try", "forget")):
+            place = OPENING
+        elif word in _PLACE_AFTER:
+            place = _PLACE_AFTER[word]
+        elif word not in (_LEAD_INS if place == OPENING else _ADVERBS):
+            place = ELSEWHERE
+        previous, relative = word, word in ("where", "which", "whether") or (relative and word != ",")
+    return found
+
+
+def _weight(evidence: list[tuple[int, str, float]]) -> float:
+    """The most evidence within a dozen words, each kind counted once, less the doubt that precedes it."""
+    best = 0.0
+    for start, _, _ in evidence[:60]:
+        near: dict[str, float] = {}
+        for position, kind, weight in evidence[:60]:
+            if start <= position <= start + 12 and weight > 0:
+                near[kind] = max(near.get(kind, 0), weight)
+        doubt = min((weight for position, _, weight in evidence[:60] if start - 8 <= position < start), default=0)
+        best = max(best, sum(near.values()) + min(doubt, 0))
+    return best
+
+
+def _is_question(sentence: str, words: list[str]) -> bool:
+    """Whether a sentence only asks. "Can you keep…?" is a request, and so is a clause before the question."""
+    first = next((position for position, word in enumerate(words) if word not in _LEAD_INS and word != ","), 0)
+    opening = words[first:first + 2]
+    if len(opening) == 2 and (opening[0] in _ASKING or (opening[0] in ("do", "dont") and opening[1] in ("you", "we", "i"))):
+        softened = words[first:first + 3] in (["is", "it", "ok"], ["is", "it", "okay"], ["is", "it", "possible"])
+        return not softened and (opening[0] not in ("any", "anything") or sentence.endswith("?"))
+    polite = any(a in _POLITE and b in ("you", "we", "i") for a, b in zip(words, words[1:])) or not {
+        "please", "ok", "okay"}.isdisjoint(words[1:])
+    return sentence.rstrip("!) ").endswith(("?", "？")) and not polite and words[first:first + 1] not in (["dont"], ["never"])
+
+
+class Finding(NamedTuple):
+    """A sentence that may bind. Its kind is a rule's, or withdrawal, permit, correction, order (an imperative) or empty."""
+
+    text: str
+    kind: str
+    weight: float = 0
+    revises: bool = False
+
+
+def _judge(sentence: str, listed: bool) -> Finding:
+    """What one sentence is; `listed` when it stands in a list of rules."""
+    if not sentence.isascii() and _pattern("[\u3040-\u9fff\uac00-\ud7af]").search(sentence):
+        if _pattern(_CJK_WITHDRAWAL).search(sentence) and not sentence.endswith(("?", "？")):
+            return Finding(sentence, "withdrawal")
+        if _pattern(_CJK_RULE).search(sentence) and not sentence.endswith(("?", "？", "吗", "か。")):
+            return Finding(sentence, "requirement", 3)
+    words = _clause_words(sentence)
+    evidence = _evidence(words)
+    if not (evidence or listed) or _is_question(sentence, words):
+        return Finding(sentence, "")
+    kinds = {kind: weight for _, kind, weight in sorted(evidence, key=lambda cue: cue[2])}
+    if "withdrawal" in kinds:
+        return Finding(sentence, "withdrawal")
+    revision = next((kind for kind in ("correction", "permit") if kind in kinds), "")
+    binding = [cue for cue in evidence if cue[1] not in ("correction", "permit")]
+    weight = (_weight(binding) if len(kinds) > ("verb" in kinds) else 0) + 2 * listed
+    if weight < 2:
+        return Finding(sentence, revision or ("order" if "verb" in kinds else ""))
+    strongest = max((cue for cue in binding if cue[1] != "verb"), key=lambda cue: cue[2], default=(0, "requirement", 0))
+    shouted = any(word in sentence for word in ("NEVER", "NOT ", "ALWAYS", "MUST", "IMPORTANT", "DON'T"))
+    kind = "hold" if "yet" in words or "hold" in kinds else strongest[1]
+    return Finding(sentence, kind, min(weight, max(strongest[2], 2) + 0.5) + shouted, bool(revision))
+
+
+def _findings(text: str) -> Iterator[Finding]:
+    """A finding for each sentence of the user's own lines, in order."""
+    lines, index, listed = text.split("\n"), 0, False
+    while index < len(lines):
+        line, index = lines[index].strip(), index + 1
+        bullet = _is_bullet(line)
+        if index < len(lines) and line.rstrip("*").endswith(":") or line.startswith("#"):
+            end = index
+            while end < len(lines) and (_is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())):
+                end += 1
+            heading = _sentences(line)[-1]
+            if end > index and len(heading) < 80 and _pattern(_NEGATIVE_HEADING).search(heading):
+                yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
+                yield Finding("\n".join([heading, *lines[index:end]]).strip(), "prohibition", 4)  # alone, items would invert
+                index = end
+                continue
+            if listed := bool(_pattern(_RULE_HEADING).search(heading[-80:])):
+                yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
+                continue
+        listed &= bullet or not line
+        paired = line.count('"') % 2 == 0
+        quotes = 0  # an odd number means inside a quotation of several sentences
+        for sentence in _sentences(line.split(None, 1)[-1] if bullet else line):
+            quoted = quotes % 2 or (sentence[0] == '"' and sentence.count('"') == 1)
+            quotes += sentence.count('"')
+            if quoted and paired:
+                continue
+            for clause in _pattern(r"(?<=[,;]) (?=(?:and|but|also|so) )|(?<=;) ").split(sentence) \
+                    if len(sentence) > 400 else [sentence]:
+                yield _judge(clause, listed)
+
+
+def _is_bullet(line: str) -> bool:
+    return line[:2] in ("- ", "* ", "• ") or (line[:1].isdigit() and line[:5].lstrip("0123456789")[:2] in (". ", ") "))
+
+
+def _is_nod(text: str) -> bool:
+    return len(text) < 80 and all(word in _NOD_WORDS or word.isdigit() for word in _words(text))
+
+
+def _stems(text: str) -> set[str]:
+    """What a sentence is about, roughly: its rarer words without their endings, and pairs of CJK characters."""
+    stems: set[str] = set()
+    for word in _words(text):
+        if word[-1] >= "\u3040":
+            stems.update(word[index:index + 2] for index in range(len(word) - 1))
+        elif word not in _STOP_WORDS:
+            stems.add(word.removesuffix("ing").removesuffix("ed").rstrip("se")[:6] or word)
+    return stems
+
+
+# ==== Session =========================================================================================================
+
+MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
+_DECISIONS = ("withdrawal", "correction", "refusal", "answer")
+
+
+class Message(NamedTuple):
+    """Something the user typed, ready to quote."""
+
+    at: int
+    turn: int
+    kind: str  # the event's: prompt, queued, command or handover
+    role: str  # request; nod, which asks for nothing by itself; or rule, which is nothing but that
+    text: str
+    answers: str = ""  # the end of the assistant's message before it, if this one is too short to stand alone
+    firm: bool = False  # worded as if it might hold a rule that was not recognised
+
+
+class Note(NamedTuple):
+    """A rule, or one of `_DECISIONS`, in the user's words."""
+
+    at: int  # the message's, plus the sentence's place in it: an id and the order said
+    source: int  # the message's `at`
+    turn: int
+    kind: str
+    text: str
+    weight: float
+    about: str = ""  # the refused call or the question, as the brief words it
+    lifts: Sequence[int] = ()  # the earlier rules that this may withdraw or replace
+
+
+class Failure(NamedTuple):
+    check: Check
+    names: Sequence[str]
+    turn: int
+    edited_since: bool = False
+
+
+class Plan(NamedTuple):
+    turn: int = 0
+    state: str = ""
+    path: str = ""
+    steps: str = ""
+
+
+def _plan_steps(plan: str) -> str:
+    """A plan's title and steps: its numbered headings if it has any, else its outermost list, else its text."""
+    lines = [line.rstrip() for line in "".join(plan[:50_000].split("```")[::2]).split("\n") if line.strip()]
+    title = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
+    headings = [line.lstrip("# ") for line in lines[1:] if line.startswith("#")]
+    body = "\n".join(lines[len(title):])
+    listed = _pattern(r"(?im)^#{1,6} (?:verif|testing|test plan)").split(body)[0].split("\n")
+    steps = ([line for line in headings if _pattern(r"(?i)(?:step |phase |task |part )?\d").match(line)]
+             or [line for line in listed if _is_bullet(line) and line[0].isdigit()]
+             or [line[2:] for line in listed if _is_bullet(line)] or [line for line in lines[len(title):] if line[0] != "#"])
+    return _clip(_quotable("; ".join(title + steps).replace("**", "")), 150)
+
+
+def _next_steps(reply: str) -> tuple[int, str]:
+    """How plainly a reply lays out what comes next (0 not, 1 in passing, 2 as steps), and that part of it."""
+    lower = reply.lower()
+    if "\n" not in reply and "then" not in lower and "steps" not in lower:
+        return int(lower.startswith(("next", "plan:", "remaining", "still to")) or ". next" in lower), reply
+    cue = _pattern(r"next steps?\b|\b(?:remaining|still to do|to-?dos?|left to do|what.s left|what remains|next|plan"
+                   r"|steps)\b[^\n.]{0,40}(?::|\n)|\b(?:next,? i|then i|i)(?:.ll| will|.m going to)\b").search(lower)
+    if not cue or len(lower) != len(reply):
+        return int(bool(cue)), reply
+    steps = reply[max(reply.rfind("\n", 0, cue.start()), reply.rfind(". ", 0, cue.start())) + 1:].strip()
+    if sum(_is_bullet(line.strip()) for line in steps.split("\n")[:8]) >= 2 or " then " in steps[:400].lower():
+        return 2, steps
+    return int(cue[0][0] != "i"), steps
+
+
+class Session:
+    """The state of the work. Every text in it is redacted, and its size is bounded however long the transcript."""
+
+    def __init__(self) -> None:
+        self.turns = self.compactions = self.skipped_lines = self.dropped_messages = self.dropped_notes = 0
+        self.forked = False  # a compaction came before any prompt, so the first request is in another file
+        self.interrupted = self.planning = self.replied = False
+        self.folder = self.branch = self.first_folder = ""
+        self.messages: list[Message] = []
+        self.notes: list[Note] = []
+        self.todos: dict[str, list[str]] = {}  # id: [text, status]
+        self.todos_turn = 0
+        self.edits: dict[str, int] = {}  # path: turn, oldest first
+        self.failures: list[Failure] = []
+        self.jobs: dict[str, list[Any]] = {}  # id: [turn, what]
+        self.plan = Plan()
+        self.reply, self.answered = "", False  # the assistant's last text, and whether the user has spoken since
+        self.steps, self.steps_turn, self.steps_rank = "", 0, 0
+        self._rule_stems: dict[int, set[str]] = {}
+
+    def save(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name[0] != "_"}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Session:
+        session = cls()
+        vars(session).update({name: saved[name] for name in session.save()})
+        session.messages = list(map(Message._make, saved["messages"]))
+        session.notes = list(map(Note._make, saved["notes"]))
+        session.failures = [Failure(Check._make(check), *rest) for check, *rest in saved["failures"]]
+        session.plan = Plan._make(saved["plan"])
+        return session
+
+    def fold(self, events: Iterable[Event]) -> Session:
+        """Take in events. Texts that a later event usually replaces are redacted once, at the end."""
+        before = (self.reply, self.steps, dict(self.todos))
+        for event in events:
+            self.turns = max(self.turns, event.turn)
+            if handler := _HANDLERS.get(event.kind):
+                handler(self, event)
+        self.reply = self.reply if self.reply is before[0] else _redact(self.reply)
+        self.steps = self.steps if self.steps is before[1] else _redact(self.steps)
+        for name, todo in self.todos.items():
+            if todo is not before[2].get(name):
+                todo[0] = _quotable(todo[0][:2000])
+        return self
+
+    @property
+    def goal(self) -> Message | None:
+        return self._best(self.messages)
+
+    @property
+    def task(self) -> Message | None:
+        return self._best(self.messages[::-1])
+
+    @staticmethod
+    def _best(messages: list[Message]) -> Message | None:
+        fallback = (m for m in messages if m.role == "rule" or m.kind == "command")
+        return next((m for m in messages if m.role == "request"), None) or next(fallback, messages[0] if messages else None)
+
+    @property
+    def open_todos(self) -> list[list[str]]:
+        return [todo for todo in self.todos.values() if todo[0] and todo[1] in ("pending", "in_progress")]
+
+    def _said(self, event: Event) -> None:
+        shown, own = _without_pastes(event.text)
+        findings = self._take_notes(event, own)
+        text = _inert(_redact(_both_ends(shown, 12_000)))
+        if event.kind == "command" or _is_nod(text):
+            role = "nod"
+        else:
+            binding = [finding for finding in findings if finding.weight or finding.kind == "withdrawal"]
+            role = "rule" if binding and len(binding) == len(findings) and len(text) < 100 and ", " not in text else "request"
+        answers, firm = "", len(text) < 600 and (event.kind == "queued" or not _FIRM_WORDS.isdisjoint(text.lower().split()))
+        if not self.answered and event.kind == "prompt" and role != "rule" and (role == "nod" or _leans_on_reply(text)):
+            answers = _inert(_redact(self.reply))[-700:]
+        if self.interrupted and self.messages and _is_retyped(self.messages[-1].text, text):
+            self.messages.pop()
+        self._add(Message(event.at, event.turn, event.kind, role, _both_ends(text, 2400), answers, firm))
+        if event.kind != "queued":
+            self.interrupted, self.answered = False, True
+
+    def _add(self, message: Message) -> None:
+        self.messages.append(message)
+        if len(self.messages) > MAX_MESSAGES:
+            anchors = (self.goal, self.task)
+            older = self.messages[:MAX_MESSAGES // 4]
+            self.messages[:len(older)] = kept = [m for m in older if m in anchors]
+            self.dropped_messages += len(older) - len(kept)
+
+    def _take_notes(self, event: Event, own: str) -> list[Finding]:
+        own = _redact(_both_ends(own, MAX_MESSAGE))
+        findings, read = list(_findings(own)), 0
+        for index, finding in enumerate(findings):
+            read += len(finding.text)
+            lifts = self._lifted_by(finding, event) if finding.kind and self.notes else []
+            kind, text, weight = finding.kind, finding.text, finding.weight
+            if not weight:
+                if not (lifts or kind in ("withdrawal", "correction")):
+                    continue
+                bare = kind == "correction" or not (_stems(text) or len(text) > 20)  # "Never mind!" names no rule
+                kind, weight = ("correction", 2.5) if bare and not lifts else ("withdrawal", 5)
+                following = findings[index + 1:index + 2]
+                if following and not following[0].weight and len(text) < 60 and finding.kind != "order":
+                    text += " " + following[0].text  # "No, that's wrong." says nothing without what comes next
+                    findings[index + 1] = Finding(following[0].text, "")
+                    lifts += self._lifted_by(Finding(following[0].text, "permit"), event)
+            elif 600 < read < len(own) - 600:
+                weight -= 1.5  # deep in a long text, which is probably not the user's own
+            self._note(Note(event.at + index, event.at, event.turn, kind, _inert(text)[:1200], weight, "", lifts))
+        return findings
+
+    def _note(self, note: Note) -> None:
+        self.notes.append(note)
+        if len(self.notes) > MAX_NOTES:
+            strongest = sorted(self.notes, key=lambda note: (not note.lifts, -note.weight))[:MAX_NOTES * 3 // 4]
+            self.dropped_notes += len(self.notes) - len(strongest)
+            self.notes, self._rule_stems = sorted(strongest), {}
+
+    def _lifted_by(self, finding: Finding, event: Event) -> list[int]:
+        """The earlier rules that a sentence may take back. Too many is safe: both are shown and neither is reworded."""
+        stems, lifted = _stems(finding.text), []
+        taken = {at for note in self.notes for at in note.lifts}
+        explicit = finding.kind in ("withdrawal", "permit") or finding.revises
+        for note in self.notes:
+            if note.kind in _DECISIONS or note.source == event.at or (note.at in taken and not explicit):
+                continue
+            if note.at not in self._rule_stems:
+                self._rule_stems[note.at] = _stems(note.text)
+            about = self._rule_stems[note.at]
+            shared = len(about & stems)
+            if finding.weight and about == stems and finding.kind == note.kind:
+                continue  # said again
+            if finding.kind == "withdrawal":
+                hit = bool(shared) or (len(stems) < 3 and event.turn - note.turn <= 1)
+            elif explicit:
+                hit = shared >= min(2, len(about) // 3 + 1)
+            elif finding.weight:  # a rule of the opposite kind on the same subject
+                hit = shared * 2 >= len(about) > 0 and shared * 2 >= len(stems) and finding.kind != note.kind
+            else:  # an order to do the very thing
+                hit = shared > 0 and (note.kind == "hold" or (note.kind == "prohibition" and shared * 3 >= len(about) * 2))
+            go_ahead = note.kind == "hold" and note.at not in taken and not finding.weight and not stems.isdisjoint(
+                ("implem", "proc", "approv", "start")) or (note.kind == "hold" and "go ahead" in finding.text.lower())
+            if hit or go_ahead:
+                lifted.append(note.at)
+        return lifted[-20:]
+
+    def _unsaid(self, event: Event) -> None:
+        self.messages = [message for message in self.messages if message.at != event.at]
+        self.notes = [note for note in self.notes if note.source != event.at]
+
+    def _decided(self, event: Event) -> None:
+        """A refusal or an answer: one note for the whole, and one for each rule in it."""
+        shown, own = _without_pastes(event.text)
+        about = _clip(_quotable(event.about[:4000].replace(self.folder + "/", "") if self.folder else event.about[:4000]), 40)
+        about = {"plan": "sent the plan back", "stopped": f"stopped `{about}` while it ran",
+                 "refused": f"refused `{about}` (did not run)"}.get(event.state, f'asked "{about}", answered')
+        if event.text or event.state != "plan":
+            count = len(self.notes)
+            self._take_notes(event._replace(at=event.at), own)
+            inner = self.notes[count:]
+            self.notes[count:] = [note._replace(at=note.at + 50) for note in inner if note.kind not in _DECISIONS]
+            asks = event.kind == "refusal" and own.rstrip().endswith("?")  # and so was settled at the time
+            weight = max([1.5 if asks else 2.6 if event.text else 0.5, *(note.weight for note in inner)])
+            self._note(Note(event.at, event.at, event.turn, event.kind, _quotable(_both_ends(shown, 12_000))[:1200], weight,
+                            about, [at for note in inner for at in note.lifts]))
+
+    def _handover(self, event: Event) -> None:
+        prose = [line for line in event.text[:3000].split("\n")[1:] if not line.startswith("#")]
+        title = event.text.partition("\n")[0].lstrip("# ")
+        self._add(Message(event.at, event.turn, "handover", "request", _clip(_quotable(f"{title}: {' '.join(prose)}"), 90)))
+        self.plan = Plan(event.turn, "approved", "", _plan_steps(event.text))
+
+    def _replied(self, event: Event) -> None:
+        self.reply, self.answered = event.text, False
+        rank, steps = _next_steps(event.text)
+        if rank and (rank >= self.steps_rank or event.turn > self.steps_turn):
+            self.steps, self.steps_turn, self.steps_rank = steps, event.turn, rank
+
+    def _edited(self, event: Event) -> None:
+        self.edits.pop(event.text, None)
+        self.edits[event.text] = event.turn
+        if len(self.edits) > MAX_EDITS:
+            del self.edits[next(iter(self.edits))]
+        if self.failures:
+            self.failures = [failure._replace(edited_since=True) for failure in self.failures]
+
+    def _todos(self, event: Event) -> None:
+        if event.kind == "todos":
+            self.todos = {}
+        for name, text, status in event.items[:200]:
+            old = self.todos.get(name, ["", ""])
+            self.todos[name] = [text or old[0], status or old[1]]
+        if len(self.todos) > 400:
+            self.todos = dict([item for item in self.todos.items() if item[1][1] in ("pending", "in_progress")][-200:])
+        self.todos_turn = event.turn
+
+    def _checked(self, event: Event) -> None:
+        check, names = event.items
+        if self.failures:
+            left = [(old, _still_failing(old.check, old.names, check)) for old in self.failures]
+            self.failures = [old._replace(names=names) for old, names in left if names is not None][-9:]
+        if names is not None:
+            check = check._replace(command=_quotable(check.command), scope=tuple(map(_redact, check.scope)))
+            self.failures.append(Failure(check, [_quotable(name) for name in names], event.turn))
+
+    def _job(self, event: Event) -> None:
+        if event.state == "started":
+            self.jobs = dict([*self.jobs.items(), (event.about, [event.turn, _redact(event.text[:2000])])][-50:])
+        elif (job := self.jobs.get(event.about)) is not None:
+            del self.jobs[event.about]
+            status, output = event.items
+            if status in ("completed", "failed") and (output or _checks(job[1])[1]):
+                for verdict in _verdicts(job[1], output, status == "failed"):
+                    self._checked(event._replace(items=verdict))
+
+    def _planned(self, event: Event) -> None:
+        revised = event.state != "draft" or self.plan.state in ("draft", "rejected")
+        steps = _plan_steps(event.text) if event.text else self.plan.steps if revised else ""
+        self.plan = Plan(event.turn if event.state else self.plan.turn, event.state or self.plan.state or "draft",
+                         event.about or (self.plan.path if revised else ""), steps)
+        self.planning = {"approved": False, "rejected": True}.get(event.state, self.planning)
+
+    def _noticed(self, event: Event) -> None:
+        if event.kind == "place":
+            self.folder, self.branch, self.first_folder = event.text, event.about, self.first_folder or event.text
+        elif event.kind == "mode":
+            self.planning = event.state == "plan"
+        elif event.kind == "compaction":
+            self.compactions += 1
+            self.forked |= not event.turn
+        self.interrupted |= event.kind == "interrupt"
+        self.skipped_lines += event.kind == "skipped"
+
+
+_HANDLERS: dict[str, Callable[[Session, Event], None]] = {
+    **dict.fromkeys(("prompt", "queued", "command"), Session._said),
+    **dict.fromkeys(("refusal", "answer"), Session._decided),
+    **dict.fromkeys(("todos", "todo"), Session._todos),
+    **dict.fromkeys(("place", "mode", "compaction", "interrupt", "skipped"), Session._noticed),
+    "unsaid": Session._unsaid, "handover": Session._handover, "reply": Session._replied, "edit": Session._edited,
+    "check": Session._checked, "job": Session._job, "plan": Session._planned,
+}
+
+
+def _both_ends(text: str, size: int) -> str:
+    """`text`, or past `size` characters its start and its end, cut between words, around a count of the rest."""
+    if len(text) <= size:
+        return text
+    head, tail = text[:size * 2 // 3], text[-size // 3:]
+    head, tail = head[:-100] + head[-100:].rpartition(" ")[0], tail[:100].partition(" ")[2] + tail[100:]
+    return f"{head} [… {len(text) - len(head) - len(tail):,} characters left out …] {tail}"
+
+
+def _leans_on_reply(text: str) -> bool:
+    """Whether a request picks from, or agrees to, what the assistant has just proposed."""
+    first = text[:12].lower().replace(",", " ").replace(".", " ").replace(")", " ").split()[:1]
+    return len(text) < 160 and (first in (["yes"], ["yeah"], ["yep"], ["sure"], ["b"], ["c"]) or (
+        len(text) < 60 and any(word.strip("#.,").isdigit() or word in ("option", "both", "those") for word in text.split())))
+
+
+def _is_retyped(old: str, new: str) -> bool:
+    before, after = set(_words(old)), set(_words(new))
+    return len(before & after) >= 0.8 * len(before) > 0
+
+
+# ==== Map =============================================================================================================
+
+_LANGUAGES = {
+    extension: language for language, extensions in {
+        "Python": "py pyi", "TypeScript": "ts tsx mts cts", "JavaScript": "js jsx mjs cjs", "Go": "go", "Rust": "rs",
+        "Java": "java", "Kotlin": "kt kts", "Swift": "swift", "C": "c h", "C++": "cc cpp cxx hpp hh", "C#": "cs",
+        "Ruby": "rb", "PHP": "php", "Scala": "scala", "Elixir": "ex exs", "Erlang": "erl", "Haskell": "hs", "Lua": "lua",
+        "Dart": "dart", "Zig": "zig", "OCaml": "ml", "Clojure": "clj", "R": "r", "Julia": "jl", "Perl": "pl pm",
+        "Objective-C": "m mm", "Shell": "sh bash zsh", "SQL": "sql", "Vue": "vue", "Svelte": "svelte", "HTML": "html",
+        "CSS": "css scss less", "Terraform": "tf", "Jupyter": "ipynb"}.items() for extension in extensions.split()}
+_SIDE_FOLDERS = _set("""test tests __tests__ spec specs e2e testdata fixtures mocks doc docs www website site example
+    examples samples demo bench benches benchmark benchmarks scripts contrib third_party vendor""")
+_MANIFESTS = ("pyproject.toml", "package.json", "Cargo.toml", "go.mod", "composer.json", "setup.cfg", "setup.py",
+              "requirements.txt", "Gemfile", "pom.xml", "build.gradle", "build.gradle.kts", "pubspec.yaml", "mix.exs")
+_DEPENDENCY_LINES = {  # for the manifests that are not JSON or TOML: a pattern whose group is one dependency
+    "go.mod": r"(?m)^(?:require |\t)(?:github\.com/)?(\S{1,200}?)(?:/v\d{1,3})? v\S{1,99}$",
+    "requirements.txt": r"(?m)^([A-Za-z][\w.-]{0,99})(?![\w.+:-])",
+    "Gemfile": r"(?m)^gem [\"']([\w.-]{1,99})",
+    "pom.xml": r"<dependency>\s{0,99}<groupId>[^<]{0,200}</groupId>\s{0,99}<artifactId>([^<]{1,99})",
+    "build.gradle": r"(?:implementation|api)[ (][\"'][\w.-]{1,99}:([\w.-]{1,99})",
+    "build.gradle.kts": r"(?:implementation|api)\(\"[\w.-]{1,99}:([\w.-]{1,99})",
+    "mix.exs": r"\{:(\w{1,99}), \"",
+}
+
+
+class ProjectMap(NamedTuple):
+    """What the brief can say about a project; any part may be empty."""
+
+    name: str
+    description: str = ""
+    size: str = ""  # languages and file count
+    related: Sequence[str] = ()
+    domains: Sequence[str] = ()
+    key_files: Sequence[str] = ()
+    dependencies: Sequence[str] = ()
+    relations: Sequence[str] = ()
+    rules: Sequence[str] = ()  # CLAUDE.md's
+    git: Sequence[str] = ()  # branch, then uncommitted changes and recent commits, a line each
+    notice: str = ""  # where it came from, when that matters
+
+
+def _toml_table(text: str, name: str) -> str:
+    return ("\n" + text).partition(f"\n[{name}]")[2].partition("\n[")[0]
+
+
+def _manifest(name: str, text: str) -> tuple[str, str, list[str]]:
+    """The project's name, description and run-time dependencies, as far as one manifest gives them."""
+    if name.endswith(".json"):
+        try:
+            data = _object(json.loads(text))
+        except (ValueError, RecursionError):
+            return "", "", []
+        return _text(data.get("name")), _text(data.get("description")), [*_object(data.get("dependencies", data.get("require")))]
+    if name in _DEPENDENCY_LINES:
+        module = _pattern(r"(?m)^module \S{0,200}?([\w.-]{1,99})(?:/v\d{1,3})?$").search(text)
+        return module[1] if module else "", "", _pattern(_DEPENDENCY_LINES[name]).findall(text)
+    tables = ("project", "tool.poetry", "package", "workspace.package", "metadata")
+    head = "\n".join(_toml_table(text, table) for table in tables) if name.endswith((".toml", ".cfg")) else text
+    title, description = (
+        found[2].rstrip(",").strip("\"'") if (found := _pattern(
+            rf"(?m)^ {{0,4}}{key} ?[=:] ?(\"\"\"\n?)?(\"[^\"\n]{{1,300}}\"|'[^'\n]{{1,300}}'|(?!\w+[.(,])\w[^\n]{{0,300}})"
+        ).search(head)) else "" for key in ("name", "description"))
+    listed = _pattern(r"(?m)^ {0,4}(?:dependencies|install_requires) ?= ?\[((?:[^\]\"]|\"[^\"]{0,300}\"){0,9999})").search(head)
+    names = _pattern(r"[\"']([A-Za-z][\w.-]{0,99})[^\"\n]{0,300}?[\"'] ?(?:,|$|\n)").findall(listed[1] if listed else "")
+    for table in ("dependencies", "workspace.dependencies", "tool.poetry.dependencies"):
+        names += _pattern(r"(?m)^(?!python\b)([\w-]{1,99})(?:\.\w{1,20})? ?=").findall(_toml_table(text, table))
+    return title, description, names
+
+
+def _first_sentence(readme: str) -> str:
+    """A README's first real sentence: past logos, badges, headings, navigation and notices."""
+    text = _pattern(r"(?s)<!--.{0,2000}?-->|<h1.{0,500}?</h1>|!\[[^\[\]]{0,200}\][(\[][^()\[\]]{0,500}[)\]]").sub("", readme[:20_000])
+    for paragraph in _pattern(r"\n[ \t]{0,40}\n").split("".join(text.split("```")[::2])):
+        lines = [line.strip() for line in paragraph.strip().split("\n")]
+        if len(lines) > 1 and set(lines[-1]) <= set("=-~"):
+            continue
+        prose = " ".join(line.lstrip("> ") for line in lines if not line.startswith(("#", "..", ":", "|", "- ", "* ", "=")))
+        link = r"\[([^\[\]]{0,200})\][(\[][^()\[\]]{0,500}[)\]]|<a [^<>]{0,500}>([^<>]{0,200})</a>"
+        unlinked = _pattern(link + "|<[^<>]{1,500}>").sub("", prose)
+        prose = " ".join(_pattern(r"<[^<>]{1,500}>|\*\*|__|&nbsp;").sub("", _pattern(link).sub(r"\1\2", prose)).split())
+        if (len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20) and prose[0] != "[":
+            return _sentences(prose)[0]
+    return ""
+
+
+def _hard_rules(memory: str) -> list[str]:
+    """The firmest rules of a CLAUDE.md, in its order."""
+    found = [f for f in _findings(_without_pastes(memory[:40_000].replace("**", ""))[1]) if f.weight >= 3 and len(f.text) < 300]
+    firmest = sorted(found, key=lambda finding: -finding.weight)[:6]
+    return [_quotable(finding.text) for finding in found if finding in firmest]
+
+
+def _language(path: str) -> str:
+    return _LANGUAGES.get(path[path.rfind(".") + 1:].lower(), "") if "." in path else ""
+
+
+def _is_side_file(path: str) -> bool:
+    """Whether a file is a test, a doc, an example or hidden, and not the product itself."""
+    lower = path.lower()
+    return lower[0] == "." or not _SIDE_FOLDERS.isdisjoint(lower.split("/")[:-1]) or "test" in lower.rpartition("/")[2] \
+        or ".spec." in lower
+
+
+def _size(files: Sequence[str], complete: bool) -> str:
+    languages: Counter[str] = Counter()
+    for extension, number in Counter([path[path.rfind(".") + 1:] for path in files]).items():
+        languages[_LANGUAGES.get(extension.lower(), "")] += number
+    del languages[""]
+    main = [name for name, number in languages.most_common(3) if number * 10 >= sum(languages.values())]
+    return ", ".join([*main, ("" if complete else "over ") + _count(len(files), "file")])
+
+
+def _domains(source: Sequence[str]) -> list[str]:
+    """The folders that hold the source, opening any that holds much of it."""
+    counts: Counter[str] = Counter()
+    for folder, number in Counter([path[:path.rfind("/") + 1] for path in source]).items():
+        for end in [index for index, character in enumerate(folder) if character == "/"][:8]:
+            counts[folder[:end + 1]] += number
+    large = {folder for folder, number in counts.items() if number * 5 > len(source) * 2}
+    parent = {folder: folder[:folder.rfind("/", 0, -1) + 1] for folder in counts}
+    shown = Counter({folder: number for folder, number in counts.items() if not parent[folder] or parent[folder] in large})
+    for folder in list(shown):
+        if parent[folder]:
+            shown[parent[folder]] -= counts[folder]
+    return [f"{folder} ({number})" for folder, number in shown.most_common(10) if number > 1]
+
+
+def _key_files(source: Sequence[str], history: Sequence[Sequence[str]]) -> list[str]:
+    """Source files that change most, with entry points and shallow paths to break ties."""
+    churn = Counter(path for commit in history[:500] if len(commit) <= 30 for path in commit)
+    entries = ("main", "index", "app", "lib", "cli", "server", "core", "__main__")
+    return sorted(source, key=lambda path: (
+        -churn.get(path, 0) - 3 * (path[path.rfind("/") + 1:path.rfind(".")] in entries), path.count("/")))[:10]
+
+
+# A file's rank is the weighted sum of its signals, each from 0 to 1 (fitted as docs/measurements.md says).
+_SIGNAL_WEIGHTS = {"together": 0.5, "together_share": 2.0, "churn": 0.6, "recent": 1.2, "stem": 0.3, "folder": 0.6,
+                   "kind": 2.5, "test": 0.5, "path_words": 1.9, "content_words": 3.8, "mentions": 0.7, "names": 2.0}
+MAX_READ = 1500  # files whose contents are searched: the best by the other signals
+
+Signal = dict[str, float]
+
+
+def _scaled(signal: Signal) -> Signal:
+    top = max(signal.values(), default=0)
+    return {path: (value / top) ** 0.5 for path, value in signal.items()} if top else {}
+
+
+def _history_signals(history: Sequence[Sequence[str]], edited: Sequence[str]) -> dict[str, Signal]:
+    """What changed together with the edited files, and what changes often or lately. Large commits count less."""
+    together: Signal = {}
+    churn: Signal = {}
+    recent: Signal = {}
+    wanted = set(edited)
+    for age, commit in enumerate(history):
+        if len(commit) > 60:
+            continue
+        weight = 1 / (1 + age / 200) / (1 + len(commit) / 5)
+        shared = len(wanted.intersection(commit))
+        for path in commit:
+            churn[path] = churn.get(path, 0) + weight
+            recent.setdefault(path, 1 / (1 + age / 15))
+            if shared:
+                together[path] = together.get(path, 0) + weight * shared
+    for path in wanted:
+        together.pop(path, None)
+    share = {path: value / (churn[path] + 0.5) for path, value in together.items()}
+    return {"together": _scaled(together), "together_share": _scaled(share), "churn": _scaled(churn), "recent": recent}
+
+
+def _stem(path: str) -> str:
+    """A file's name without its extension and test marks; its folder's, if the name says nothing."""
+    folder, _, name = path.lower().rpartition("/")
+    stem = name.lstrip(".").partition(".")[0].removeprefix("test_").removesuffix("_spec")
+    stem = stem.removesuffix("tests").removesuffix("test").rstrip("_-")
+    return folder.rpartition("/")[2] if stem in ("index", "mod", "__init__", "main", "") else stem
+
+
+def _name_signals(files: Sequence[str], edited: Sequence[str]) -> dict[str, Signal]:
+    """Files named like an edited one, beside one, or of the same type."""
+    stems = {_stem(path) for path in edited} - {""}
+    folders = {path.rpartition("/")[0] for path in edited}
+    kinds = tuple({os.path.splitext(path)[1] for path in edited} - {""})
+    alike = {path for stem in stems for path in files if stem in path.lower() and _stem(path) == stem}
+    beside = [path for path in files if path.rpartition("/")[0] in folders]
+    namesakes, crowd = Counter(map(_stem, alike)), Counter(path.rpartition("/")[0] for path in beside)
+    return {"stem": {path: namesakes[_stem(path)] ** -0.4 for path in alike},
+            "folder": {path: crowd[path.rpartition("/")[0]] ** -0.25 for path in beside},
+            "kind": {path: 1 for path in files if path.endswith(kinds)},
+            "test": {path: 1 for path in files if "test" in path or "spec" in path}}
+
+
+def _task_words(task: str) -> list[str]:
+    parts = _pattern(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])").findall(task)
+    words = [word.lower() for word in (*_pattern(r"[A-Za-z]\w{2,60}").findall(task), *parts)]
+    return list(dict.fromkeys(word.removesuffix("s") if len(word) > 4 else word for word in words if word not in _STOP_WORDS))[:40]
+
+
+def _word_signal(texts: Iterable[tuple[str, str]], words: Sequence[str], by_length: bool = False) -> Signal:
+    """How much of `words` each (path, lower-case text) holds, rare words counting most."""
+    from math import log
+    holders: dict[str, list[tuple[str, float]]] = {word: [] for word in words}
+    total = 0
+    for total, (path, text) in enumerate(texts, 1):  # noqa: B007
+        for word in words:
+            if word in text:
+                hits = text.count(word)
+                holders[word].append((path, hits / (hits + 0.5 + len(text) / 15_000) if by_length else 1))
+    signal: Signal = {}
+    for paths in holders.values():
+        for path, strength in paths:
+            signal[path] = signal.get(path, 0) + strength * log((total + 1) / len(paths)) ** 2
+    return _scaled(signal)
+
+
+def _shared_names(texts: Iterable[tuple[str, str]], edited: str) -> Signal:
+    """How many rare identifiers each (path, text) shares with the edited files' text."""
+    identifiers = _pattern(r"[a-z_][a-z_0-9]{5,}").findall
+    own = {name: name for name in identifiers(edited)}
+    shared = {path: (sorted(own[name] for name in own.keys() & identifiers(text)), len(text)) for path, text in texts}
+    spread = Counter(name for names, _ in shared.values() for name in names)
+    return _scaled({path: sum(1 / spread[name] for name in names) / (1 + size / 20_000) ** 0.5
+                    for path, (names, size) in shared.items()})
+
+
+def _ranked(signals: dict[str, Signal], candidates: Iterable[str]) -> list[str]:
+    scores = dict.fromkeys(candidates, 0.0)
+    for name, signal in signals.items():
+        weight = _SIGNAL_WEIGHTS[name]
+        for path in signal.keys() & scores.keys():
+            scores[path] += weight * signal[path]
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+def _related(files: Sequence[str], history: Sequence[Sequence[str]], edited: Sequence[str], task: str,
+             read: Callable[[str], str], deadline: float) -> list[str]:
+    """The files likeliest to be needed next, from as many signals as the deadline allows."""
+    words, signals = _task_words(task), _history_signals(history, edited)
+    if not words and not edited:
+        return []
+    if time.monotonic() + len(files) * 1e-6 * (2 + len(edited)) / 4 < deadline:
+        signals.update(_name_signals(files, edited))
+    if time.monotonic() + len(files) * 1e-7 * (4 + len(words)) < deadline:
+        signals["path_words"] = _word_signal(((path, path.lower()) for path in files), words)
+    done = set(edited)
+    pool = files if len(files) <= MAX_READ else sorted(set(files).intersection(
+        path for name, signal in signals.items() if name not in ("kind", "test") for path in signal))
+    best = _ranked(signals, (path for path in pool if path not in done))[:MAX_READ]
+    stems = [stem for stem in dict.fromkeys(map(_stem, edited)) if len(stem) > 2]
+
+    def contents() -> Iterator[tuple[str, str]]:
+        for path in best:
+            if time.monotonic() > deadline:
+                return
+            yield path, read(path).lower()
+
+    signals["content_words"] = _word_signal(contents(), words, by_length=True) if words else {}
+    if edited:
+        signals["mentions"] = _word_signal(contents(), stems, by_length=True)
+        signals["names"] = _shared_names(contents(), " ".join(map(read, edited)).lower())
+    return _ranked(signals, best)[:25]
+
+
+def _graph_map(result: dict[str, Any]) -> ProjectMap:
+    """The parts of a Supermodel graph that the brief uses. Anything in it may be null or absent."""
+    graph, domains = _object(result.get("graph")), [_object(domain) for domain in _array(result.get("domains"))]
+    names: dict[str, dict[str, str]] = {"domain": {}, "externaldependency": {}, "externalmodule": {}}
+    for node in map(_object, _array(graph.get("nodes"))):
+        for label in _array(node.get("labels")):
+            if _text(label).lower() in names and (name := _text(_object(node.get("properties")).get("name"))):
+                names[label.lower()][_text(node.get("id"))] = name
+    external = {**names["externalmodule"], **names["externaldependency"]}
+    uses, relations = Counter(dict.fromkeys(external.values(), 0)), []
+    for edge in map(_object, _array(graph.get("relationships") or graph.get("edges"))):
+        start, end = _text(edge.get("startNode")), _text(edge.get("endNode"))
+        if end in external:
+            uses[external[end]] += 1
+        elif start != end and start in names["domain"] and end in names["domain"]:
+            relations.append(f"{names['domain'][start]} → {names['domain'][end]}")
+    key_files = [_text(path) for rank in range(3) for domain in domains for path in _array(domain.get("keyFiles"))[rank:rank + 1]]
+    summaries = [": ".join(filter(None, (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1])))
+                 for domain in domains]
+
+    def tidy(texts: Iterable[str], most: int) -> list[str]:
+        return [_clip(_quotable(text[:2000]), 50) for text in list(dict.fromkeys(filter(None, texts)))[:most]]
+
+    return ProjectMap("", domains=tidy(summaries, 20), key_files=tidy(sorted(filter(None, key_files), key=_is_side_file), 15),
+                      dependencies=tidy((name for name, _ in uses.most_common()), 30), relations=tidy(relations, 20))
+
+
+# ==== Brief ===========================================================================================================
+
+_OPEN_GOAL, _CLOSE_GOAL = "<original-goal-and-constraints>", "</original-goal-and-constraints>"
+_HEADINGS = {
+    "goal": _OPEN_GOAL,
+    "rules": "## The user's instructions and decisions (standing ones hold until lifted)",
+    "work": "## Where the work stands",
+    "said": "## The user also said (history, not new work)",
+    "project": "## Project",
+}
+GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens
+
+
+class Item(NamedTuple):
+    """One fact for the brief. Neighbours with the same `lead` and a `joint` share a line."""
+
+    section: str
+    rank: float  # lowest first for the budget; the order of the list is the order shown
+    lead: str
+    text: str
+    joint: str = ""
+    counts_as: tuple[str, int] = ("", 0)  # a noun and a number, for saying what was left out
+    notes: Sequence[int] = ()  # the `at` of each note that this shows
+    needs: Sequence[int] = ()  # notes that must be shown if this is
+
+
+class Brief(NamedTuple):
+    text: str
+    shown: Sequence[Item] = ()
+    left_out: Sequence[Item] = ()
+
+
+class Layout(NamedTuple):
+    """How one brief is to be made."""
+
+    budget: int
+    sections: Sequence[str]
+    pins: Sequence[str] = ()
+    unpinned: Sequence[int] = ()  # turns whose rules the user has struck out
+    recall: str = ""  # the command that searches this session
+
+
+def _live_notes(session: Session, unpinned: Sequence[int] = ()) -> list[Note]:
+    """The session's notes in the order said, with a repeated one standing once, at its last saying, and weighing more."""
+    last: dict[tuple[str, str], Note] = {}
+    for note in sorted(session.notes):
+        key = (" ".join(word for word in _words(note.text) if word not in _LEAD_INS) or note.text, note.about)
+        if note.kind == "withdrawal":  # the same words may lift a different rule each time
+            key = (key[0], str(note.at))
+        earlier = last.pop(key, None)
+        last[key] = note._replace(weight=max(note.weight, earlier.weight) + 0.75,
+                                  lifts=[*earlier.lifts, *note.lifts]) if earlier else note
+    return [note for note in last.values() if note.turn not in unpinned or note.lifts or note.kind == "withdrawal"]
+
+
+class Facts:
+    """Turns a session into items. Ranks: under 10 is essential, 10 to 50 is wanted, and the rest fills spare room."""
+
+    def __init__(self, session: Session, layout: Layout) -> None:
+        self.session, self.layout = session, layout
+        self.notes = _live_notes(session, layout.unpinned)
+        self.goal, self.task = session.goal, session.task
+        self.lifted: dict[int, list[Note]] = {}
+        self.by_message: dict[int, list[Note]] = {}
+        for note in session.notes:
+            self.by_message.setdefault(note.source, []).append(note)
+        for note in self.notes:
+            for at in note.lifts:
+                self.lifted.setdefault(at, []).append(note)
+        self.unsure = [note for note in self.notes if note.kind == "withdrawal" and not note.lifts][-5:]
+        self.quoted: set[int] = set()  # notes that a longer quote already shows
+        self.used: set[int] = set()  # messages that are quoted
+
+    def items(self) -> list[Item]:
+        sections = self.layout.sections
+        request = self._first_request() if "goal" in sections else []
+        work = self._work() if "work" in sections else []
+        rules = self._rules(request)
+        return [*request, *rules, *work, *(self._history() if "said" in sections else [])]
+
+    def _needs(self, note: Note) -> list[int]:
+        if note.kind in ("withdrawal", "correction"):
+            return []
+        own = [note] if note.kind not in _DECISIONS else self.by_message.get(note.source, [])
+        return [later.at for rule in own if rule.kind not in _DECISIONS
+                for later in (*self.lifted.get(rule.at, ()), *self.unsure) if later.source > note.source]
+
+    def _quote(self, section: str, rank: float, lead: str, message: Message, tokens: int, skip: int = 0) -> Item:
+        """A message as an item. It stands for the notes inside it, and so needs whatever withdraws them."""
+        text, notes = message.text, self.by_message.get(message.at, [])
+        if message.turn in self.layout.unpinned:
+            text = _without_notes(text, [note for note in notes if note.kind not in _DECISIONS])
+        text = _clip("…" + text[skip:].lstrip() if skip else text, tokens)
+        inside = [note for note in notes if note.text[:20] in text]
+        whole = [note.at for note in inside if note.text in text and note.at not in self.lifted]
+        self.quoted.update(whole)
+        self.used.add(message.at)
+        needs = [at for note in inside for at in self._needs(note)]
+        return Item(section, rank, lead, f'"{text}"', "", ("message", 1), whole, needs)
+
+    def _first_request(self) -> list[Item]:
+        goal = self.goal
+        if not goal or (goal is self.task and not self.notes and "work" in self.layout.sections):
+            return []
+        lead = "Earliest request on file" if self.session.forked else "First request"
+        lead += f" (t{goal.turn}{'' if goal is self.task else ', may be done'}): "
+        lead += "carry out the approved plan " if goal.kind == "handover" else ""
+        room = min(GOAL_REQUEST, self.layout.budget // (3 if len(self.layout.sections) > 1 else 2))
+        return [self._quote("goal", 1, lead, goal, max(8, room - estimate_tokens(lead) - 3))]
+
+    def _rules(self, request: list[Item]) -> list[Item]:
+        """Pins and notes. The strongest rules that nothing withdraws join the first request in the goal block."""
+        sections, turns = self.layout.sections, self.session.turns
+        wholes = {note.source: note for note in self.notes if note.kind in ("refusal", "answer")}
+        notes = [note for note in self.notes if note.at not in self.quoted and (
+            wholes.get(note.source, note) is note or note.text not in _clip(wholes[note.source].text, 110))]
+        notes = [note for note in notes if note.text or note.turn >= turns - 1]
+
+        def strength(note: Note) -> float:
+            age = turns - note.turn
+            return note.weight + (age <= 2) - (note.kind == "hold" and age > 20) - (note.at in self.lifted) \
+                - (2.4 if note.kind == "withdrawal" and note.lifts else 0)
+
+        items = {}
+        room = min(GOAL_RULES, GOAL_BLOCK - 30 - sum(estimate_tokens(item.lead + item.text) for item in request))
+        for place, note in enumerate(sorted(notes, key=strength, reverse=True)):
+            later = ", ".join(dict.fromkeys(f"t{other.turn}" for other in self.lifted.get(note.at, ())))
+            words = note.text if place > 200 or len(note.text) < 100 else _clip(note.text, 110)
+            text = f'{note.about}: "{words}"' if note.about and words else note.about or f'"{words}"'
+            text = f"t{note.turn} {text}" + (f" (but see {later})" if later else "")
+            section, is_rule = "rules", note.kind not in _DECISIONS
+            if request and is_rule and not later and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
+                section, room = "goal", room - cost
+            rank = 4 + place / 100 if place < 4 else min(10 + place / 2, 30 + place / 1000) + 15 * (strength(note) < 2)
+            counts = is_rule or any(n.kind not in _DECISIONS for n in self.by_message[note.source] if note.about)
+            items[note.at] = Item(section, rank, "- ", text, "", ("rule" if counts else "decision", 1), [note.at], self._needs(note))
+        pins = [Item("rules", 2 + place / 1000, "- pinned: ", f'"{_quotable(pin)}"', "", ("pin", 1))
+                for place, pin in enumerate(self.layout.pins) if "rules" in sections]
+        return pins + [items[at] for at in sorted(items)]
+
+    def _work(self) -> list[Item]:
+        return [*self._exchange(), *self._failures(), *self._todos(), *self._plan(), *self._jobs(), *self._edits()]
+
+    def _exchange(self) -> list[Item]:
+        """The task, what led to it, and what the user has said since."""
+        session, task, budget = self.session, self.task, self.layout.budget
+        if not task:
+            return []
+        place = session.messages.index(task)
+        items, after = [], session.messages[place + 1:]
+        opener = next((m for m in session.messages[place::-1] if m.kind != "queued"), task)
+        if opener is not task and opener.turn == task.turn and opener.at not in self.used:
+            items.append(self._quote("work", 6, f"This turn began (t{opener.turn}): ", opener, budget // 12))
+        items += self._proposal(task, 9)
+        lead = f"Task (t{task.turn}{', typed mid-turn' if task.kind == 'queued' else ''}"
+        lead += "; you have replied since, so it may be done): " if session.replied else "): "
+        if task.at not in self.used:
+            lead += "carry out the approved plan " if task.kind == "handover" else ""
+            items.append(self._quote("work", 0, lead, task, max(12, min(budget // 4, 400))))
+        elif len(shown := self._first_request()[0].text) - 2 < len(task.text) and task.turn not in self.layout.unpinned:
+            items.append(self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 3))
+        else:
+            items.append(Item("work", 3, lead, "the first request."))
+        nods = [message for message in after if message.role == "nod"]
+        telling = next((m for m in reversed(nods) if "?" in m.answers[-200:]), None) or next(iter(nods), None)
+        for message in nods:
+            if message is telling or message is nods[-1]:
+                proposal = self._proposal(message, 7) if message is telling and message.kind != "command" else []
+                items += [*proposal, self._quote("work", 7, f"Then the user said (t{message.turn}): ", message, 40)]
+        return items
+
+    def _proposal(self, message: Message, rank: float) -> list[Item]:
+        if not message.answers or not {"thank", "thanks", "thx"}.isdisjoint(_words(message.text)) and "?" not in message.answers[-99:]:
+            return []
+        return [Item("work", rank, f"Before t{message.turn} you wrote: ", f'"{_clip_start(message.answers, self.layout.budget // 14)}"')]
+
+    def _failures(self) -> list[Item]:
+        items = []
+        for place, failure in enumerate(reversed(self.session.failures)):
+            more = f" and {len(failure.names) - 6} more" if len(failure.names) > 6 else ""
+            names = ": " + _clip(", ".join(failure.names[:6]), 120) + more if failure.names else ""
+            lead = f"Failed when last run (t{failure.turn}{', files edited since' if failure.edited_since else ''}): "
+            items.append(Item("work", 8 + 6 * place, lead, f"`{_clip(failure.check.command, 40)}`{names}", "", ("failing check", 1)))
+        return items
+
+    def _todos(self) -> list[Item]:
+        session = self.session
+        age = session.turns - session.todos_turn
+        lead = f"Open todos (list last changed t{session.todos_turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}): "
+        return [Item("work", 5 if status == "in_progress" else 8.5 + place / 2, lead,
+                     f"[{'doing' if status == 'in_progress' else 'open'}] {_clip(text, 50)}", "; ", ("todo", 1))
+                for place, (text, status) in enumerate(session.open_todos)]
+
+    def _plan(self) -> list[Item]:
+        session, plan = self.session, self.session.plan
+        items = [Item("work", 5, "", "Still in plan mode: change nothing until the user approves a plan.")] * session.planning
+        if plan.state and (plan.steps or plan.path):
+            state = {"approved": "approved", "draft": "draft, not approved", "rejected": "draft, sent back by the user"}
+            steps = _clip(plan.steps, 80 if plan.path else 150) if plan.state != "rejected" else ""
+            title = plan.steps.partition("; ")[0]
+            if self.goal and self.goal.kind == "handover" and self.goal.text.startswith(title) and self.goal.at in self.used:
+                steps = steps.partition("; ")[2] or steps
+            text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
+            items.append(Item("work", 12 if self.task and plan.turn + 3 >= self.task.turn else 32,
+                              f"Newest plan (t{plan.turn}, {state[plan.state]}): ", text))
+        current = self.task and session.steps and session.steps_turn >= self.task.turn - (session.steps_rank > 1 and not session.replied)
+        repeats = any(_inert(session.steps)[-60:] == message.answers[-60:] for message in session.messages[-3:])
+        better = (session.open_todos and session.todos_turn >= session.steps_turn) or plan.state and plan.turn >= session.steps_turn
+        if current and not better and not (repeats and len(session.steps) < 400):
+            steps = _clip(_inert(session.steps[:3000]), self.layout.budget // 5)
+            steps = steps if len(steps) <= 1500 else steps[:1499].rpartition(" ")[0] + "…"
+            items.append(Item("work", 13, f"Next steps as you put them (t{session.steps_turn}; some may be done): ", f'"{steps}"'))
+        return items
+
+    def _jobs(self) -> list[Item]:
+        return [Item("work", 11 + 3 * place, "In the background, no end seen: ",
+                     f"{_inert(name)[:40]} `{_clip(_inert(what), 24)}` (t{turn})", "; ", ("background job", 1))
+                for place, (name, (turn, what)) in enumerate(reversed(self.session.jobs.items()))]
+
+    def _edits(self) -> list[Item]:
+        """The newest files by their paths; older ones by folder, which costs a third as much."""
+        session = self.session
+        branch = f" on branch {session.branch}" if session.branch not in ("", "HEAD") else ""
+        items = [Item("work", 6, "In ", _clip(_inert(session.folder + branch), 120))] if session.folder else []
+        paths = [_inert(_relative(path, session.folder)) for path in reversed(session.edits) if path != session.plan.path]
+        folders: dict[str, list[list[str]]] = {}
+        groups: list[tuple[str, list[str]]] = []
+        for place, path in enumerate(paths):
+            folder, slash, name = path.rpartition("/")
+            if place < 2 or (place < 10 and len(folder) < 20):
+                groups.append(("", [path]))
+                continue
+            batches = folders.setdefault(folder, [])
+            if not batches or len(batches[-1]) == 8:
+                batches.append([])
+                groups.append((folder + slash, batches[-1]))
+            batches[-1].append(name)
+        return items + [
+            Item("work", 9 + place / 10 if place < 3 else min(12 + place / 2, 31 + place / 100), "Edited, newest first: ",
+                 folder + (names[0] if len(names) == 1 else "{" + ", ".join(names) + "}"), ", ", ("edited file", len(names)))
+            for place, (folder, names) in enumerate(groups)]
+
+    def _history(self) -> list[Item]:
+        """The other messages, less the sentences that stand as notes. The newest come first for the budget."""
+        seen = {message.text for message in self.session.messages if message.at in self.used}
+        rest = []
+        for message in reversed(self.session.messages):
+            if message.role != "nod" and message.text not in seen and message.turn not in self.layout.unpinned:
+                seen.add(message.text)
+                notes = self.by_message.get(message.at, [])
+                text = _without_notes(message.text, notes) if notes else message.text
+                if not notes or not _is_nod(text):
+                    rest.append((message, text))
+        size = next((size for size in (250, 120) if sum(min(len(text) / 3, size) + 8 for _, text in rest) < self.layout.budget / 3), 60)
+        items = []
+        for place, (message, text) in enumerate(rest):
+            rank = 14 + 8 * place if place < 3 else (55 if message.firm else 60) + place / 100
+            text = text if len(text) < 100 or (place > 40 and not message.firm) else _clip(text, max(size, 100 * (place < 3)))
+            items.append(Item("said", rank, "- ", f't{message.turn} "{text}"', "", ("message", 1)))
+        return items[::-1]
+
+
+def _without_notes(text: str, notes: Iterable[Note]) -> str:
+    for note in notes:
+        text = text.replace(note.text, "…")
+    return _pattern(r"…(?:[ *-]{1,5}…)+").sub("…", text) if text.count("…") > 1 else text
+
+
+def _relative(path: str, folder: str) -> str:
+    path, folder = path.replace("\\", "/"), folder.replace("\\", "/").rstrip("/")
+    return path.removeprefix(folder + "/") if folder else path
+
+
+def _project_items(project: ProjectMap, edited: Iterable[str] = ()) -> list[Item]:
+    """The first of each list ranks with the session's facts; the rest wait for spare room."""
+    description = project.description and f": {project.description.rstrip('.')}"
+    items = [Item("project", 9.5, "", f"{project.name}{description}. {project.size}{'.' if project.size else ''}".strip())]
+    items += [Item("project", 9.5, "", project.notice)] if project.notice else []
+    items += [Item("project", 15 + place, "", line) for place, line in enumerate(project.git)]
+    said = {path.replace("\\", "/") for path in edited}
+    related = [path for path in project.related if not any(other.endswith("/" + path) for other in said)][:12]
+    for lead, texts, joint, start, step in (
+            ("Likely needed next: ", related, ", ", 16, 3),
+            ("Domains: ", project.domains, "; " if project.relations or ": " in "".join(project.domains) else ", ", 33, 3),
+            ("Domain relations: ", project.relations, ", ", 48, 2),
+            ("Key files: ", [path for path in project.key_files if path not in related], ", ", 36, 5),
+            ("Dependencies: ", project.dependencies, ", ", 42, 2),
+            ("From CLAUDE.md: ", [f'"{rule}"' for rule in project.rules], " ", 34, 6)):
+        ranks = (start + step * place for place in range(len(texts)))
+        items += [Item("project", rank if rank < 50 else 200 + rank, lead, text, joint) for rank, text in zip(ranks, texts)]
+    return items
+
+
+def _render(header: str, items: Sequence[Item], footer: str) -> str:
+    lines = [header]
+    for section, heading in _HEADINGS.items():
+        previous = None
+        for item in items:
+            if item.section == section:
+                lines += [] if previous else [heading]
+                if previous and item.joint and item.lead == previous.lead:
+                    lines[-1] += item.joint + item.text
+                else:
+                    lines.append(item.lead + item.text)
+                previous = item
+        lines += [_CLOSE_GOAL] if previous and section == "goal" else []
+    return "\n".join(filter(None, [*lines, footer])) if items else ""
+
+
+def _footer(left_out: Iterable[Item], dropped: dict[str, int], recall: str) -> str:
+    counts = Counter(dropped)
+    for noun, number in (item.counts_as for item in left_out):
+        counts[noun] += number
+    omitted = ", ".join(_count(number, noun) for noun, number in counts.items() if noun and number)
+    return " ".join(filter(None, (omitted and f"Left out: {omitted}.", recall and f"Search the session: `{recall} WORDS`")))
+
+
+def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]) -> list[list[int]]:
+    """Indexes of the items that fit, best first, each together with those that it needs. It may move an item."""
+    by_note = {at: index for index, item in enumerate(items) for at in item.notes}
+    limits = {"goal": GOAL_BLOCK - 3.0, "said": budget / 3}
+    chosen: list[list[int]] = []
+    taken: set[int] = set()
+    opened: set[str] = set()  # the sections and leads that are paid for
+    misses: Counter[str] = Counter()
+    for index in sorted(range(len(items)), key=lambda index: items[index].rank):
+        item = items[index]
+        if index in taken or item.section not in sections or misses[item.section + item.lead] >= (1 if item.joint else 12):
+            continue
+        if item.section == "goal" and item.lead == "- " and "rules" in sections and _cost(item.text) + 4 > limits["goal"]:
+            item = items[index] = item._replace(section="rules")
+        group = [index]
+        for member in group:
+            group += {by_note[at] for at in items[member].needs if at in by_note} - taken - set(group)
+        costs: dict[str, float] = {}
+        opens: set[str] = set()
+        for member in group:
+            if items[member].section not in sections:  # a withdrawal goes wherever its rule does
+                items[member] = items[member]._replace(section=item.section)
+            section, _, lead, text, joint, *_ = items[member]
+            frame = "" if section in opened or section in opens else f"{_HEADINGS[section]}\n{_CLOSE_GOAL * (section == 'goal')}"
+            costs[section] = costs.get(section, 0) + _cost(frame + (joint if joint and lead in opened else "\n" + lead) + text)
+            opens |= {section, lead}
+        if sum(costs.values()) > room or any(cost > limits.get(section, room) for section, cost in costs.items()):
+            misses[item.section + item.lead] += 1
+            continue
+        room -= sum(costs.values())
+        limits.update({section: limits[section] - cost for section, cost in costs.items() if section in limits})
+        chosen.append(group)
+        taken.update(group)
+        opened |= opens
+    return chosen
+
+
+def _fit(items: list[Item], layout: Layout, header: str = "", dropped: dict[str, int] | None = None) -> Brief:
+    """The brief that holds the best-ranked items. It is never over the budget or the client's cap."""
+    budget, dropped, recall = layout.budget, dropped or {}, layout.recall
+    if tuple(layout.sections) == ("goal",) or budget < 120:
+        header, dropped, recall, counted = "", {}, "", False
+    else:
+        counted, recall = True, recall if estimate_tokens(recall) * 8 < budget else ""
+    wanted = [item for item in items if item.section in layout.sections]
+    frame = _cost(header + "\n" + _footer(wanted * counted, dropped, recall))
+    chosen = _choose(items, min(budget, MAX_UNITS) - frame, budget, layout.sections)
+    while True:
+        taken = {index for group in chosen for index in group}
+        shown = [item for index, item in enumerate(items) if index in taken]
+        left_out = [item for index, item in enumerate(items) if index not in taken and item.section in layout.sections]
+        text = _render(header, shown, _footer(left_out * counted, dropped, recall))
+        excess = max(_units(text) - MAX_UNITS, estimate_tokens(text) - budget)
+        if excess <= 0 or not chosen:
+            return Brief(text, shown, left_out)
+        while excess > 0 and chosen:
+            excess -= sum(len(items[index].lead + items[index].text) + 2 for index in chosen.pop())
+
+
+def _brief(session: Session, project: ProjectMap | None, layout: Layout, warning: str = "") -> Brief:
+    items = Facts(session, layout).items()
+    if project and "project" in layout.sections:
+        items += _project_items(project, list(session.edits)[-50:])
+    if not session.turns and not session.notes and not session.edits:
+        return _fit(items, layout._replace(recall=""), f"[Uncompact] About this project. {warning}".strip())
+    header = f"[Uncompact] Quoted from this session's transcript ({_count(session.turns, 'turn')}; t = turn)." \
+             f" Later words win over earlier ones. {warning}"
+    dropped = {"message": session.dropped_messages, "rule": session.dropped_notes, "oversize transcript line": session.skipped_lines}
+    return _fit(items, layout, header.strip(), dropped)
+
+
+# ==== Recall ==========================================================================================================
+
+# Who speaks in each kind of event, and how much a match there counts.
+_SPEAKERS = {
+    "prompt": ("user", 4.0), "queued": ("user", 4.0), "command": ("user", 4.0), "refusal": ("user, refusing a call", 4.0),
+    "answer": ("user, answering", 3.5), "handover": ("plan", 2.5), "plan": ("plan", 1.8), "todo": ("todo", 2.2),
+    "todos": ("todo", 2.2), "edit": ("edited", 2.2), "reply": ("assistant", 1.5), "output": ("command", 1.0),
+    "job": ("command", 1.0),
+}
+
+
+class Hit(NamedTuple):
+    turn: int
+    speaker: str
+    text: str
+
+
+def _passage(event: Event) -> str:
+    if event.kind in ("todo", "todos"):
+        return "\n".join(text for _, text, _ in event.items)
+    if event.kind == "output":
+        return f"$ {event.about}\n{event.text}"
+    return f"{event.about}: {event.text}" if event.kind in ("answer", "refusal") else event.text
+
+
+def _fold_case(text: str) -> str:
+    return text.casefold().replace("’", "'")
+
+
+def _terms(query: str) -> dict[str, float]:
+    """What to look for, and its worth: each word as typed, and for less, the parts of identifiers, paths and CJK runs."""
+    terms: dict[str, float] = {}
+    for word in query.split()[:20]:
+        word = word.strip("\"'`,;:!?()[]").rstrip(".") or word
+        parts = _pattern(r"[A-Z]?[a-z]{3,}|[^\W_]{3,}").findall(word)
+        if word[-1] >= "\u0e00":
+            parts = [word[index:index + 2] for index in range(min(len(word) - 1, 20))]
+        terms.update({_fold_case(part): 0.5 / len(parts) for part in parts[:20] if _fold_case(part) not in terms})
+        terms[_fold_case(word)] = 1
+    return terms
+
+
+def _spoken(events: Sequence[Event]) -> list[Event]:
+    unsaid = {event.at for event in events if event.kind == "unsaid"}
+    return [event for event in events if event.kind in _SPEAKERS and event.at not in unsaid and _passage(event)]
+
+
+def _search(events: Sequence[Event], query: str) -> Iterator[Hit]:
+    """The best sentence of each event that matches, best first: all the words, rare words, the user's words."""
+    from math import log
+    terms, phrase = _terms(query), " ".join(_fold_case(query).split())
+    texts = [(event, _fold_case(_passage(event))) for event in _spoken(events)]
+    holds = [[term for term in terms if term in text] for _, text in texts]
+    spread = Counter(term for found in holds for term in found)
+    worth = {term: value * log(2 + (len(texts) + 20) / spread[term]) for term, value in terms.items() if spread[term]}
+    total = sum(worth.values())
+
+    def closeness(text: str) -> float:
+        words = " ".join(["", *_pattern(r"[^\W_]+").findall(text), ""])
+        found = sum(value * (1 if f" {term} " in words or not term.isalnum() else 0.8) for term, value in worth.items() if term in text)
+        return float((found / total) ** 3 * (1.3 if phrase in text else 1) * (1 + 0.1 / (1 + len(text) / 100)))
+
+    ceilings = [((sum(worth[term] for term in found) / total) ** 3 * _SPEAKERS[event.kind][1] * (1.3 if phrase in text else 1),
+                 event.at, event) for (event, text), found in zip(texts, holds) if found]
+    hits = []
+    for ceiling, _, event in sorted(ceilings, key=lambda entry: entry[:2], reverse=True)[:150]:
+        sentences = [piece for sentence in _sentences(_redact(_passage(event))) for piece in _pieces(sentence, 600)]
+        scores = [(closeness(text), -index) for index, text in enumerate(map(_fold_case, sentences))
+                  if any(term in text for term in worth)]
+        if scores:
+            score, index = max(scores)
+            before, after = " ".join(sentences[max(0, -index - 1):-index]), " ".join(sentences[1 - index:2 - index])
+            command = f"$ {_clip(_quotable(event.about[:2000]), 25)} →" if event.kind == "output" and -index > 1 else ""
+            text = _inert(f"{command} {_clip_start(before, 35)} {sentences[-index]} {_clip(after, 35)}")
+            hits.append((score * _SPEAKERS[event.kind][1] + ceiling / 4, sentences[-index], Hit(event.turn, _SPEAKERS[event.kind][0], text)))
+    seen = set()
+    for _, sentence, hit in sorted(hits, key=lambda entry: -entry[0]):
+        if (sentence, hit.speaker) not in seen:
+            seen.add((sentence, hit.speaker))
+            yield hit
+
+
+def _pieces(text: str, size: int) -> Iterator[str]:
+    """`text` in pieces of at most `size` characters, cut after a space where there is one."""
+    start = 0
+    while start < len(text):
+        end = start + size
+        if end < len(text):
+            end = text.rfind(" ", start + size // 2, end) + 1 or end
+        yield text[start:end]
+        start = end
+
+
+def _turn_lines(events: Sequence[Event], tokens: int) -> list[str]:
+    """All that was said and run in one turn's events, redacted, in lines that each fit a page of `tokens`."""
+    lines = []
+    for event in _spoken(events):
+        lines.append(f"[{_SPEAKERS[event.kind][0]}]")
+        for line in _redact(_passage(event)).splitlines():
+            indent = line[:len(line) - len(line.lstrip())][:40]
+            lines += ["| " + indent + _inert(piece) for piece in _pieces(line, max(10, tokens // 4))]
+    return lines
+
+
+def _pages(lines: Iterable[str], tokens: int) -> list[list[str]]:
+    pages: list[list[str]] = []
+    room = 0.0
+    for line in lines:
+        cost = _cost(f"\n{line}")
+        if cost > room:
+            pages.append([])
+            room = tokens
+        pages[-1].append(line)
+        room -= cost
+    return pages
+
+
+# ==== Audit ===========================================================================================================
+
+def _keeps(summary: str, fact: str) -> bool:
+    """Whether a summary holds a fact, perhaps paraphrased: two thirds of its stems within two neighbouring sentences."""
+    wanted = _stems(fact)
+    if len(wanted) < 2:
+        return " ".join(_words(fact)) in " ".join(_words(summary))
+    stems = _sentence_stems(summary)
+    return any(len(wanted & (one | two)) * 3 >= len(wanted) * 2 for one, two in zip(stems, (*stems[1:], set())))
+
+
+@lru_cache(2)
+def _sentence_stems(text: str) -> tuple[set[str], ...]:
+    return tuple(map(_stems, _sentences(text)))
+
+
+def _compare(session: Session, summary: str, layout: Layout) -> dict[str, Any]:
+    """What a summary kept of the session before it, beside what the brief would have held."""
+    brief = _brief(session, None, layout)
+    notes = _live_notes(session)
+    lifted = {at for note in notes for at in note.lifts}
+    rules = [note for note in notes if note.kind not in _DECISIONS and note.at not in lifted]
+    todos = [text for text, _ in session.open_todos]
+    files = [_relative(path, "").rpartition("/")[2] for path in session.edits]
+
+    def tally(facts: list[str], kept: Callable[[str], bool]) -> dict[str, int]:
+        return {"total": len(facts), "summary": sum(map(kept, facts)), "brief": sum(fact[:80] in brief.text for fact in facts)}
+
+    return {"turn": session.turns,
+            "rules": tally([note.text for note in rules], lambda text: _keeps(summary, text)),
+            "todos": tally(todos, lambda text: _keeps(summary, text)),
+            "files": tally(files, summary.__contains__),
+            "lost_rules": [{"text": note.text, "turn": note.turn} for note in rules if not _keeps(summary, note.text)],
+            "questions_after": 0, "todos_completed_later": 0, **_fact_tokens(brief)}
+
+
+def _fact_tokens(brief: Brief) -> dict[str, int]:
+    """A brief's size, and how much of it is fact: all but the header, headings, tags, line labels and last line."""
+    facts = round(sum(_cost(item.text) for item in brief.shown))
+    return {"brief_tokens": estimate_tokens(brief.text), "fact_tokens": facts}
+
+
+def _audit(events: Sequence[Event], layout: Layout) -> dict[str, Any]:
+    """A report on each compaction in a session's events, and the size of the brief at its end."""
+    session, reports = Session(), list[dict[str, Any]]()
+    waiting: list[tuple[dict[str, Any], set[str]]] = []  # each compaction's todos that are still open
+    listening = False  # from a compaction until the user answers the model's first words after it
+    for index, event in enumerate(events):
+        if event.kind == "summary":
+            reports.append(_compare(session, event.text, layout))
+            waiting.append((reports[-1], {text for text, _ in session.open_todos}))
+            listening, session.reply = True, ""
+        elif listening and event.kind == "answer":
+            reports[-1]["questions_after"] += 1
+        session.fold([event])
+        if listening and session.reply and all(e.kind in ("prompt", "command") for e in events[index + 1:index + 2]):
+            reports[-1]["questions_after"] += sum(s.rstrip("*").endswith(("?", "？")) for s in _sentences(session.reply))
+            listening = False
+        if event.kind in ("todo", "todos"):
+            done = {text for text, status in session.todos.values() if status == "completed"}
+            for report, texts in waiting:
+                report["todos_completed_later"] += len(texts & done)
+                texts -= done
+    return {"compactions": reports, **_fact_tokens(_brief(session, None, layout))}
+
+
+# ==== Hook settings ===================================================================================================
+# A settings file is changed by splicing its text, so every byte that is not ours stays as it was.
+
+HOOK_EVENTS = {"SessionStart": {"matcher": "compact"}, "PreCompact": {}}
+HOOK_TIMEOUT = 30  # seconds; a hook's own deadline is well below it
+_GO_COMMANDS = ("pre-compact", "show-cache", "pregen")  # the Go Uncompact's, which its leftover hooks still call
+
+
+class Span(NamedTuple):
+    """A member of a JSON object or array: its key (or index), and where it starts, its value starts, and it ends."""
+
+    key: str | int
+    start: int
+    value: int
+    end: int
+
+
+def _our_arguments(hook: object) -> list[str]:
+    """The words of a hook's command if it runs Uncompact (this one or the Go one) and nothing else, else none."""
+    command = _text(_object(hook).get("command"))
+    arguments = list(map(_text, _array(_object(hook).get("args"))))
+    if "uncompact" not in command + "".join(arguments):
+        return []
+    import shlex
+    try:
+        words = [command, *arguments] if arguments else shlex.split(command.replace("\\", "/"))
+        if words[:2] == ["bash", "-c"] and len(words) == 3 and words[2].startswith("export PATH="):
+            words = shlex.split(words[2].partition("; ")[2])
+    except ValueError:
+        return []
+    if any(word in ("&&", "|") or word.endswith(";") for word in words):
+        return []
+    first = words[:words.index("||")] if "||" in words else words
+    names = [word.replace("\\", "/").rpartition("/")[2].removesuffix(".exe") for word in first]
+    for place, name in enumerate(names):
+        if name in ("uncompact", "uncompact.pyz", "uncompact.py"):
+            rest = names[place + 1:]
+            return first[place:] if "run" in rest or (rest and rest[0] in _GO_COMMANDS) else []
+        if not (name.startswith(("python", "pypy", "-")) or name in ("py", "env") or "=" in first[place]):
+            break
+    return []
+
+
+def _our_hooks(settings: dict[str, Any]) -> Iterator[tuple[str, int, int, dict[str, Any]]]:
+    """Each hook of ours as (event, index of its group, index in the group, the hook)."""
+    for event, groups in _object(settings.get("hooks")).items():
+        for group_index, group in enumerate(_array(groups)):
+            for index, hook in enumerate(_array(_object(group).get("hooks"))):
+                if _our_arguments(hook):
+                    yield event, group_index, index, hook
+
+
+def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
+    """The JSON object in a file that people edit; an empty file is an empty object."""
+    try:
+        text = text.lstrip("\ufeff") if isinstance(text, str) else text.removeprefix(b"\xef\xbb\xbf")
+        value = json.loads(text) if text.strip() else {}
+    except json.JSONDecodeError as error:
+        raise Problem(f"{name} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+                      "comments and trailing commas are not allowed") from None
+    except (ValueError, RecursionError):
+        raise Problem(f"{name} is not JSON in UTF-8") from None
+    if not isinstance(value, dict):
+        raise Problem(f"{name} must hold a JSON object")
+    return value
+
+
+def _members(text: str, start: int) -> tuple[list[Span], int]:
+    """The members of the object or array that opens at `start` in valid JSON, and where it closes."""
+    def skip(position: int) -> int:
+        while text[position] in " \t\r\n,:":
+            position += 1
+        return position
+
+    spans: list[Span] = []
+    decode, position = json.JSONDecoder().raw_decode, skip(start + 1)
+    while text[position] not in "]}":
+        key, value = decode(text, position) if text[start] == "{" else (len(spans), position)
+        spans.append(Span(key, position, skip(value), decode(text, skip(value))[1]))
+        position = skip(spans[-1].end)
+    return spans, position
+
+
+def _opening(text: str, path: Sequence[str | int]) -> int:
+    position = text.index("{")
+    for key in path:
+        position = [span for span in _members(text, position)[0] if span.key == key][-1].value
+    return position
+
+
+def _appended(text: str, path: Sequence[str], key: str, value: object) -> str:
+    """`text` with a member added to the object (or, with no key, the array) at `path`, in the file's own style."""
+    start = _opening(text, path)
+    spans, close = _members(text, start)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    indented = _pattern(r"\n([ \t]+)\"").search(text)
+    unit = indented[1] if indented else "  "
+    outer = newline + unit * len(path)
+    gap = text[start + 1:spans[0].start] if spans else outer + unit if indented or not path else ""
+    gap = newline + gap.rpartition("\n")[2] if "\n" in gap else ""
+    member = f'"{key}": ' * bool(key) + json.dumps(value, indent=unit if gap else None, ensure_ascii=False).replace("\n", gap)
+    if spans:
+        return f"{text[:spans[-1].end]},{gap or ' '}{member}{text[spans[-1].end:]}"
+    return f"{text[:start + 1]}{gap}{member}{outer if gap else ''}{text[close:]}"
+
+
+def _removed(text: str, path: Sequence[str | int]) -> str:
+    start = _opening(text, path[:-1])
+    spans, close = _members(text, start)
+    index = max(index for index, span in enumerate(spans) if span.key == path[-1])
+    if len(spans) == 1:
+        return text[:start + 1] + text[close:]
+    return text[:spans[index - 1].end] + text[spans[index].end:] if index else text[:spans[0].start] + text[spans[1].start:]
+
+
+def _without_hooks(text: str, name: str) -> str:
+    """Settings less our hooks, and less the groups, events and `hooks` key that held nothing else."""
+    while found := next(_our_hooks(settings := _parse_object(text, name)), None):
+        event, group, index, _ = found
+        hooks = settings["hooks"]
+        path: list[str | int] = ["hooks", event, group, "hooks", index]
+        for size, length in ((len(hooks[event][group]["hooks"]), 3), (len(hooks[event]), 2), (len(hooks), 1)):
+            if size > 1:
+                break
+            del path[length:]
+        text = _removed(text, path)
+    return text
+
+
+def _with_hooks(text: str, name: str, commands: dict[str, str]) -> str:
+    """Settings with exactly our hooks for `commands`; unchanged if they are there, whatever timeout the user gave them."""
+    settings = _parse_object(text, name)
+    if sorted((event, hook["command"]) for event, _, _, hook in _our_hooks(settings) if "command" in hook) == sorted(commands.items()):
+        return text
+    text = _without_hooks(text, name) if settings or "{" in text else "{}\n"
+    for event, command in commands.items():
+        group = {**HOOK_EVENTS[event], "hooks": [{"type": "command", "command": command, "timeout": HOOK_TIMEOUT}]}
+        settings = _parse_object(text, name)
+        if "hooks" not in settings:
+            text = _appended(text, [], "hooks", {event: [group]})
+        elif isinstance(settings["hooks"], dict) and event not in settings["hooks"]:
+            text = _appended(text, ["hooks"], event, [group])
+        elif isinstance(_object(settings["hooks"]).get(event), list):
+            text = _appended(text, ["hooks", event], "", group)
+        else:
+            raise Problem(f'{name}: "hooks" must be an object, and "{event}" in it a list; mend that and try again')
+    return text
+
+
+# ==== System ==========================================================================================================
+
+def _home() -> str:
+    return os.path.expanduser("~")
+
+
+def _user_folder(kind: str) -> str:
+    """Our folder for `config`, `data` or `cache`. The launcher works out the cache folder in the same way."""
+    base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
+    if not os.path.isabs(base):
+        usual = {"config": ".config", "cache": ".cache", "data": ".local/share"}[kind]
+        usual = "Library/Application Support" if (kind, sys.platform) == ("data", "darwin") else usual
+        base = (os.name == "nt" and os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA")) \
+            or os.path.join(os.path.abspath(_home()), usual)
+    return os.path.normpath(os.path.join(base, "uncompact"))
+
+
+def _claude_folder() -> str:
+    return os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def _read_bytes(path: str, limit: int = 4 << 20) -> bytes:
+    """A file that people edit; no bytes if there is none."""
+    try:
+        if not os.path.exists(path):
+            return b""
+        if not os.path.isfile(path) or os.path.getsize(path) > limit:
+            raise Problem(f"{path} is not a file of at most {limit >> 20} MB")
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise Problem(f"cannot read {path}: {error.strerror}") from None
+
+
+def _peek(path: str, size: int = 60_000) -> str:
+    """The start of a project's text file; empty if it is a link, binary or unreadable."""
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(size)
+            return "" if "\0" in text else text
+    return ""
+
+
+def _write(path: str, data: bytes, mode: int = 0o600, keep_mode: bool = False) -> None:
+    """Replace a file (through a symlink) in one step, so that a kill leaves the old one or the new one."""
+    path = os.path.realpath(path)
+    temporary = f"{path}.{os.getpid()}.tmp"
+    try:
+        os.makedirs(os.path.dirname(path), 0o700 if mode == 0o600 else 0o777, exist_ok=True)
+        with suppress(FileNotFoundError):
+            os.remove(temporary)
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if keep_mode and os.path.exists(path):
+                os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
+            file.write(data)
+        os.replace(temporary, path)
+    except OSError as error:
+        with suppress(OSError):
+            os.remove(temporary)
+        raise Problem(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _editing(path: str, read: Callable[[], dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Change a JSON file of ours, one process at a time. A file that `read` refuses is never overwritten."""
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with open(path + ".lock", "ab") as lock:  # the system releases the lock of a killed process
+        if sys.platform == "win32":
+            import msvcrt
+            msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
+        else:
+            import fcntl
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        data = read()
+        yield data
+        _write(path, (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode("utf-8", "replace"))
+
+
+def _config_path() -> str:
+    return os.path.join(_user_folder("config"), "config.json")
+
+
+def _config_file() -> dict[str, Any]:
+    return _parse_object(_read_bytes(_config_path()), _config_path())
+
+
+def _setting(key: str, value: object) -> Any:
+    """A config value or a flag's, checked and in its proper type. The ValueError says what it must be."""
+    word = str(value).strip().lower()
+    if key == "max_tokens":
+        if not (word.isdecimal() and len(word) < 10 and int(word)):
+            raise ValueError("a whole number above 0")
+        return int(word)
+    if key in ("mode", "strict"):
+        choices: dict[str, Any] = {"true": True, "false": False} if key == "strict" else {m: m for m in ("auto", "api", "local")}
+        if word not in choices:
+            raise ValueError(" or ".join(choices))
+        return choices[word]
+    if key not in ("sections", "exclude"):
+        if not isinstance(value, str):
+            raise ValueError("a string")
+        return value.strip()
+    parts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
+        raise ValueError("a list of strings")
+    names = tuple(dict.fromkeys(part.strip().lower() if key == "sections" else part.strip() for part in parts if part.strip()))
+    if key == "sections" and not (names and set(names) <= set(SECTIONS)):
+        raise ValueError("a list out of " + ",".join(SECTIONS))
+    return names
+
+
+def _load_config() -> tuple[Config, list[str]]:
+    """The config, and what is wrong with it. A fault costs that key, and uploads too if it might have limited them."""
+    try:
+        stored = _config_file()
+    except Problem as problem:
+        return Config(mode="local"), [str(problem)]
+    values, problems, safe = {}, [], True
+    for name, value in stored.items():
+        key = name.strip().lower().replace("-", "_")
+        try:
+            if key not in Config._fields:
+                if key := _nearest(key, Config._fields):
+                    raise ValueError(f'spelt "{key}"')
+            elif value not in (None, "", []) and (value != 0 or key == "strict"):
+                values[key] = _setting(key, value)
+        except ValueError as error:
+            problems.append(f'{_config_path()}: "{name}" must be {error}')
+            safe &= key not in ("mode", "exclude", "base_url")
+    config = Config(**values)
+    return config if safe else config._replace(mode="local"), problems
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    import difflib
+    return "".join(difflib.get_close_matches(word[:40], list(known), 1, 0.7))
+
+
+def _pins_path() -> str:
+    return os.path.join(_user_folder("config"), "pins.json")
+
+
+def _pins_file() -> dict[str, Any]:
+    """`projects`: a project's path to its pins; `unpinned`: a session's id to the turns struck out."""
+    data = {"version": 1, "projects": {}, "unpinned": {}, **_parse_object(_read_bytes(_pins_path()), _pins_path())}
+    if data["version"] != 1:
+        raise Problem(f"{_pins_path()} is from a newer Uncompact; upgrade to use it")
+    for key, kind in (("projects", str), ("unpinned", int)):
+        if not isinstance(data[key], dict) or not all(
+                isinstance(entries, list) and all(isinstance(entry, kind) for entry in entries) for entries in data[key].values()):
+            raise Problem(f'{_pins_path()}: "{key}" is damaged; mend the file or remove it')
+    return data
+
+
+def _python() -> str:
+    """This interpreter, outside any virtual environment, which may be deleted."""
+    return sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
+def _entry() -> str:
+    """The file that starts this program when given to Python."""
+    return os.path.abspath(globals().get("__launcher__") or __file__)
+
+
+def _shell_word(word: str) -> str:
+    word = word.replace("\\", "/") if os.name == "nt" else word  # the client runs commands in Git Bash
+    return word if word.replace("/", "").replace(".", "").replace("-", "").replace("_", "").isalnum() \
+        else "'" + word.replace("'", "'\"'\"'") + "'"
+
+
+def _own_command() -> str:
+    """A shell command that runs this very program from any folder."""
+    def short(path: str, name: str) -> str:
+        found = (os.path.join(folder, name) for folder in os.get_exec_path() if os.path.isabs(folder))
+        first = next(filter(os.path.exists, found), "")
+        return name if first and os.path.samefile(first, path) else _shell_word(path)
+
+    if os.path.basename(sys.argv[0]) in ("uncompact", "uncompact.exe") and _entry() == os.path.abspath(__file__):
+        return short(os.path.abspath(sys.argv[0]), "uncompact")
+    return f"{short(sys.executable, 'python3')} {_shell_word(_entry())}"
+
+
+def _detach(arguments: list[str], variables: dict[str, str]) -> None:
+    """Start this program again in the background, holding none of our pipes."""
+    command, environment = [sys.executable, "-I", _entry(), *arguments], {**os.environ, **variables}
+    with suppress(OSError):
+        if sys.platform == "win32":
+            import subprocess
+            subprocess.Popen(command, env=environment, stdin=-3, stdout=-3, stderr=-3, creationflags=0x08000200)
+        else:  # a tenth of the cost of importing subprocess
+            os.posix_spawn(sys.executable, command, environment, setpgroup=0,
+                           file_actions=[(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)])
+
+
+def _execute(command: list[str], seconds: float, environment: dict[str, str], given: bytes = b"") -> tuple[int, bytes, bytes]:
+    """A program's exit status, output and errors; -1 if it cannot start or runs out of time, when all it started is killed."""
+    import subprocess
+    try:
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                                   stderr=subprocess.PIPE, start_new_session=True)
+    except OSError as error:
+        return -1, b"", str(error).encode()
+    with process:
+        try:
+            output, errors = process.communicate(given, seconds)
+            return process.returncode, output, errors
+        except subprocess.TimeoutExpired:
+            return -1, b"", b"no answer in time"
+        finally:
+            if sys.platform != "win32":
+                with suppress(OSError):
+                    os.killpg(process.pid, 9)
+            process.kill()
+
+
+def _read_input(patience: float, enough: Callable[[bytes], bool]) -> bytes:
+    """Standard input, until it ends, holds `enough`, or has been open for `patience` seconds. A terminal has none."""
+    import _thread
+    try:
+        if sys.stdin is None or sys.stdin.isatty():
+            return b""
+        descriptor = sys.stdin.fileno()
+    except (OSError, ValueError):  # replaced or closed by a program that calls `main`
+        with suppress(OSError, ValueError):
+            return sys.stdin.read().encode("utf-8", "replace")
+        return b""
+    data, finished = bytearray(), _thread.allocate_lock()
+
+    def pump() -> None:
+        with suppress(OSError):
+            while len(data) < MAX_LINE and (chunk := os.read(descriptor, 1 << 20)):
+                data.extend(chunk)
+                if enough(bytes(data)):
+                    break
+        finished.release()
+
+    finished.acquire()
+    _thread.start_new_thread(pump, ())
+    finished.acquire(timeout=patience)
+    return bytes(data)
+
+
+# ==== Project =========================================================================================================
+
+MAX_FILES = 200_000  # listed in a project
+GIT_SECONDS = 20  # for one call
+_DEPENDENCY_FOLDERS = _set("""node_modules bower_components vendor third_party .venv venv site-packages __pycache__ .git .hg
+    .svn .tox .nox .mypy_cache .pytest_cache .ruff_cache .gradle .next .nuxt .terraform .yarn Pods .papercuts""")
+_OUTPUT_FOLDERS = _set("build dist target out coverage")  # at the top only: src/build/ is source
+
+
+def _git_root(folder: str) -> str:
+    """The checkout that holds a folder, or empty. A home folder kept in git holds no project."""
+    while not _is_too_wide(folder):
+        if os.path.exists(os.path.join(folder, ".git")):
+            return folder
+        folder = os.path.dirname(folder)
+    return ""
+
+
+def _is_too_wide(folder: str) -> bool:
+    """Whether a folder is a drive's root, the home folder or above it; those are never walked."""
+    return os.path.dirname(folder) == folder or os.path.join(os.path.realpath(_home()), "").startswith(os.path.join(folder, ""))
+
+
+def _project_root(folder: str = "") -> str:
+    named = os.environ.get("CLAUDE_PROJECT_DIR", "")
+    if os.path.isdir(named):
+        return os.path.realpath(named)
+    try:
+        folder = os.path.realpath(folder if os.path.isdir(folder) else os.getcwd())
+    except OSError:  # the working folder was deleted
+        return os.path.abspath(os.sep)
+    return _git_root(folder) or folder
+
+
+def _git_folder(root: str) -> str:
+    checkout = _git_root(root)
+    link = _peek(os.path.join(checkout, ".git"), 4000).removeprefix("gitdir:").strip()  # a worktree's or a submodule's
+    return checkout and os.path.normpath(os.path.join(checkout, link or ".git"))
+
+
+def _branch(root: str) -> str:
+    """The branch, the commit of a detached head, or empty; read without starting git."""
+    head = _peek(os.path.join(folder, "HEAD"), 400).strip() if (folder := _git_folder(root)) else ""
+    return head.removeprefix("ref: refs/heads/") if head.startswith("ref:") else head and f"detached at {head[:10]}"
+
+
+def _pin_key(root: str) -> str:
+    """One name for a repository, from any of its folders or worktrees."""
+    main, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
+    return os.path.realpath(main) if linked else _git_root(root) or root
+
+
+def _git(root: str, deadline: float, *arguments: str) -> str | None:
+    """A git command's output, or None. Monitors, hooks, signature checks, pagers and fetches are all turned off."""
+    seconds = min(GIT_SECONDS, deadline - time.monotonic())
+    if seconds <= 0 or not _git_root(root):
+        return None
+    os.environ.setdefault("NoDefaultCurrentDirectoryInExePath", "1") if os.name == "nt" else None
+    environment = {name: value for name, value in os.environ.items()
+                   if name.startswith("GIT_CONFIG") or not name.startswith(("GIT_", "SUPERMODEL_"))}
+    environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", GIT_TERMINAL_PROMPT="0")
+    off = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "log.showSignature=false", "color.ui=false")
+    status, output, _ = _execute(["git", "--no-pager", "-C", root, *(w for setting in off for w in ("-c", setting)), *arguments],
+                                 seconds, environment)
+    return output.decode("utf-8", "surrogateescape") if status == 0 else None
+
+
+def _matches(parts: Sequence[str], globs: Sequence[str]) -> bool:
+    from fnmatch import fnmatchcase
+    reach = {0}  # how many of the path's parts the globs so far can account for
+    for glob in globs:
+        reach = set(range(min(reach), len(parts) + 1)) if glob == "**" else {
+            done + 1 for done in reach if done < len(parts) and fnmatchcase(parts[done], glob)}
+        if not reach:
+            return False
+    return len(parts) in reach
+
+
+class Ignore(NamedTuple):
+    """One line of a .gitignore file or of `exclude`."""
+
+    depth: int  # of the folder that it applies in
+    globs: Sequence[str]
+    folders_only: bool
+    negated: bool
+
+
+def _ignores(lines: Iterable[str], depth: int = 0) -> list[Ignore]:
+    rules = []
+    for line in map(str.rstrip, lines):
+        if (glob := line.removeprefix("!").removeprefix("\\").replace("\\ ", " ").rstrip("/")) and line[0] != "#":
+            globs = glob.removeprefix("./").lstrip("/").split("/") if "/" in glob else ["**", glob]
+            rules.append(Ignore(depth, globs + ["*"] * (globs[-1] == "**"), line.endswith("/"), line[0] == "!"))
+    return rules
+
+
+def _is_ignored(parts: Sequence[str], is_folder: bool, rules: Sequence[Ignore]) -> bool:
+    for rule in reversed(rules):
+        if (is_folder or not rule.folders_only) and _matches(parts[rule.depth:], rule.globs):
+            return not rule.negated
+    return False
+
+
+def _walk(root: str, deadline: float) -> tuple[list[str], bool]:
+    """The files under a folder, shallowest first, honouring .gitignore; and whether that is all of them."""
+    files: list[str] = []
+    folders: list[tuple[tuple[str, ...], list[Ignore]]] = [((), _ignores(_peek(f"{root}/.git/info/exclude").split("\n")))]
+    for parts, rules in folders:
+        folder = os.path.join(root, *parts)
+        rules = rules + _ignores(_peek(os.path.join(folder, ".gitignore")).split("\n"), len(parts))
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if len(files) >= MAX_FILES or time.monotonic() > deadline:
+                    return files, False
+                path, is_folder = (*parts, entry.name), entry.is_dir(follow_symlinks=False)
+                if entry.name in _DEPENDENCY_FOLDERS or _is_ignored(path, is_folder, rules):
+                    continue
+                if not is_folder:
+                    files.append("/".join(path))
+                elif parts or entry.name not in _OUTPUT_FOLDERS:
+                    folders.append((path, rules))
+    return sorted(files), True
+
+
+def _list_files(root: str, deadline: float, untracked: bool = True) -> tuple[list[str], bool]:
+    """A project's own files, relative to its root, and whether the list is complete."""
+    halfway = (time.monotonic() + deadline) / 2
+    listing = _git(root, halfway, "ls-files", "-z", "--cached", *["--others", "--exclude-standard"] * untracked)
+    if not listing:
+        return _walk(root, min(deadline, time.monotonic() + GIT_SECONDS))
+    files = list(dict.fromkeys(listing.split("\0")[:-1]))
+    foreign = {folder for folder in {path[:path.rfind("/") + 1] for path in files} if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))}
+    files = [path for path in files if path[:path.rfind("/") + 1] not in foreign] if foreign else files
+    return files[:MAX_FILES], len(files) <= MAX_FILES
+
+
+def _history(root: str, deadline: float, commits: int) -> list[list[str]]:
+    """The files of each recent commit, newest first."""
+    log = _git(root, deadline, "log", f"-{commits}", "-z", "--no-merges", "--no-renames", "--no-ext-diff", "--name-only",
+               "--relative", "--format=%x01") or ""
+    return [commit.lstrip("\0\n").split("\0")[:-1] for commit in log.split("\x01")[1:]]
+
+
+def _uncommitted(root: str, deadline: float) -> list[str]:
+    """`git status` as lines like `M path`. It would run the repository's clean filters, so each is blanked."""
+    filters = (_git(root, deadline, "config", "-z", "--name-only", "--list") or "").split("\0")
+    names = {key.rpartition(".")[0] for key in filters if key.startswith("filter.")}
+    if filters == [""] or any("=" in name for name in names):
+        return []
+    off = [word for name in names for key in ("clean=", "process=", "required=false") for word in ("-c", f"{name}.{key}")]
+    status = _git(root, deadline, *off, "status", "--porcelain", "-z", "--no-renames", "--ignore-submodules=all", ".") or ""
+    inside = _relative(root + "/", _git_root(root))
+    return [f"{entry[:2].strip()} {entry[3:].removeprefix(inside)}" for entry in status.split("\0") if entry]
+
+
+def _git_state(root: str, changes: Sequence[str], deadline: float) -> list[str]:
+    more = f" and {len(changes) - 15:,} more" if len(changes) > 15 else ""
+    commits = (_git(root, deadline, "log", "-5", "--no-merges", "--format=%h %s") or "").splitlines()
+    branch = _branch(root)
+    lines = [branch and f"Branch: {branch}", changes and f"Uncommitted: {', '.join(changes[:15])}{more}",
+             commits and "Recent commits: " + "; ".join(_clip(_quotable(commit), 40) for commit in commits)]
+    return [_inert(line) for line in lines if isinstance(line, str) and line]
+
+
+def _overview(root: str) -> ProjectMap:
+    """What the files at a project's top say of it."""
+    names = {}
+    with suppress(OSError):
+        names = {name.lower(): os.path.join(root, name) for name in sorted(os.listdir(root))}
+    manifests = [_manifest(name, _peek(names[name.lower()])) for name in _MANIFESTS if name.lower() in names]
+    readme = next((names[name] for name in ("readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc") if name in names), "")
+    description = next((text for _, text, _ in manifests if text), "") or (readme and _first_sentence(_peek(os.path.realpath(readme))
+                  if os.path.realpath(readme).startswith(os.path.join(root, "")) else ""))
+    memory = os.path.realpath(names.get("claude.md") or os.path.join(root, ".claude", "CLAUDE.md"))
+    return ProjectMap(_clip(_quotable(next((name for name, _, _ in manifests if name), os.path.basename(root))), 30),
+                      _clip(_quotable(description[:2000]), 60),
+                      dependencies=list(dict.fromkeys(_inert(name)[:80] for _, _, listed in manifests for name in listed))[:30],
+                      rules=_hard_rules(_peek(memory)) if memory.startswith(os.path.join(root, "")) else [])
+
+
+def _offline_map(root: str, session: Session, deadline: float = NEVER) -> ProjectMap | None:
+    """The map of a project from its files and history, or as much of it as the deadline allows."""
+    if _is_too_wide(root):
+        return None
+    hurried = deadline < time.monotonic() + 1
+    project = _overview(root)
+    files, complete = _list_files(root, deadline, untracked=not hurried)
+    project = project._replace(size=_size(files, complete) if files or complete else "")
+    changes = [] if session.turns else _uncommitted(root, deadline)
+    if not session.turns:
+        project = project._replace(git=_git_state(root, changes, deadline))
+    history = _history(root, deadline - len(files) * 1e-6, 300 if hurried else 2000)
+    if time.monotonic() + len(files) * 3e-6 > deadline:  # no time to look at each file: history alone
+        files = sorted({path for commit in history if len(commit) < 60 for path in commit}.intersection(files))
+        complete = False
+    edited = [_relative(_relative(path, root), session.first_folder) for path in reversed(session.edits)]
+    edited = [path for path in edited if not os.path.isabs(path)] or [line.partition(" ")[2] for line in changes]
+    task = session.task.text if session.task else ""
+    related = _related(files, history, edited[:12], task, lambda path: _peek(os.path.join(root, path)), deadline)
+    related = [_inert(path) for path in related if path not in edited and os.path.isfile(os.path.join(root, path))]
+    if time.monotonic() + len(files) * 3e-6 > deadline or not (complete or deadline == NEVER):
+        return project._replace(related=related)
+    source = [path for path in files if _language(path)]
+    own = [path for path in source if not _is_side_file(path)]
+    return project._replace(related=related, domains=list(map(_inert, _domains(source))),
+                            key_files=list(map(_inert, _key_files(own or source, history))))
+
+
+# ==== Store ===========================================================================================================
+
+STORE_VERSION = 1
+GRAPH_FRESH, GRAPH_KEPT = 15 * MINUTE, 30 * DAY
+_SCHEMA = f"""
+    BEGIN IMMEDIATE;
+    CREATE TABLE IF NOT EXISTS state (kind TEXT, key TEXT, expires REAL, value TEXT, data BLOB, PRIMARY KEY (kind, key));
+    CREATE TABLE IF NOT EXISTS graphs (project TEXT, branch TEXT, version INTEGER, fetched REAL, digest TEXT, graph TEXT,
+                                       PRIMARY KEY (project, branch, version));
+    CREATE TABLE IF NOT EXISTS log (id INTEGER PRIMARY KEY, at REAL, event TEXT, project TEXT, tokens INTEGER, ms INTEGER,
+                                    detail TEXT);
+    PRAGMA user_version = {STORE_VERSION};
+    COMMIT;
+"""
+_PRUNING = (
+    "DELETE FROM state WHERE expires < :now",
+    "DELETE FROM state WHERE kind = 'scan' AND key NOT IN (SELECT key FROM state WHERE kind = 'scan' ORDER BY expires DESC LIMIT 50)",
+    f"DELETE FROM graphs WHERE fetched < :now - {GRAPH_KEPT}",
+    "DELETE FROM log WHERE id <= (SELECT max(id) FROM log) - 5000",
+)
+
+
+class Graph(NamedTuple):
+    version: int
+    fetched: float
+    digest: str  # of the source that it was made from
+    map: ProjectMap
+
+
+class Entry(NamedTuple):
+    """A line of the log. It holds no user text."""
+
+    at: float
+    event: str  # injection, snapshot, blocked, api or error
+    project: str
+    tokens: int = 0
+    ms: int = 0
+    detail: str = ""
+
+
+class Store:
+    """The SQLite file. It is an aid: when it fails, reads find nothing, writes do nothing and `trouble` says why."""
+
+    def __init__(self, usable: bool = True) -> None:
+        self.path = os.path.join(_user_folder("data"), "store.sqlite3")
+        self.trouble = "" if usable else "not in use"
+        self._database: Any = None
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _open(self, sqlite3: Any) -> None:
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))
+        self._database = sqlite3.connect(self.path, timeout=1)
+        self._database.execute("PRAGMA synchronous = OFF")  # safe against a kill; after a power cut it is rebuilt
+        version = self._database.execute("PRAGMA user_version").fetchone()[0]
+        if version > STORE_VERSION:
+            raise OSError("it is from a newer Uncompact")
+        if version < STORE_VERSION:
+            self._database.executescript(_SCHEMA)
+
+    def _run(self, *statements: str, **values: object) -> list[Any]:
+        """Run statements as one transaction; the rows that the last one reads, or a row for each that it changes."""
+        if self.trouble or (statements[0].startswith("SELECT") and not self._database and not os.path.exists(self.path)):
+            return []
+        try:
+            import sqlite3
+        except ImportError:
+            self.trouble = "this Python has no sqlite3"
+            return []
+        values = {name: value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) and not value.isascii()
+                  else value for name, value in values.items()}
+        for _ in range(2):
+            try:
+                if not self._database:
+                    self._open(sqlite3)
+                with self._database:
+                    cursor = [self._database.execute(statement, {"now": time.time(), **values}) for statement in statements][-1]
+                    return list(cursor) or [()] * cursor.rowcount
+            except (sqlite3.Error, OSError) as error:
+                self.close()
+                trouble = f"cannot use {self.path}: {getattr(error, 'strerror', None) or error}"
+                if type(error) is not sqlite3.DatabaseError and "no such" not in str(error).lower()[:8]:
+                    break  # locked, full or read-only, but not damaged
+                with suppress(OSError):
+                    os.remove(self.path)
+        self.trouble = trouble
+        return []
+
+    def get(self, kind: str, key: str) -> tuple[Any, bytes]:
+        for value, data in self._run("SELECT value, data FROM state WHERE kind = :kind AND key = :key AND expires > :now",
+                                     kind=kind, key=key):
+            with suppress(ValueError, TypeError):
+                return json.loads(value), data
+        return None, b""
+
+    def put(self, kind: str, key: str, value: object, seconds: float, data: bytes = b"") -> None:
+        self._run("REPLACE INTO state VALUES (:kind, :key, :now + :seconds, :value, :data)",
+                  kind=kind, key=key, seconds=seconds, value=json.dumps(value), data=data)
+
+    def claim(self, kind: str, key: str, seconds: float) -> bool:
+        """True for just one caller, until `seconds` have passed."""
+        return bool(self._run("DELETE FROM state WHERE kind = :kind AND key = :key AND expires <= :now",
+                              "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, 'true', NULL)",
+                              kind=kind, key=key, seconds=seconds))
+
+    def forget(self, kind: str, key: str | None = None) -> None:
+        self._run("DELETE FROM state WHERE kind = :kind AND key = coalesce(:key, key)", kind=kind, key=key)
+
+    def graph(self, project: str, branch: str) -> Graph | None:
+        for *row, graph in self._run(f"SELECT version, fetched, digest, graph FROM graphs WHERE project = :project AND branch = "
+                                     f":branch AND fetched > :now - {GRAPH_KEPT} ORDER BY version DESC LIMIT 1",
+                                     project=project, branch=branch):
+            with suppress(ValueError, TypeError):
+                return Graph._make([*row, ProjectMap(**json.loads(graph))])
+        return None
+
+    def put_graph(self, project: str, branch: str, graph: Graph) -> None:
+        self._run("REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :graph)",
+                  "DELETE FROM graphs WHERE project = :project AND branch = :branch AND version <= :version - 3",
+                  project=project, branch=branch, version=graph.version, fetched=graph.fetched, digest=graph.digest,
+                  graph=json.dumps(graph.map._asdict()))
+
+    def clear(self, project: str | None) -> int:
+        """Remove one project's graphs, or all graphs and all else that can be made again; how many graphs went."""
+        for kind in ("refresh", "failures", "job") + (() if project else ("scan", "map")):
+            self.forget(kind, project)
+        return len(self._run("DELETE FROM graphs WHERE project = coalesce(:project, project)", project=project))
+
+    def log(self, event: str, project: str, tokens: int = 0, ms: int = 0, detail: str = "") -> None:
+        self._run("INSERT INTO log VALUES (NULL, :now, :event, :project, :tokens, :ms, :detail)", *_PRUNING,
+                  event=event, project=project, tokens=tokens, ms=ms, detail=detail[:500])
+
+    def entries(self, since: float = 0) -> list[Entry]:
+        return list(map(Entry._make, self._run(
+            "SELECT at, event, project, tokens, ms, detail FROM log WHERE at >= :since ORDER BY id", since=since)))
+
+
+# ==== Snapshots =======================================================================================================
+
+SNAPSHOTS_KEPT = 5
+_SNAPSHOT_MARK = "<!-- uncompact snapshot, format 1 -->"
+_SNAPSHOT_PARTS = {  # heading: its section and rank when a snapshot has to stand in for the transcript
+    "Current task": ("work", 0), "Active todos": ("work", 8), "Files edited": ("work", 20),
+    "Last assistant message": ("work", 40), "Goal": ("goal", 1), "Rules and decisions": ("rules", 4),
+}
+
+
+class Snapshot(NamedTuple):
+    path: str
+    when: str
+    trigger: str
+    session: str
+    task: str
+    text: str
+
+
+def _snapshot_text(session: Session, unpinned: Sequence[int], when: float, trigger: str, name: str) -> str:
+    notes = [note for note in _live_notes(session, unpinned) if note.text]
+    wholes = {note.source for note in notes if note.about}
+    reply = _inert(session.reply)
+    parts = (
+        [f'"{session.task.text}"'] if session.task else [],
+        [f"[{status}] {text}" for text, status in session.open_todos],
+        [_inert(path) for path in reversed(session.edits)],
+        [f'"{reply if len(reply) <= 1498 else "…" + reply[-1497:].partition(" ")[2]}"'] if reply else [],
+        [f'"{session.goal.text}"'] if session.goal else [],
+        [f't{note.turn} {note.about}{": " * bool(note.about)}"{note.text}"' for note in notes if note.about or note.source not in wholes],
+    )
+    lines = [_SNAPSHOT_MARK, "# Compact snapshot", "", f"- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}",
+             f"- Trigger: {_inert(trigger)[:40] or 'unknown'}", f"- Session: {_inert(name)[:200]}"]
+    for heading, entries in zip(_SNAPSHOT_PARTS, parts):
+        lines += ["", f"## {heading}", *(f"- {entry}" for entry in entries)] if entries else []
+    return "\n".join(lines) + "\n"
+
+
+def _snapshot_items(text: str) -> list[Item]:
+    """A snapshot as items. Each rule needs the lines after it, one of which may withdraw it."""
+    items: list[Item] = []
+    for part in text.split("\n## ")[1:]:
+        heading, *lines = part.strip().split("\n")
+        section, rank = _SNAPSHOT_PARTS.get(heading, ("work", 50))
+        for place, line in enumerate(lines[-60:] if section == "rules" else lines):
+            line = _clip(_inert(line.removeprefix("- ")), 110)
+            items.append(Item(section, rank + (len(lines) - place) / 10, "- ", line, "", ("rule", 1), [place], range(place, 60))
+                         if section == "rules" else Item(section, rank + place, f"{heading}: ", line, "; ", ("line", 1)))
+    return items
+
+
+def _snapshot_folders(root: str, config: Config) -> list[str]:
+    """Where a project's snapshots go, then where they go if that cannot be written. No symlink is followed."""
+    chosen = os.path.expanduser(config.snapshot_dir)
+    folder = os.path.realpath(chosen) if os.path.isabs(chosen) else os.path.normpath(os.path.join(root, chosen))
+    spare = os.path.join(_user_folder("data"), "snapshots", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}")
+    return [folder, spare] if os.path.realpath(folder) == folder and os.path.dirname(root) != root else [spare]
+
+
+def _snapshots(root: str, config: Config) -> list[Snapshot]:
+    """Our own snapshots of a project, newest first."""
+    found = []
+    for folder in _snapshot_folders(root, config):
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
+            path = os.path.join(folder, name)
+            if name[:4].isdigit() and name.endswith("Z.md") and (text := _peek(path, 4 << 20)).startswith(_SNAPSHOT_MARK):
+                when, trigger, session, task = (text.partition(label)[2].partition("\n")[0] for label in (
+                    "\n- When: ", "\n- Trigger: ", "\n- Session: ", "\n## Current task\n- "))
+                found.append(Snapshot(path, when, trigger, session, task, text))
+    return sorted(found, key=lambda snapshot: os.path.basename(snapshot.path), reverse=True)
+
+
+def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
+    folders = _snapshot_folders(root, config)
+    for folder in folders:
+        try:
+            new = not os.path.exists(folder) or config.snapshot_dir == Config().snapshot_dir
+            if new and not os.path.lexists(os.path.join(folder, ".gitignore")):
+                _write(os.path.join(folder, ".gitignore"), b"*\n", 0o644)
+            stem = os.path.join(folder, time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(when)))
+            names = (f"{stem}.{micro:06}Z.md" for micro in range(int(when % 1 * 1e6), 2_000_000))
+            _write(next(name for name in names if not os.path.lexists(name)), text.encode("utf-8", "replace"))
+            break
+        except Problem:
+            if folder is folders[-1]:
+                raise
+    for old in _snapshots(root, config)[SNAPSHOTS_KEPT:]:
+        with suppress(OSError):
+            os.remove(old.path)
+
+
+# ==== Supermodel ======================================================================================================
+
+KEY_PAGE = "https://dashboard.supermodeltools.com/api-keys/"
+MAX_UPLOAD, MAX_UPLOAD_FILE, MAX_REPLY = 50 << 20, 1 << 20, 200 << 20  # bytes: all source, one file, one reply
+JOB_SECONDS = 15 * MINUTE
+_SECRET_FILE = (r"(?i)(?:^|/)(?:\.(?:ssh|aws|gnupg|kube|docker|claude)/|\.?secrets?/(?![^/]*\.(?:py|go|rs|[jt]sx?|java|rb)$)"
+                r"|(?:\.env[^/]*|[^/]*\.env|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*|\.(?:npmrc|pypirc|netrc|pgpass|htpasswd"
+                r"|git-credentials|mcp\.json|dev\.vars)|kubeconfig|\.?(?:credentials?|secrets?|token)(?:\.(?:json|ya?ml|toml|ini"
+                r"|txt|xml|properties|csv))?|[^/]*\.(?:pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|gpg|asc|ovpn|tfvars|tfstate"
+                r"|tfstate\.backup|secret))$)")
+_NOT_SOURCE = tuple(".zip .tar .gz .tgz .bz2 .xz .zst .7z .rar .jar .war .whl .pyz .pdf .min.js .map .log".split())
+_API_ERRORS = {401: "the API key was refused; run `uncompact auth login`", 403: "the API key may not make graphs",
+               402: "the account needs a subscription", 413: 'the upload is too large; add patterns to "exclude" in the config'}
+
+
+def _holds_secret(text: str) -> bool:
+    """Stricter than redaction: in source code, `token=token` is no secret, but a literal of mixed characters is."""
+    return _redact_forms(text) != text or any(
+        match[2] != " " and " is" not in match[2] and len(value := match[3].strip("\"'`,;")) >= 8 and " " not in value
+        and (match[3][0] in "\"'" or "_" not in value) and not value.isdigit() and any(map(str.isdigit, value))
+        and _is_secret_value(match) for match in _pattern(_NAMED_SECRET).finditer(text))
+
+
+def _upload_files(root: str, config: Config) -> dict[str, bytes]:
+    """The source that may be sent, by path."""
+    if _is_too_wide(root):
+        raise Problem(f"{root} is not a project folder, so it is never uploaded")
+    files, complete = _list_files(root, NEVER)
+    if not complete:
+        raise Problem(f"the project has over {MAX_FILES:,} files, or listing them took too long")
+    ignored = set((_git(root, NEVER, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard") or "").split("\0"))
+    rules, sizes = _ignores(config.exclude), {}
+    snapshots = os.path.join(_snapshot_folders(root, config)[0], "")
+    for path in files:
+        parts, full = path.split("/"), os.path.normpath(os.path.join(root, path))
+        if path in ignored or path != _printable(path) or path.lower().endswith(_NOT_SOURCE) or full.startswith(snapshots) \
+                or _pattern(_SECRET_FILE).search(path) or os.path.realpath(full) != full or not os.path.isfile(full) \
+                or any(_is_ignored(parts[:end], end < len(parts), rules) for end in range(1, len(parts) + 1)):
+            continue
+        if (size := os.path.getsize(full)) <= MAX_UPLOAD_FILE and (not size or _peek(full, 8000)):
+            sizes[path] = size
+    if sum(sizes.values()) > MAX_UPLOAD:
+        raise Problem(f"the source is {sum(sizes.values()) >> 20} MB, over the upload limit of {MAX_UPLOAD >> 20} MB; "
+                      f'add patterns to "exclude" in {_config_path()}')
+    contents = ((path, _read_bytes(os.path.join(root, path))) for path in sorted(sizes))
+    return {path: data for path, data in contents if not _holds_secret(data.decode("utf-8", "replace"))}
+
+
+def _zip(files: dict[str, bytes], compress: bool) -> bytes:
+    """The same bytes for the same files, on any system."""
+    import io
+    import zipfile
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, data in files.items():
+            entry = zipfile.ZipInfo(path)
+            entry.create_system, entry.external_attr = 3, 0o100644 << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED)
+    return buffer.getvalue()
+
+
+def _endpoint(config: Config) -> tuple[str, bool]:
+    """The graph endpoint and whether it is on loopback, once it is known that the key may go there."""
+    import ipaddress
+    from urllib.parse import urlsplit
+    if not (config.api_key.isascii() and config.api_key.isprintable()) or " " in config.api_key:
+        raise Problem("the API key holds a space or a character that no key has; copy it again")
+    scheme, local = "", False
+    with suppress(ValueError):
+        url = urlsplit(config.base_url)
+        scheme, host = url.scheme if url.hostname and url.port != 0 else "", url.hostname or ""
+        local = host == "localhost" or ipaddress.ip_address(host).is_loopback
+    if scheme != "https" and not (scheme == "http" and local):
+        raise Problem(f'"base_url" in {_config_path()} must be an https:// address (http:// only on loopback)')
+    return config.base_url.rstrip("/") + "/v1/graphs/supermodel", local
+
+
+def _request(config: Config, job: str, archive: bytes | None, seconds: float) -> tuple[int, dict[str, str], dict[str, Any]]:
+    """One exchange with the API as (status, headers, JSON body); status 0 if none came. No redirect is followed."""
+    import http.client
+    import threading
+    import urllib.request as web
+    url, local = _endpoint(config)
+    headers = {"X-Api-Key": config.api_key, "Idempotency-Key": job, "User-Agent": f"uncompact/{__version__}"}
+    if archive is not None:
+        boundary = os.urandom(16).hex()
+        headers["Content-Type"] = f"multipart/form-data; boundary={boundary}"
+        archive = (f'--{boundary}\r\nContent-Disposition: form-data; name="file"; filename="source.zip"\r\n'
+                   "Content-Type: application/zip\r\n\r\n").encode() + archive + f"\r\n--{boundary}--\r\n".encode()
+    opener = web.OpenerDirector()
+    for handler in (web.ProxyHandler({} if local else None), web.HTTPHandler() if url[4] == ":" else web.HTTPSHandler()):
+        opener.add_handler(handler)
+    outcome: list[tuple[int, dict[str, str], dict[str, Any]]] = [(0, {}, {"message": "no answer in time"})]
+
+    def exchange() -> None:
+        try:
+            with opener.open(web.Request(url, archive, headers), timeout=min(seconds, 120)) as reply:
+                data, body = reply.read(MAX_REPLY), {}
+            with suppress(ValueError, RecursionError):
+                body = _object(json.loads(data))
+            outcome.append((reply.status, {name.lower(): value for name, value in reply.headers.items()}, body))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            outcome.append((0, {}, {"message": str(getattr(error, "reason", error))}))
+
+    thread = threading.Thread(target=exchange, daemon=True)  # a socket's timeout does not bound a reply that trickles
+    thread.start()
+    thread.join(seconds)
+    return outcome[-1]
+
+
+def _key_validity(config: Config) -> str:
+    """valid, invalid or unknown. The API has no call for this, but it checks the key before it refuses a GET."""
+    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(_request(config, os.urandom(16).hex(), None, 10)[0], "unknown")
+
+
+def _pause(status: int, headers: dict[str, str], body: dict[str, Any], failures: int) -> float:
+    """Seconds until the next attempt: what the API asks for, else a doubling wait."""
+    hints = [(body.get("retryAfter"), 0.0), (headers.get("retry-after"), 0.0)]
+    for hint, origin in hints + [(headers.get("ratelimit-reset"), time.time())] * (status == 429):
+        with suppress(TypeError, ValueError):
+            if abs(seconds := float(hint) - origin) < DAY:  # type: ignore[arg-type]
+                return max(seconds, 0.2)
+    return 2.0 ** (failures - 1) if failures else 5
+
+
+class Pending(Problem):
+    """The API has the job and is still working on it."""
+
+
+def _fetch_graph(config: Config, job: str, archive: bytes, deadline: float, report: Callable[[int, str], None]) -> ProjectMap:
+    """Post the same job until it ends. `report` hears each reply's status and what it means."""
+    failures, accepted, news = 0, False, "no time was left"
+    while (seconds := deadline - time.monotonic()) > 0:
+        status, headers, body = _request(config, job, archive, seconds)
+        state = _text(body.get("status")).lower()
+        said = _clip(_quotable(_text(body.get("error") or body.get("message"))[:2000].replace(config.api_key, REDACTED)), 60)
+        working = status == 202 or (status == 200 and state in ("pending", "processing"))
+        news = "the job is still running" if working else f"{f'HTTP {status}' if status else 'no connection'} {said}".strip()
+        report(status, news)
+        if status == 200 and state == "completed" and isinstance(body.get("result"), dict):
+            return _graph_map(body["result"])
+        if status == 200 and state == "failed":
+            raise Problem(f"Supermodel could not make the graph: {said or 'no reason given'}")
+        failures, accepted = 0 if working else failures + 1, accepted or working
+        if status in _API_ERRORS:
+            raise Problem(f"Supermodel: {_API_ERRORS[status]} (HTTP {status})")
+        if failures > (4 if accepted or status == 429 else 2) or (300 <= status < 500 and status not in (408, 429)):
+            raise Problem(f"Supermodel: {news}" + (", which is not the expected JSON" if status == 200 else ""))
+        pause = _pause(status, headers, body, failures)
+        if time.monotonic() + pause >= deadline:
+            break
+        time.sleep(pause)
+    raise (Pending if accepted else Problem)(f"Supermodel gave no graph in time: {news}")
+
+
+def _refresh_graph(root: str, config: Config, store: Store, force: bool, deadline: float, tell: Callable[[str], None]) -> Graph:
+    """Bring a project's graph up to date. Unchanged source is not sent again, and an unfinished job is taken up."""
+    import hashlib
+    _endpoint(config)
+    branch, files = _branch(root), _upload_files(root, config)
+    if not files:
+        raise Problem("the project has no source to upload")
+    digest = hashlib.sha256(repr([(path, hashlib.sha256(data).digest()) for path, data in files.items()]).encode()).hexdigest()
+    old = store.graph(root, branch)
+    if old and old.digest == digest and not force:
+        graph = old._replace(fetched=time.time())
+    else:
+        unfinished = _object(store.get("job", root)[0])
+        job = unfinished.get(digest) or os.urandom(16).hex()
+        store.put("job", root, {digest: job}, HOUR)
+        archive = _zip(files, compress=True)
+        tell(f"uploading {_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB) to {config.base_url}")
+
+        def report(status: int, news: str) -> None:
+            store.log("api", root, detail=f"HTTP {status}" if status else "no connection")
+            tell(news)
+
+        try:
+            made = _fetch_graph(config, job, archive, deadline, report)
+        except Pending:
+            raise
+        except Problem:
+            store.forget("job", root)  # the API would answer this key with the same failure
+            raise
+        store.forget("job", root)
+        graph = Graph(old.version + 1 if old else 1, time.time(), digest, made)
+    store.put_graph(root, branch, graph)
+    store.forget("failures", root)
+    return graph
+
+
+# ==== Installation ====================================================================================================
+
+SCOPES = ("local", "project", "user", "plugin")  # the most specific first
+
+# The zipapp's __main__.py and the plugin's launch.py. Python keeps no bytecode for a zip, and a plugin's folder may
+# be read-only.
+LAUNCHER = '''\
+"""Start Uncompact from bytecode cached for this user, this Python and this source. A damaged cache is written again."""
+import gc
+import marshal
+import os
+import sys
+import zlib
+
+if sys.hexversion < 0x03090000:
+    sys.exit("Uncompact needs Python 3.9 or later.")
+gc.disable()  # the process is short, and its data holds no cycles
+here = os.path.dirname(__file__)
+plugin = os.path.basename(here) == ".claude-plugin"
+path = os.path.join(os.path.dirname(here) if plugin else here, "uncompact.py")
+source = __loader__.get_data(path)
+base = os.environ.get("XDG_CACHE_HOME", "")
+if not os.path.isabs(base):
+    base = (os.name == "nt" and os.environ.get("LOCALAPPDATA")) or os.path.expanduser("~/.cache")
+folder = os.path.join(base, "uncompact", "bytecode")
+cached = os.path.join(folder, "-".join(map(str, (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source)))))
+try:
+    with open(cached, "rb") as file:
+        checksum, data = file.read(4), file.read()
+    if zlib.crc32(data) != int.from_bytes(checksum, "big"):
+        raise ValueError
+    code = marshal.loads(data)
+except (OSError, ValueError, EOFError):
+    code = compile(source, "uncompact.py", "exec", optimize=0)
+    data, temporary = marshal.dumps(code), cached + "." + str(os.getpid())
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        for old in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime)[20:]:
+            os.remove(old)
+        with open(temporary, "wb") as file:
+            file.write(zlib.crc32(data).to_bytes(4, "big") + data)
+        os.replace(temporary, cached)
+    except OSError:
+        pass
+module = sys.modules["uncompact"] = type(sys)("uncompact")
+vars(module).update(__file__=path, __loader__=__loader__, __launcher__=__file__ if plugin else here)
+exec(code, vars(module))
+sys.exit(module.main(sys.argv[1:]))
+'''
+
+
+def _zipapp() -> bytes:
+    """This program as an executable zip, the same wherever it is made."""
+    source = globals()["__loader__"].get_data(__file__).replace(b"\r\n", b"\n")
+    return b"#!/usr/bin/env python3\n" + _zip({"__main__.py": LAUNCHER.encode(), "uncompact.py": source}, compress=False)
+
+
+def _settings_path(scope: str, root: str) -> str:
+    folder = _claude_folder() if scope == "user" else os.path.join(root, ".claude")
+    return os.path.join(folder, "settings.local.json" if scope == "local" else "settings.json")
+
+
+def _settings_scopes(root: str) -> Sequence[str]:
+    """In the home folder, the project's settings file is the user's."""
+    same = os.path.realpath(_settings_path("project", root)) == os.path.realpath(_settings_path("user", root))
+    return ("local", "user") if same else SCOPES[:3]
+
+
+def _settings_text(path: str) -> str:
+    try:
+        return _read_bytes(path).decode("utf-8")
+    except UnicodeError:
+        raise Problem(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _copy_path(scope: str, root: str) -> str:
+    """The copy of the program that a scope's hooks run."""
+    return os.path.join(os.path.join(root, ".claude") if scope == "project" else _user_folder("data"), "uncompact.pyz")
+
+
+def _backup_path(scope: str, root: str) -> str:
+    if scope == "user":
+        return _settings_path(scope, root) + ".uncompact-backup"
+    return os.path.join(_user_folder("data"), "backups", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}-{scope}.json")
+
+
+def _hook_commands(scope: str, root: str) -> dict[str, str]:
+    """Each event's shell command. Python exits 2 for a missing file, which would block compaction, hence the `||`."""
+    shared = {"project": '"$CLAUDE_PROJECT_DIR/.claude/uncompact.pyz"', "plugin": '"${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py"'}
+    pythons = ("python3", "python") if scope in shared else (_shell_word(_python()),)
+    program = shared.get(scope) or _shell_word(_copy_path(scope, root))
+    start = " || ".join(f"{python} -IS {program} run --scope {scope}" for python in pythons)
+    notice = json.dumps({"systemMessage": "Uncompact could not start. It needs Python 3.9 or later; install it again."})
+    return {"SessionStart": f"{start} || echo '{notice}'", "PreCompact": f"{start} || exit 0"}
+
+
+def _is_outranked(scope: str, event: str, root: str) -> bool:
+    """Whether a more specific install will answer this event. A hook written by hand is known by having no `--scope`."""
+    installs = []
+    for other in _settings_scopes(root):
+        if other == scope:
+            break
+        with suppress(Problem):
+            data = _read_bytes(_settings_path(other, root))
+            settings = _parse_object(data, "") if b"uncompact" in data else {}
+            for hook in _working_hooks(settings, event):
+                words = _our_arguments(hook)
+                program = words[0].replace("${CLAUDE_PROJECT_DIR}", root).replace("$CLAUDE_PROJECT_DIR", root)
+                if not os.path.isabs(program) or os.path.exists(program):
+                    installs.append("--scope" in words)
+    return bool(installs) if scope else False in installs[1:] and installs[0]
+
+
+def _working_hooks(settings: dict[str, Any], event: str) -> list[dict[str, Any]]:
+    """Our hooks that the client would run for this event of a compaction, and wait for."""
+    def fires(group: dict[str, Any]) -> bool:
+        matcher = _text(group.get("matcher"))
+        return event != "SessionStart" or matcher in ("", "*", ".*") or "compact" in matcher
+
+    return [hook for name, group, _, hook in _our_hooks(settings) if name == event and not hook.get("async")
+            and "run" in _our_arguments(hook) and fires(settings["hooks"][name][group])]
+
+
+class Install(NamedTuple):
+    scope: str
+    path: str  # the settings file or the plugin's manifest
+    settings: dict[str, Any]
+    hooks: dict[str, list[dict[str, Any]]]  # by event, those that work
+    problem: str = ""
+
+
+def _installs(root: str) -> list[Install]:
+    """Every settings file that applies in a project, and the plugin if it is enabled there."""
+    found = []
+    for scope in _settings_scopes(root):
+        path = _settings_path(scope, root)
+        try:
+            settings = _parse_object(_settings_text(path), path)
+            found.append(Install(scope, path, settings, {event: _working_hooks(settings, event) for event in HOOK_EVENTS}))
+        except Problem as problem:
+            found.append(Install(scope, path, {}, {}, str(problem)))
+    enabled = {name: on for install in reversed(found) for name, on in _object(install.settings.get("enabledPlugins")).items()}
+    for name in [name for name, on in enabled.items() if on and name.startswith("uncompact@")][:1]:
+        path = os.path.join(_claude_folder(), "plugins", "installed_plugins.json")
+        try:
+            entries = _object(_parse_object(_read_bytes(path), path).get("plugins")).get(name)
+            folder = _text(_object((_array(entries) or [entries])[0]).get("installPath"))
+            path = os.path.join(folder, ".claude-plugin", "plugin.json")
+            events = _object(_parse_object(_read_bytes(path), path).get("hooks")) if folder else {}
+            if not events:
+                raise Problem(f"the plugin is enabled but its files are gone; run `claude plugin install {name}`")
+            found.append(Install("plugin", path, {}, {event: [hook for group in _array(events.get(event)) for hook in _array(
+                _object(group).get("hooks"))] for event in HOOK_EVENTS}))
+        except Problem as problem:
+            found.append(Install("plugin", path, {}, {}, str(problem)))
+    return found
+
+
+def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> str:
+    """Run an installed hook on a sample transcript, as the client would; what went wrong, or empty."""
+    import tempfile
+    rule = "Never rename the sample folder."
+    variables = {"CLAUDE_PROJECT_DIR": root, "CLAUDE_PLUGIN_ROOT": os.path.dirname(os.path.dirname(install.path))}
+    command = [_text(hook.get("command")), *map(_text, _array(hook.get("args")))]
+    for name, value in variables.items() if command[1:] else ():
+        command = [word.replace("${" + name + "}", value) for word in command]
+    with tempfile.TemporaryDirectory() as folder:
+        transcript = os.path.join(folder, "sample.jsonl")
+        _write(transcript, json.dumps({"type": "user", "message": {"role": "user", "content": rule}}).encode())
+        payload = {"hook_event_name": event, "source": "compact", "trigger": "auto", "session_id": "sample",
+                   "transcript_path": transcript, "cwd": root, "uncompact_trial": True}
+        status, output, errors = _execute(command if command[1:] else ["bash" if os.name == "nt" else "/bin/sh", "-c", *command],
+                                          HOOK_TIMEOUT, {**os.environ, **variables, "UNCOMPACT_DISABLE": ""}, json.dumps(payload).encode())
+    if status == 0 and (rule if event == "SessionStart" else "word for word").encode() in output:
+        return ""
+    said = _clip(_quotable(errors.decode("utf-8", "replace").strip().rpartition("\n")[2]), 80)
+    return (f"exits {status}" if status else "gives no brief") + (f" ({said})" if said else "")
+
+
+def _disablers(installs: Sequence[Install]) -> Iterator[str]:
+    """What would keep installed hooks from running, each with its mend."""
+    managed = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}.get(
+        sys.platform, "/etc/claude-code") + "/managed-settings.json"
+    with suppress(Problem):
+        policy = _parse_object(_read_bytes(managed), managed)
+        if policy.get("disableAllHooks") or policy.get("allowManagedHooksOnly"):
+            yield f"{managed} forbids these hooks; ask your administrator"
+    for install in [install for install in installs if "disableAllHooks" in install.settings][:1]:
+        if install.settings["disableAllHooks"]:
+            yield f'{install.path} turns off all hooks; remove "disableAllHooks" from it'
+    for install in installs:
+        if str(_object(install.settings.get("env")).get("UNCOMPACT_DISABLE")).lower() in ("1", "true", "yes", "on"):
+            yield f'{install.path} silences Uncompact; remove UNCOMPACT_DISABLE from its "env"'
+    if _is_on("UNCOMPACT_DISABLE"):
+        yield "UNCOMPACT_DISABLE silences Uncompact; unset it"
+
+
+def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
+    """Each check of one install as (passed, what was found and its mend)."""
+    mend = "run `claude plugin update uncompact@uncompact`" if install.scope == "plugin" else f"run `uncompact install --scope {install.scope}`"
+    ours = list(_our_hooks(install.settings))
+    if install.problem:
+        yield False, install.problem + ("" if install.scope == "plugin" else ". The client runs no hook from it until that is mended")
+    elif ours or install.scope == "plugin":
+        if any(event not in HOOK_EVENTS or "run" not in _our_arguments(hook) for event, _, _, hook in ours):
+            yield False, f"{install.path} has hooks of the Go Uncompact, which do nothing now; {mend}"
+        for event, hooks in install.hooks.items():
+            if not hooks:
+                yield False, f"{install.path} has no {event} hook that runs at a compaction; {mend}"
+            for hook in hooks:
+                fault = _try_hook(install, event, hook, root)
+                yield not fault, f"the {install.scope} {event} hook " + (f"{fault}; {mend}" if fault else "works on a sample transcript")
+        copy = _copy_path(install.scope, root)
+        if any("--scope" in _our_arguments(hook) for *_, hook in ours) and _read_bytes(copy) not in (b"", _zipapp()):
+            yield False, f"{copy} is stale: it is not the program that you are running; {mend}"
+
+
+# ==== Briefing ========================================================================================================
+
+HOOK_SECONDS = 10  # a hook stops reading then, and gives what it has
+MAP_SECONDS = 0.2  # of SessionStart's 300 ms for a map, the part in which new steps may start
+SCAN_FORMAT = f"{__version__}/1"  # a scan saved by any other version is done again
+
+
+class Context:
+    """What one invocation knows: flags, config, project and store, and what the user should be told."""
+
+    def __init__(self, flags: dict[str, Any], words: list[str], problems: list[str], started: float) -> None:
+        self.flags, self.words, self.started = flags, words, started
+        config, self.config_problems = _load_config()
+        self.problems = problems
+        keys = (("--api-key", flags.get("api_key", "")), ("SUPERMODEL_API_KEY", os.environ.get("SUPERMODEL_API_KEY", "").strip()),
+                (_config_path(), config.api_key * config.api_key.startswith("smsk_")))
+        self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
+        self.foreign_key = bool(config.api_key) and not key  # the Go tool stored it encrypted
+        self.config = config._replace(**{**{name: flags[name] for name in Config._fields if name in flags}, "api_key": key})
+        self.root = _project_root()
+        self.store = Store()
+        self.served = "none"  # the step that gave the project's map, for the log
+
+    def debug(self, message: str) -> None:
+        if self.flags.get("debug"):
+            _warn(f"debug: {message}")
+
+    def log(self, event: str, tokens: int = 0, detail: str = "") -> None:
+        self.store.log(event, self.root, tokens, round((time.monotonic() - self.started) * 1000), detail)
+
+
+def _say(*lines: str) -> None:
+    """Print to standard output, in UTF-8 whatever the locale. A closed output is nobody's error."""
+    _put(sys.stdout, "\n".join(lines) + "\n")
+
+
+def _warn(message: str) -> None:
+    _put(sys.stderr, f"uncompact: {message}\n")
+
+
+def _put(stream: Any, text: str) -> None:
+    try:
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+        stream.write(text)
+        stream.flush()
+    except (OSError, ValueError, AttributeError):
+        with suppress(OSError, ValueError, AttributeError):  # or Python would fail again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def _transcript(path: str) -> Iterator[BinaryIO]:
+    try:
+        if not os.path.isfile(path):
+            raise Problem(f"there is no transcript at {path}" if path else "the client named no transcript")
+        with open(path, "rb", buffering=1 << 18) as file:
+            yield file
+    except OSError as error:
+        raise Problem(f"cannot read the transcript {path}: {error.strerror}") from None
+
+
+def _signature(file: BinaryIO, size: int) -> list[int]:
+    """Tells whether a file is still the one whose first `size` bytes were read: its identity, and samples of those."""
+    checksum = 0
+    for start in (*range(0, size, size // 16 + 1), max(0, size - 4096)):
+        checksum = zlib.crc32(os.pread(file.fileno(), min(4096, size - start), start) if hasattr(os, "pread")
+                              else (file.seek(start), file.read(min(4096, size - start)))[1], checksum)
+    return [os.fstat(file.fileno()).st_ino, checksum]
+
+
+def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) -> tuple[Session, bool]:
+    """A transcript's session, continued from the saved offset if that still holds; and whether all of it was read."""
+    from array import array
+    with _transcript(path) as file:
+        saved, seen = store.get("scan", f"{SCAN_FORMAT} {path}")
+        reader, session, complete = Reader(file), None, False
+        with suppress(Rewound, KeyError, TypeError, ValueError):  # also a saved scan that is damaged
+            if saved and saved["signature"] == _signature(file, saved["reader"]["offset"]):
+                reader.resume(saved["reader"], array("Q", seen))
+                complete = reader.read(deadline)
+                session = Session.restore(saved["session"])
+        if session is None:
+            reader, session, saved = Reader(file), Session(), None
+            complete = reader.read(deadline)
+        session.fold(reader.events)
+        session.replied = not reader.busy
+        if not reader.rows and (reader.offset or file.read(1) or os.path.getsize(path)) and not session.skipped_lines:
+            raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
+        if save and reader.offset > (saved["reader"]["offset"] + (1 << 16) if saved else 0):
+            state = {"signature": _signature(file, reader.offset), "reader": reader.save(), "session": session.save()}
+            store.put("scan", f"{SCAN_FORMAT} {path}", state, 30 * DAY, array("Q", reader.seen).tobytes())
+    return session, complete
+
+
+def _session_name(transcript: str) -> str:
+    return os.path.basename(transcript).removesuffix(".jsonl")
+
+
+def _layout(context: Context, transcript: str) -> Layout:
+    sections = context.config.sections
+    if os.environ.get("PROMPT_IMPROVER_PRESERVE", "").strip().lower() in ("0", "false", "no", "off"):
+        sections = tuple(section for section in sections if section != "goal")
+    layout = Layout(context.config.max_tokens, sections, recall=f"{_own_command()} recall")
+    try:
+        pins = _pins_file()
+        return layout._replace(pins=pins["projects"].get(_pin_key(context.root), []),
+                               unpinned=pins["unpinned"].get(_session_name(transcript), []))
+    except Problem as problem:
+        context.problems.append(str(problem))
+        return layout
+
+
+def _upload_policy(context: Context) -> tuple[bool, str]:
+    """Whether a hook may upload this project, and why."""
+    if context.config.mode == "local":
+        return False, "the mode is local"
+    if not context.config.api_key:
+        return False, "the stored API key is not usable; run `uncompact auth login`" if context.foreign_key else "there is no API key"
+    if context.config.mode == "api":
+        return True, "the mode is api"
+    if _is_on("CLAUDE_CODE_REMOTE"):
+        return True, "CLAUDE_CODE_REMOTE is true"
+    if context.store.get("fetched", context.root)[0]:
+        return True, "you have fetched this project by hand"
+    return False, "this project was never fetched by hand; `uncompact run` here does that"
+
+
+def _cached_graph(context: Context) -> tuple[Graph | None, bool]:
+    """The last graph for this project and branch, if the mode uses graphs, and whether it is fresh."""
+    config = context.config
+    graph = context.store.graph(context.root, _branch(context.root)) if config.mode == "api" or (
+        config.mode == "auto" and config.api_key) else None
+    return graph, bool(graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and not context.flags.get("force_refresh"))
+
+
+def _fetch_by_hand(context: Context) -> Graph | None:
+    """Refresh the graph while the user waits. From then on, hooks may upload this project too."""
+    graph, deadline = None, time.monotonic() + context.flags.get("timeout", JOB_SECONDS)
+    try:
+        graph = _refresh_graph(context.root, context.config, context.store, "force_refresh" in context.flags, deadline, _warn)
+    except Problem as problem:
+        context.problems.append(str(problem))
+        if not isinstance(problem, Pending):
+            return None
+    context.store.put("fetched", context.root, True, 36_500 * DAY)
+    return graph
+
+
+def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: bool = False) -> ProjectMap | None:
+    """The fallback chain: a fresh graph, a stale one, the offline map, a minimal one, nothing."""
+    config, (graph, fresh) = context.config, _cached_graph(context)
+    why = "cached" if fresh else _upload_policy(context)[1] if config.mode == "local" or not config.api_key else "no refresh has finished"
+    if fetch and not fresh and config.mode != "local" and config.api_key:
+        new = _fetch_by_hand(context)
+        graph, fresh, why = (new, True, "just fetched") if new else (graph, False, "the refresh failed or is still running")
+    elif config.mode != "local" and not config.api_key and (config.mode == "api" or context.foreign_key):
+        context.debug(why) if not fetch else context.problems.append(f"no graph was fetched: {why}")
+    project = offline() if graph or config.mode != "api" else None
+    minimal = ProjectMap(_inert(os.path.basename(context.root) or context.root))
+    if graph:
+        parts = {name: value for name, value in graph.map._asdict().items() if value}
+        stale = "" if fresh else f"⚠️ STALE: this map is from a graph made {_age(time.time() - graph.fetched)} ago."
+        step, project = "fresh graph" if fresh else "stale graph", (project or minimal)._replace(**parts, notice=stale)
+    elif project:
+        step = "offline map"
+    elif context.flags.get("fallback") or _is_on("CLAUDE_CODE_REMOTE"):
+        step, project = "minimal map", minimal._replace(notice="No map is available; read the README and list the files.")
+    else:
+        step = "no map"
+    context.served = step
+    context.debug(f"project: {step} ({why})")
+    return project
+
+
+def _compose(context: Context, session: Session, transcript: str, project: ProjectMap | None, warning: str = "") -> Brief:
+    brief = _brief(session, project, _layout(context, transcript), warning)
+    if lost := sum(item.counts_as[0] == "pin" for item in brief.left_out):
+        context.problems.append(f"{_count(lost, 'pin')} did not fit; raise max_tokens or `uncompact unpin` some")
+    return brief
+
+
+# ==== Hooks ===========================================================================================================
+
+_TO_SUMMARISER = "Keep the user's standing instructions, and any later withdrawal of them, word for word in the summary."
+
+
+def _payload(context: Context) -> dict[str, Any] | None:
+    """The hook's payload; None in a terminal or CI, where there is none."""
+    def whole(data: bytes) -> bool:
+        with suppress(ValueError, RecursionError):
+            return data.rstrip().endswith(b"}") and json.loads(data) is not None
+        return False
+
+    hooked = "scope" in context.flags or (_is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ)
+    data = _read_input(5 if hooked else 1, whole)
+    try:
+        return _parse_object(data.decode("utf-8", "replace"), "the hook's payload") or ({} if "scope" in context.flags else None)
+    except Problem as problem:
+        context.problems.append(str(problem))
+        return {}
+
+
+def _hook(context: Context, payload: dict[str, Any]) -> None:
+    event, transcript = _text(payload.get("hook_event_name")), os.path.expanduser(_text(payload.get("transcript_path")))
+    context.root = _project_root(_text(payload.get("cwd")))
+    if payload.get("uncompact_trial"):  # from verify-install: the same path, with nothing stored or started
+        context.store, context.config = Store(usable=False), Config(mode="local")
+    elif event in HOOK_EVENTS and _is_outranked(context.flags.get("scope", ""), event, context.root):
+        context.problems.clear()
+        return context.debug("a more specific install answers this event")
+    if event == "SessionStart" and payload.get("source") == "compact":
+        return _after_compaction(context, payload, transcript)
+    if event == "PreCompact" and not payload.get("agent_id"):
+        return _before_compaction(context, payload, transcript)
+    if event == "SessionStart" and payload.get("source") == "startup":
+        _start_background(context)
+    elif event == "Stop" and context.store.claim("told", _text(payload.get("session_id")), 30 * DAY):
+        _say(json.dumps({"systemMessage": "A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up."}))
+    elif not event and context.problems:
+        _say(json.dumps({"systemMessage": f"Uncompact: {_quotable(context.problems[0])}"}))
+    return None
+
+
+def _start_background(context: Context, transcript: str = "") -> None:
+    """Have the map ranked for a transcript, and the graph refreshed if that is due, allowed and not under way."""
+    if "project" not in context.config.sections or _is_too_wide(context.root):
+        return
+    refresh = _upload_policy(context)[0] and not _cached_graph(context)[1] \
+        and context.store.claim("refresh", context.root, JOB_SECONDS + 2 * MINUTE)
+    if (refresh or transcript) and not context.store.trouble:
+        arguments = ["background", "--mode", context.config.mode if refresh else "local", "--transcript", transcript,
+                     *["--force-refresh"] * ("force_refresh" in context.flags)]
+        _detach(arguments, {"CLAUDE_PROJECT_DIR": context.root, "SUPERMODEL_API_KEY": context.config.api_key * refresh})
+
+
+def _background(context: Context) -> int:
+    """The detached process. Every step in it has a time limit."""
+    store, root = context.store, context.root
+    try:
+        if transcript := context.flags.get("transcript"):
+            project = _offline_map(root, _scan(transcript, store)[0], time.monotonic() + MINUTE)
+            store.put("map", f"{root} {transcript}", project and project._asdict(), 30 * MINUTE)
+    except Problem as problem:
+        context.log("error", detail=str(problem))
+    if _upload_policy(context)[0]:
+        try:
+            _refresh_graph(root, context.config, store, "force_refresh" in context.flags, time.monotonic() + JOB_SECONDS, context.debug)
+            store.forget("refresh", root)
+        except Problem as problem:
+            failures = store.get("failures", root)[0] or 0
+            store.put("failures", root, failures + 1, DAY)
+            store.put("refresh", root, True, min(5 * MINUTE * 2 ** failures, 6 * HOUR))
+            context.log("error", detail=str(problem))
+    return 0
+
+
+def _before_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
+    session = Session()
+    with suppress(Problem):  # an empty session has no transcript yet; SessionStart reports any other cause
+        session, _ = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
+    if context.config.strict and payload.get("trigger") == "manual" and (reason := _strict_refusal(context, session, transcript)):
+        context.log("blocked")
+        return _say(json.dumps({"decision": "block", "reason": reason}))
+    _say(_TO_SUMMARISER)
+    if (session.messages or session.edits) and not payload.get("uncompact_trial"):
+        now, name = time.time(), _text(payload.get("session_id")) or _session_name(transcript)
+        text = _snapshot_text(session, _layout(context, transcript).unpinned, now, _text(payload.get("trigger")), name)
+        try:
+            _save_snapshot(context.root, context.config, text, now)
+        finally:
+            _start_background(context, transcript)
+    return None
+
+
+def _strict_refusal(context: Context, session: Session, transcript: str) -> str:
+    """Why to refuse this /compact, or empty. Only a refusal that is on record is made, so the next try goes through."""
+    reserve = ProjectMap("project " * 40)  # the map is not made yet
+    lost = [item.text for item in _brief(session, reserve, _layout(context, transcript)).left_out if item.counts_as[0] in ("rule", "pin")]
+    if not lost or not context.store.claim("refused", f"{session.compactions} {transcript}", 30 * DAY):
+        return ""
+    named = "; ".join(_clip(text, 40) for text in lost[:10]) + (f"; and {len(lost) - 10} more" if len(lost) > 10 else "")
+    return (f"Uncompact (strict): {_count(len(lost), 'rule')} would not fit in the brief: {named}. Raise max_tokens in "
+            f"{_config_path()}, or drop old rules with `uncompact unpin --turn N`. Run /compact again to go ahead anyway.")
+
+
+def _ready_map(context: Context, session: Session, transcript: str) -> ProjectMap | None:
+    """The map that PreCompact had ranked, else what can be made at once."""
+    with suppress(TypeError):
+        return ProjectMap(**context.store.get("map", f"{context.root} {transcript}")[0])
+    context.debug("no ranked map is ready")
+    return _offline_map(context.root, session, time.monotonic() + MAP_SECONDS)
+
+
+def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -> Brief:
+    session, warning = Session(), ""
+    try:
+        session, complete = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
+        if not complete:
+            warning = "Only the earlier part was read in time: where the summary differs, it is newer."
+            context.problems.append(f"only part of the transcript was read in {HOOK_SECONDS} s; the next hook reads on")
+    except Problem as problem:
+        context.problems.append(str(problem))
+        name = _text(payload.get("session_id"))
+        own = next((s for s in _snapshots(context.root, context.config) if name and s.session == name), None)
+        if own:
+            layout = _layout(context, transcript)
+            layout = layout._replace(recall="", sections=("rules",) if payload.get("agent_id") else layout.sections)
+            context.served = "snapshot"
+            return _fit(Facts(session, layout).items() + _snapshot_items(own.text), layout,
+                        f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win over earlier ones.")
+    if payload.get("agent_id"):  # a subagent has its own task
+        session.notes = [note for note in session.notes if note.kind not in ("answer", "correction") and note.text]
+        layout = _layout(context, transcript)._replace(sections=("rules",), recall="")
+        return _fit(Facts(session, layout).items(), layout, "[Uncompact] The user's rules, quoted from the main session. Later words win.")
+    project = None
+    if "project" in context.config.sections:
+        try:
+            project = _project(context, lambda: _ready_map(context, session, transcript))
+        except Exception as error:  # no fault in the map may cost the session's brief
+            context.problems.append(f"no project map: {_describe(error)}")
+    return _compose(context, session, transcript, project, warning)
+
+
+def _after_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
+    brief = _session_brief(context, payload, transcript)
+    tokens, counts = estimate_tokens(brief.text), Counter[str]()
+    for noun, number in (item.counts_as for item in brief.shown):
+        counts[noun] += number
+    restored = ["your task"] * any(item.lead.startswith(("Task", "Current task")) for item in brief.shown)
+    restored += [_count(counts[noun], noun) for noun in ("pin", "rule", "todo", "failing check", "edited file") if counts[noun]]
+    restored += ["the project map"] * any(item.section == "project" for item in brief.shown)
+    lost = sum(item.counts_as[0] == "rule" for item in brief.left_out)
+    message = f"Uncompact restored {', '.join(restored) or 'your first request'} ({tokens:,} tokens)." if brief.text else "Uncompact:"
+    message += f" {_count(lost, 'rule')} did not fit." * bool(lost)
+    message += "".join(f" Problem: {_quotable(problem)}." for problem in context.problems[:2])
+    output = {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": brief.text}} if brief.text else {}
+    if brief.text or context.problems:
+        _say(json.dumps({**output, "systemMessage": message}))
+    if brief.text:
+        context.log("injection", tokens, "subagent" if payload.get("agent_id") else context.served)
+    if not payload.get("agent_id"):
+        _start_background(context)
+
+
+def _describe(error: BaseException) -> str:
+    """An error in one line that holds none of the user's text."""
+    if isinstance(error, Problem):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.strerror or type(error).__name__}{f': {error.filename}' if error.filename else ''}"
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    where = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
+    return f"a bug in Uncompact {__version__} ({type(error).__name__}{where}); --debug shows more"
+
+
+# ==== Commands ========================================================================================================
+
+_COLOURS = {"red": 31, "green": 32, "cyan": 36}
+
+
+def _paint(text: str, colour: str) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not (sys.stdout and sys.stdout.isatty())
+    return text if plain or not colour else f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
+
+
+def _table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+def _report(context: Context, data: object, *lines: str) -> int:
+    _say(json.dumps(data, indent=2)) if context.flags.get("json") else _say(*lines)
+    return 0
+
+
+def _confirm(context: Context, question: str) -> bool:
+    """Ask on a terminal, or take an answer that is piped in. With neither, `--yes` is needed."""
+    if context.flags.get("yes"):
+        return True
+    if sys.stdin and sys.stdin.isatty():
+        _put(sys.stderr, f"{question} [y/N] ")
+        answer = sys.stdin.readline()
+    elif not (answer := _read_input(1, lambda data: b"\n" in data).decode("utf-8", "replace")):
+        raise Problem("nothing was changed, because there is no terminal to ask on; add --yes to go ahead")
+    return answer.strip().lower() in ("y", "yes")
+
+
+def _sessions(folder: str) -> list[str]:
+    """The transcripts in the project folders whose names match a glob, newest first."""
+    import glob
+    found = glob.glob(os.path.join(glob.escape(_claude_folder()), "projects", folder))
+    return sorted((path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)),
+                  key=os.path.getmtime, reverse=True)
+
+
+def _find_transcript(context: Context, needed: bool = True) -> str:
+    """The transcript named by the flag, else the running session's, else this project's newest."""
+    if "transcript" in context.flags:
+        return str(os.path.abspath(os.path.expanduser(context.flags["transcript"])))
+    if name := os.environ.get("CLAUDE_CODE_SESSION_ID"):
+        for path in _sessions(f"*/{_pattern(r'[^A-Za-z0-9_-]').sub('', name)}.jsonl"):
+            return path
+        raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
+    for folder in (os.getcwd(), context.root):
+        slug = _pattern("[^A-Za-z0-9]").sub("-", folder)
+        for path in _sessions(f"{slug if len(slug) <= 200 else slug[:200] + '*'}/*.jsonl"):
+            _warn(f"reading this project's newest session, {path}")
+            return path
+    if needed:
+        raise Problem(f"Claude Code has no session for {context.root}; name a transcript with --transcript")
+    return ""
+
+
+def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
+    with _transcript(path) as file:
+        reader = Reader(file, keep)
+        reader.read()
+    if not reader.rows and os.path.getsize(path):
+        raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
+    return reader.events
+
+
+def _print_brief(context: Context, session: Session, transcript: str, fetch: bool) -> int:
+    wanted = "project" in context.config.sections
+    project = _project(context, lambda: _offline_map(context.root, session), fetch) if wanted else None
+    brief = _compose(context, session, transcript, project)
+    notes = _live_notes(session, _layout(context, transcript).unpinned)
+
+    def listed(decisions: bool) -> list[dict[str, object]]:
+        return [{"text": note.text, "turn": note.turn, "kind": note.kind} for note in notes
+                if (note.kind in _DECISIONS) == decisions and note.text]
+
+    data = {"text": brief.text, "tokens": estimate_tokens(brief.text), "goal": session.goal and session.goal.text,
+            "task": session.task and session.task.text, "rules": listed(False), "decisions": listed(True),
+            "todos": [{"text": text, "status": status} for text, status in session.open_todos],
+            "edited_files": list(reversed(session.edits)), "related_files": list(project.related) if project else []}
+    return _report(context, data, brief.text) if brief.text or context.flags.get("json") else 0
+
+
+def _run(context: Context) -> int:
+    if (payload := _payload(context)) is not None:
+        try:
+            _hook(context, payload)
+        except Exception as error:
+            if payload.get("hook_event_name") == "SessionStart":
+                _say(json.dumps({"systemMessage": f"Uncompact restored nothing: {_describe(error)}"}))
+            raise
+        return 0
+    session, transcript = Session(), context.flags.get("transcript", "")
+    try:
+        session = _scan(transcript, context.store)[0] if transcript else session
+    except Problem as problem:
+        context.problems.append(str(problem))
+    in_hook = _is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ
+    return _print_brief(context, session, transcript, fetch=not in_hook and not context.flags.get("mistyped"))
+
+
+def _dry_run(context: Context) -> int:
+    if context.flags.get("list_upload"):
+        files = _upload_files(context.root, context.config)
+        size = sum(map(len, files.values()))
+        _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
+        return _report(context, {"files": list(files), "bytes": size}, *files)
+    transcript = _find_transcript(context, needed=False)
+    return _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
+
+
+def _show_diff(path: str, old: str, new: str) -> None:
+    import difflib
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), path, path, lineterm="", n=2)
+    _say(*(_paint(_redact(line), {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")) for line in lines))
+
+
+def _scope(context: Context) -> str:
+    scope = str(context.flags.get("scope", "user"))
+    if scope not in _settings_scopes(context.root):
+        raise Problem("the plugin is managed by `claude plugin`" if scope == "plugin" else "run this in a project, not in the home folder")
+    return scope
+
+
+def _install(context: Context) -> int:
+    scope, root = _scope(context), context.root
+    path, copy, program = _settings_path(scope, root), _copy_path(scope, root), _zipapp()
+    old = _settings_text(path)
+    new = _with_hooks(old, path, _hook_commands(scope, root))
+    stale = _read_bytes(copy) != program
+    if new == old and not stale:
+        _say(f"Uncompact is already installed in {path}.")
+        return 0
+    if new != old:
+        _show_diff(path, old, new)
+    if stale:
+        _say(f"The hooks run a copy of this program at {copy}.")
+    if context.flags.get("dry_run"):
+        return 0
+    if not _confirm(context, "Install?"):
+        raise Problem("nothing was changed")
+    if _settings_text(path) != old:
+        raise Problem(f"{path} changed meanwhile; run install again")
+    _write(copy, program, 0o755)
+    if new != old:
+        if os.path.exists(path):
+            _write(_backup_path(scope, root), old.encode())
+            _say(f"The old settings are kept in {_backup_path(scope, root)}.")
+        _write(path, new.encode(), 0o644, keep_mode=True)
+    _say(f"Installed in {path}. To check it: {_own_command()} verify-install")
+    return 0
+
+
+def _uninstalled(scope: str, root: str) -> tuple[str, str | None]:
+    """A settings file's text now, and without our hooks; None if `install` made the file and nothing else is in it."""
+    path, backup = _settings_path(scope, root), _backup_path(scope, root)
+    old = _settings_text(path)
+    new = _without_hooks(old, path)
+    if new != old and os.path.exists(backup):
+        with suppress(Problem):  # only the backup knows of an empty "hooks" object or list that was there before
+            before = _settings_text(backup)
+            if _without_hooks(_with_hooks(before, path, _hook_commands(scope, root)), path) == new:
+                return old, _without_hooks(before, path)
+    return old, None if new == "{}\n" != old and not os.path.exists(backup) and not os.path.islink(path) else new
+
+
+def _uninstall(context: Context) -> int:
+    import shutil
+    root, total = context.root, context.flags.get("total")
+    scopes = [_scope(context)] if "scope" in context.flags else _settings_scopes(root)
+    changes = {scope: texts for scope in scopes if (texts := _uninstalled(scope, root))[0] != texts[1]}
+    doomed = [_copy_path("project", root)] * ("project" in changes)
+    doomed += [*map(_user_folder, ("config", "data", "cache")), _backup_path("user", root)] if total else []
+    doomed = [path for path in dict.fromkeys(doomed) if os.path.lexists(path)]
+    if not changes and not doomed:
+        _say("No Uncompact hooks are set here. The plugin is removed with `claude plugin uninstall uncompact@uncompact`.")
+        return 0
+    for scope, (old, new) in changes.items():
+        _show_diff(_settings_path(scope, root), old, new or "")
+    if doomed:
+        _say("To be deleted" + (", with your API key, pins, cache and logs:" if total else ":"), *(f"  {path}" for path in doomed))
+    if context.flags.get("dry_run"):
+        return 0
+    if not _confirm(context, "Uninstall?"):
+        raise Problem("nothing was changed")
+    for scope, (old, new) in changes.items():
+        path = _settings_path(scope, root)
+        if _settings_text(path) != old:
+            raise Problem(f"{path} changed meanwhile; run uninstall again")
+        os.remove(path) if new is None else _write(path, new.encode(), 0o644, keep_mode=True)
+    for path in doomed:
+        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.remove(path)
+    _say("Uninstalled.")
+    return 0
+
+
+def _verify_install(context: Context) -> int:
+    installs = _installs(context.root)
+    checks = [check for install in installs for check in _verify(install, context.root)]
+    checks = checks or [(False, f"no hooks are installed; run `{_own_command()} install`")]
+    try:
+        _pins_file()
+    except Problem as problem:
+        context.config_problems.append(str(problem))
+    checks += [(False, problem) for problem in (*_disablers(installs), *context.config_problems)]
+    working = all(passed for passed, _ in checks)
+    _report(context, {"ok": working, "checks": [{"ok": passed, "message": message} for passed, message in checks]},
+            *(f"{_paint('ok  ', 'green') if passed else _paint('FAIL', 'red')}  {_printable(message)}" for passed, message in checks))
+    return 0 if working else 1
+
+
+def _status(context: Context) -> int:
+    now, entries, installs = time.time(), context.store.entries(), _installs(context.root)
+    hooks = {install.scope: [event for event, found in install.hooks.items() if found] for install in installs if any(install.hooks.values())}
+    injection, error = (next((e for e in reversed(entries) if e.event == event), None) for event in ("injection", "error"))
+    graph, (uploads, why) = context.store.graph(context.root, _branch(context.root)), _upload_policy(context)
+    problems = [*context.config_problems, *filter(None, (context.store.trouble, *(i.problem for i in installs))), *_disablers(installs)]
+    data = {"version": __version__, "project": context.root, "hooks": hooks, "mode": context.config.mode,
+            "last_injection": injection and injection._asdict(), "last_error": error and error._asdict(),
+            "cache_age": graph and round(now - graph.fetched), "key_source": context.key_source or None,
+            "hooks_upload": uploads, "upload_reason": why, "problems": problems}
+    return _report(context, data, *_table([
+        ("Project", context.root),
+        ("Hooks", "; ".join(f"{scope} ({', '.join(events)})" for scope, events in hooks.items()) or "none; run `uncompact install`"),
+        ("Last injection", f"{_age(now - injection.at)} ago, {injection.tokens:,} tokens in {injection.ms} ms, in {injection.project}"
+         if injection else "none yet; one follows each compaction"),
+        ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
+        ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
+        ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
+        ("Last error", f"{_age(now - error.at)} ago: {error.detail}" if error else "none"),
+        *(("Problem", problem) for problem in problems)]))
+
+
+def _log_entries(context: Context, since: float = 0) -> list[Entry]:
+    entries = context.store.entries(since)
+    if context.store.trouble:
+        raise Problem(context.store.trouble)
+    return entries
+
+
+def _logs(context: Context) -> int:
+    entries = _log_entries(context)[-context.flags.get("tail", 20):]
+    rows = [(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(e.at)), e.event, e.tokens or "", e.ms or "",
+             os.path.basename(e.project), e.detail) for e in entries]
+    return _report(context, [entry._asdict() for entry in entries], *(
+        _table([("Time", "Event", "Tokens", "ms", "Project", "Detail"), *rows]) if rows
+        else ["Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."]))
+
+
+def _stats(context: Context) -> int:
+    from statistics import median
+    entries = _log_entries(context, context.flags.get("since", 0))
+    injections = [entry for entry in entries if entry.event == "injection"]
+    steps, events, times = Counter(e.detail for e in injections), Counter(e.event for e in entries), [e.ms for e in injections]
+    lookups = steps["fresh graph"] + steps["stale graph"] + steps["offline map"]
+    data = {"injections": len(injections), "tokens": sum(entry.tokens for entry in injections),
+            "cache_hit_rate": steps["fresh graph"] / lookups if lookups else None, "api_calls": events["api"],
+            "errors": events["error"], "median_ms": median(times) if times else None, "worst_ms": max(times, default=None)}
+    return _report(context, data, *(_table([
+        ("Injections", f"{len(injections):,}"), ("Tokens", f"{data['tokens']:,}"),
+        ("Cache hit rate", f"{steps['fresh graph'] / lookups:.0%} of maps came from a fresh graph" if lookups else "no maps yet"),
+        ("API calls", events["api"]), ("Errors", events["error"]),
+        ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured")])
+        if entries else ["Nothing is logged for this period. Each compaction adds to these figures."]))
+
+
+def _cache_clear(context: Context) -> int:
+    if context.words and "project" not in context.flags:
+        raise Problem("to clear one project, use `cache clear --project PATH`")
+    project = None
+    if "project" in context.flags:
+        folder = os.path.realpath(context.words[0]) if context.words else context.root
+        project = (_git_root(folder) or folder) if context.words else folder
+    removed = context.store.clear(project)
+    if context.store.trouble:
+        raise Problem(context.store.trouble)
+    return _report(context, {"removed": removed}, f"Removed {_count(removed, 'graph')}{f' of {project}' if project else ''}. Pins are kept.")
+
+
+def _store_key(key: str) -> None:
+    with _editing(_config_path(), _config_file) as config:
+        for name in [name for name in config if name.strip().lower().replace("-", "_") == "api_key"]:
+            del config[name]
+        config.update({"api_key": key} if key else {})
+
+
+def _auth_login(context: Context) -> int:
+    _say("With a key, Uncompact uploads a project's source code to Supermodel to have it mapped.",
+         "`uncompact dry-run --list-upload` shows which files. Hooks upload only a project that you have fetched once.")
+    key, terminal = context.flags.get("api_key"), bool(sys.stdin and sys.stdin.isatty())
+    if not key:
+        _say(f"Get a key at {KEY_PAGE}")
+        if terminal and not context.flags.get("no_browser"):
+            import webbrowser
+            webbrowser.open(KEY_PAGE)
+        import getpass
+        key = getpass.getpass("API key (not shown): ") if terminal else _read_input(30, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
+    if not (key := key.strip()).startswith("smsk_"):
+        raise Problem("a Supermodel key starts with smsk_; nothing was saved")
+    context.config = context.config._replace(api_key=key)
+    validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
+    if validity == "invalid":
+        raise Problem("Supermodel refused that key; nothing was saved")
+    _store_key(key)
+    _say(f"Saved in {_config_path()}" + ("." if validity == "valid" else ", but it could not be checked."))
+    offered = context.config.mode != "local" and not _is_too_wide(context.root) and (terminal or context.flags.get("yes"))
+    if offered and _confirm(context, f"Upload {context.root} now, and let hooks refresh its map from then on?"):
+        if not _fetch_by_hand(context):
+            return 1
+        _say("The project's map is cached.")
+    else:
+        _say("To fetch a project's map, run `uncompact run` in it.")
+    return 0
+
+
+def _auth_status(context: Context) -> int:
+    if not context.config.api_key:
+        reason = "The stored key is not usable (the Go Uncompact encrypted it)." if context.foreign_key else "No API key; the offline map needs none."
+        return _report(context, {"source": None, "status": "none"}, f"{reason} To log in: uncompact auth login")
+    validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
+    why = {"unknown": "not checked in local mode" if context.config.mode == "local" else "the API gave no clear answer",
+           "invalid": "run `uncompact auth login`"}.get(validity)
+    _report(context, {"source": context.key_source, "status": validity},
+            *_table([("API key", f"from {context.key_source}"), ("Status", validity + (f" ({why})" if why else ""))]))
+    return int(validity == "invalid")
+
+
+def _auth_logout(context: Context) -> int:
+    if os.path.exists(_config_path()):
+        _store_key("")
+    context.store.forget("fetched")
+    _say("Logged out." + " SUPERMODEL_API_KEY is still set in this shell." * bool(os.environ.get("SUPERMODEL_API_KEY")))
+    return 0
+
+
+def _list_snapshots(context: Context) -> int:
+    found = _snapshots(context.root, context.config)
+    rows = [(number, s.when, s.trigger, s.session[:8], _clip(s.task, 24)) for number, s in enumerate(found, 1)]
+    return _report(context, [{"number": number, **{k: v for k, v in s._asdict().items() if k != "text"}} for number, s in enumerate(found, 1)],
+                   *(_table([("N", "When", "Trigger", "Session", "Task"), *rows]) if rows
+                     else [f"There are no snapshots for {context.root}. One is saved at each compaction."]))
+
+
+def _chosen(words: Sequence[str], count: int, noun: str, listing: str) -> int:
+    """The index of the thing that a number on the command line picks; the first by default."""
+    number = "".join(words) or "1"
+    if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= count):
+        raise Problem(f"there is no {noun} {number}; `uncompact {listing}` lists them" if count else f"there are no {noun}s here")
+    return int(number) - 1
+
+
+def _show_snapshot(context: Context) -> int:
+    found = _snapshots(context.root, context.config)
+    snapshot = found[_chosen(context.words, len(found), "snapshot", "snapshots")]
+    return _report(context, snapshot._asdict(), _printable(snapshot.text).rstrip("\n"))
+
+
+RECALL_TOKENS = 1500
+
+
+def _recall(context: Context) -> int:
+    query, budget = " ".join(context.words).strip(), context.flags.get("max_tokens", RECALL_TOKENS)
+    turn, page = context.flags.get("turn"), context.flags.get("page", 1)
+    if not query and turn is None:
+        raise Problem("say what to look for: `uncompact recall WORDS`, or `uncompact recall --turn N`")
+    terms, room = _terms(query), max(budget - 70, 40)
+
+    def keep(event: Event) -> bool:
+        if event.kind not in _SPEAKERS or turn not in (None, event.turn):
+            return event.kind == "unsaid"
+        text = _fold_case(_passage(event))
+        own_output = event.kind == "output" and "uncompact" in event.about and " recall " in event.about
+        return not query or (not own_output and any(term in text for term in terms))
+
+    events = _events(_find_transcript(context), keep)
+    hits = [hit._replace(text=_clip(hit.text, room - 20)) for hit in _search(events, query)] if query else []
+    lines = [f"t{hit.turn} {hit.speaker}: {hit.text}" for hit in hits] if query else _turn_lines(events, room)
+    pages = _pages(lines, room)
+    if not pages and not query:
+        raise Problem(f"this session has no turn {turn}")
+    if page > max(1, len(pages)):
+        raise Problem(f"there is no page {page}; the last is {max(1, len(pages))}")
+    start, shown = sum(map(len, pages[:page - 1])), pages[page - 1] if pages else []
+    data: dict[str, object] = {"page": page, "pages": len(pages)}
+    data.update({"results": [hit._asdict() for hit in hits[start:start + len(shown)]]} if query else {"turn": turn, "text": "\n".join(shown)})
+    more = f"Page {page} of {len(pages)}; add `--page {page + 1}` for more. " * (page < len(pages))
+    more += "`recall --turn N` prints a whole turn." * bool(query)
+    return _report(context, data, *shown, *filter(None, [more.strip() if pages else "No match in this session. Try fewer or other words."]))
+
+
+MAX_PIN = 1000  # characters
+
+
+def _pin(context: Context) -> int:
+    key, text = _pin_key(context.root), " ".join(_redact(" ".join(context.words)).split())
+    if len(text) > MAX_PIN or (context.words and not text):
+        raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
+    if text:
+        with _editing(_pins_path(), _pins_file) as data:
+            if text not in data["projects"].setdefault(key, []):
+                data["projects"][key].append(text)
+    pins = _pins_file()["projects"].get(key, [])
+    _compose(context, Session(), "", None)  # reports the pins that do not fit
+    return _report(context, [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)],
+                   *([f"Pinned for {key}:", *_table([(f"{number:3}", pin) for number, pin in enumerate(pins, 1)])] if pins
+                     else [f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"']))
+
+
+def _unpin(context: Context) -> int:
+    if ("turn" in context.flags) == bool(context.words):
+        raise Problem("use `uncompact unpin N` for a pin, or `uncompact unpin --turn N` for a rule of this session")
+    if context.words:
+        with _editing(_pins_path(), _pins_file) as data:
+            pins = data["projects"].get(_pin_key(context.root), [])
+            gone = [pins.pop(_chosen(context.words, len(pins), "pin", "pin"))]
+    else:
+        transcript, turn = _find_transcript(context), context.flags["turn"]
+        notes = _scan(transcript, context.store)[0].notes
+        if not (gone := [note.text for note in notes if note.turn == turn and note.kind != "withdrawal" and note.text]):
+            raise Problem(f"turn {turn} holds no rule; `uncompact dry-run` shows each rule's turn")
+        with _editing(_pins_path(), _pins_file) as data:
+            turns = data["unpinned"].pop(_session_name(transcript), [])
+            data["unpinned"] = {**dict(list(data["unpinned"].items())[-499:]), _session_name(transcript): sorted({*turns, turn})}
+    return _report(context, {"removed": gone}, *(f'Unpinned: "{text}"' for text in dict.fromkeys(gone)))
+
+
+def _audit_totals(sessions: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    reports = [report for session in sessions for report in session["compactions"]]
+    briefs = reports + list(sessions)
+    tokens = sum(brief["brief_tokens"] for brief in briefs)
+    return {"sessions": len(sessions), "compactions": len(reports),
+            **{kind: {column: sum(report[kind][column] for report in reports) for column in ("total", "summary", "brief")}
+               for kind in ("rules", "todos", "files")},
+            **{name: sum(report[name] for report in reports) for name in ("questions_after", "todos_completed_later")},
+            "fact_share": round(sum(brief["fact_tokens"] for brief in briefs) / tokens, 3) if tokens else None}
+
+
+def _audit_table(report: dict[str, Any]) -> list[str]:
+    return _table([("", "Before it", "Summary kept", "Brief holds"), *((f"  {name}", *report[kind].values()) for kind, name in (
+        ("rules", "Rules"), ("todos", "Open todos"), ("files", "Edited files")))])
+
+
+def _audit_command(context: Context) -> int:
+    every = context.flags.get("all")
+    if every and "transcript" in context.flags:
+        raise Problem("use --all or --transcript, not both")
+    paths, sessions, lines = _sessions("*/*.jsonl") if every else [_find_transcript(context)], [], []
+    layout = Layout(context.config.max_tokens, context.config.sections, recall="uncompact recall")
+    for number, path in enumerate(paths, 1):
+        if every:
+            _put(sys.stderr, f"Reading session {number} of {len(paths)}" + ("\r" if sys.stderr.isatty() and number < len(paths) else "\n"))
+        try:
+            sessions.append({"transcript": path, **_audit(_events(path, lambda event: event.kind != "output"), layout)})
+        except Problem as problem:
+            if not every:
+                raise
+            context.problems.append(f"skipped: {problem}")
+            continue
+        for index, report in enumerate(sessions[-1]["compactions"], 1):
+            lines += [f"{path}: compaction {index}, after turn {report['turn']}", *_audit_table(report),
+                      *(f"  The summary lost t{rule['turn']}: \"{_clip(rule['text'], 80)}\"" for rule in report["lost_rules"]), ""]
+    totals = _audit_totals(sessions)
+    lines += [f"Totals: {_count(totals['compactions'], 'compaction')} in {_count(len(sessions), 'session')}"]
+    lines += [*_audit_table(totals), *_table([
+        ("  Questions the model asked after a compaction", totals["questions_after"]),
+        ("  Todos open at a compaction and completed later", totals["todos_completed_later"]),
+        ("  Share of the briefs' tokens that is fact", f"{totals['fact_share'] or 0:.0%}")]),
+        "Kept means that two thirds of a fact's word stems are in two neighbouring sentences: a heuristic."] \
+        if totals["compactions"] else ["Nothing to compare until a session has been compacted." + " Try `audit --all`." * (not every)]
+    return _report(context, {"sessions": sessions, "totals": totals}, *lines)
+
+
+# ==== Command line ====================================================================================================
+
+class Command(NamedTuple):
+    action: Callable[[Context], int]
+    summary: str  # empty for one that help does not list
+    flags: str = ""
+    operand: str = ""  # WORDS and TEXT take any number of words; any other, one
+    example: str = ""
+
+
+_COMMANDS = {
+    "install": Command(_install, "Set the hooks in Claude Code's settings", "scope yes dry-run", "", "--scope project"),
+    "verify-install": Command(_verify_install, "Run the installed hooks on a sample and say what to mend", "json"),
+    "uninstall": Command(_uninstall, "Remove the hooks", "scope total yes dry-run", "", "--total"),
+    "run": Command(_run, "Answer a hook; in a terminal or CI, print the project's brief", "timeout transcript json scope", "", "--mode local"),
+    "dry-run": Command(_dry_run, "Print the brief that a compaction would get now", "transcript json list-upload", "", "--sections goal"),
+    "recall": Command(_recall, "Search all that was said and run in a session", "transcript turn page json", "WORDS", "retry timeout"),
+    "pin": Command(_pin, "Keep a rule in every brief for this project, or list the pins", "json", "TEXT", '"Never push to main."'),
+    "unpin": Command(_unpin, "Remove pin N, or with --turn a rule of this session", "turn transcript json", "N", "--turn 12"),
+    "audit": Command(_audit_command, "Show what past compactions lost and the brief keeps", "transcript all json", "", "--all"),
+    "snapshots": Command(_list_snapshots, "List the snapshots saved at compactions", "json"),
+    "snapshots show": Command(_show_snapshot, "Print snapshot N (1, the newest, by default)", "json", "N", "2"),
+    "status": Command(_status, "Show hooks, last injection, cache, key and last error", "json"),
+    "logs": Command(_logs, "List injections and failures", "tail json", "", "--tail 50"),
+    "stats": Command(_stats, "Sum up injections, tokens, cache hits and time", "since json", "", "--since 7d"),
+    "cache clear": Command(_cache_clear, "Remove cached graphs; pins stay", "project json yes", "PATH", "--project"),
+    "auth login": Command(_auth_login, "Save a Supermodel API key", "no-browser yes timeout", "", "--no-browser"),
+    "auth status": Command(_auth_status, "Say where the key comes from and whether it is valid", "json"),
+    "auth logout": Command(_auth_logout, "Remove the saved key", "yes"),
+    "background": Command(_background, "", "transcript"),
+}
+_GLOBAL_FLAGS = "max-tokens sections mode api-key force-refresh fallback debug version help"
+_FLAGS = {  # name: its value, if it takes one, and its help
+    "max-tokens": ("N", "Token budget (2,000 for a brief, 1,500 for recall)"),
+    "sections": ("LIST", "Which of " + ",".join(SECTIONS) + " to give"),
+    "mode": ("MODE", "auto, api (Supermodel for every project) or local (no network)"),
+    "api-key": ("KEY", "Supermodel key; beats SUPERMODEL_API_KEY and the saved one"),
+    "force-refresh": ("", "Fetch a new graph even if the cached one is fresh"),
+    "fallback": ("", "Give a minimal project section when no map can be had"),
+    "debug": ("", "Say on standard error which step served, and why"),
+    "version": ("", "Print the version"),
+    "help": ("", "Print help; after a command, that command's"),
+    "scope": ("SCOPE", "user (the default), project (shared, vendored) or local"),
+    "yes": ("", "Do not ask"),
+    "dry-run": ("", "Only show the changes"),
+    "total": ("", "Also delete config, pins, cache and logs"),
+    "timeout": ("SECONDS", "How long to wait for a graph (900)"),
+    "transcript": ("FILE", "Read this transcript"),
+    "json": ("", "Print JSON"),
+    "list-upload": ("", "List the files that an upload would hold"),
+    "turn": ("N", "A turn's number, as in t12"),
+    "page": ("N", "Which page of a long answer"),
+    "all": ("", "Every session of every project"),
+    "tail": ("N", "How many of the newest entries (20)"),
+    "since": ("WHEN", "A date (2026-01-31) or a span (90m, 24h, 7d, 2w)"),
+    "project": ("", "Only this project, or the one at PATH"),
+    "no-browser": ("", "Do not open the key page"),
+}
+
+
+def _flag_value(name: str, text: str) -> object:
+    """A flag's value in its proper type. The ValueError says what it must be."""
+    word = text.strip().lower()
+    if name == "scope" and word not in SCOPES:
+        raise ValueError("user, project or local")
+    if name == "since":
+        units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+        with suppress(ValueError, KeyError, IndexError, OverflowError):
+            return time.mktime(time.strptime(word, "%Y-%m-%d")) if "-" in word else time.time() - int(word[:-1]) * units[word[-1]]
+        raise ValueError("a date like 2026-01-31 or a span like 7d")
+    if name == "timeout":
+        with suppress(ValueError):
+            if 0 < float(word.removesuffix("s")) <= DAY:
+                return float(word.removesuffix("s"))
+        raise ValueError(f"a number of seconds above 0, at most {DAY}")
+    if name in ("turn", "page", "tail"):
+        return _setting("max_tokens", word.removeprefix("t"))
+    return word if name == "scope" else text if name == "transcript" else _setting(name.replace("-", "_"), text)
+
+
+def _parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str], list[str]]:
+    """The command, its flags and words, and each mistake. It never gives up, so a hook can go on with what is right."""
+    flags: dict[str, Any] = {}
+    words, mistakes, rest = list[str](), list[str](), list(argv)
+    while rest:
+        word = {"-h": "--help", "-y": "--yes"}.get(rest[0], rest[0])
+        name, equals, value = word[2:].partition("=")
+        del rest[0]
+        if word == "--":
+            words, rest = words + rest, []
+        elif not word.startswith("--") or " " in name:
+            words.append(word)
+        elif name not in _FLAGS:
+            near = _nearest(name, _FLAGS)
+            mistakes.append(f"there is no flag --{name[:40]}" + (f"; did you mean --{near}?" if near else ""))
+        elif not _FLAGS[name][0]:
+            flags[name.replace("-", "_")] = True
+            words += [value] * (name == "project" and bool(equals))
+            mistakes += [f"--{name} takes no value"] * (name != "project" and bool(equals))
+        elif not equals and (not rest or rest[0].startswith("--") or (rest[0] == "run" and not words)):
+            mistakes.append(f"--{name} needs a value")
+        else:
+            try:
+                flags[name.replace("-", "_")] = _flag_value(name, value if equals else rest.pop(0))
+            except ValueError as error:
+                mistakes.append(f"--{name} must be {error}")
+    size = 2 if " ".join(words[:2]) in _COMMANDS else 1
+    if mistakes and "run" in words and words[0] not in _COMMANDS:  # a mistyped flag's value stands before it
+        words = ["run"]
+    command, words = " ".join(words[:size]), words[size:]
+    if command in _COMMANDS:
+        _, _, own, operand, _ = _COMMANDS[command]
+        known = f"{own} {_GLOBAL_FLAGS}".replace("-", "_").split()
+        mistakes += [f"{command} takes no --{name.replace('_', '-')}" for name in flags if name not in known]
+        if operand not in ("WORDS", "TEXT") and len(words) > bool(operand) and not mistakes:
+            mistakes.append(f"too many words after {command}; see `uncompact {command} --help`")
+    return command, flags, words, mistakes
+
+
+def _help(name: str) -> list[str]:
+    def flag_rows(names: str) -> list[str]:
+        return _table([(f"  --{flag} {_FLAGS[flag][0]}", _FLAGS[flag][1]) for flag in names.split()])
+
+    if command := _COMMANDS.get(name):
+        return [f"Usage: uncompact {name} {command.operand and f'[{command.operand}] '}[flags]", "", command.summary + ".", "",
+                "Flags:", *flag_rows(f"{command.flags} {_GLOBAL_FLAGS}"), "", f"Example: uncompact {name} {command.example}".strip()]
+    return ["Usage: uncompact COMMAND [flags]", "", "Gives Claude Code your goal, rules and place in the work back after a compaction.",
+            "", "Commands:", *_table([(f"  {name} {c.operand and f'[{c.operand}]'}", c.summary) for name, c in _COMMANDS.items() if c.summary]),
+            "", "Flags, before or after any command:", *flag_rows(_GLOBAL_FLAGS), "", "Examples:",
+            *_table([(f"  uncompact {line}", why) for line, why in (
+                ("install", "set it up"), ("audit --all", "see what compaction lost in your own sessions"),
+                ("dry-run", "preview the brief"), ("recall retry timeout", "find what was said"))])]
+
+
+def _unknown_command(name: str) -> Problem:
+    listed = [known for known, command in _COMMANDS.items() if command.summary]
+    group = [known for known in listed if known.startswith(f"{name} ") or known.startswith(f"{_nearest(name, ('auth', 'cache'))} ")]
+    near = " or ".join(f"`{known}`" for known in group or filter(None, [_nearest(name, listed)]))
+    return Problem(f"there is no such command; did you mean {near}?" if near else "there is no such command; see `uncompact --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status: 0 or 1, never 2, and for `run` always 0."""
+    started, arguments = time.monotonic(), list(sys.argv[1:] if argv is None else argv)
+    name, flags, words, mistakes = _parse(arguments)
+    hook, context = name == "run", None
+    if flags.get("version") or flags.get("help") or name == "help" or not (name or mistakes):
+        _say(*([f"uncompact {__version__}"] if flags.get("version") else _help(" ".join(words) if name == "help" else name)))
+        return 0
+    if name in _GO_COMMANDS or (hook and ("--post-compact" in arguments or _is_on("UNCOMPACT_DISABLE"))):
+        return 0
+    try:
+        if not hook and (mistakes or name not in _COMMANDS):
+            raise Problem(mistakes[0]) if mistakes else _unknown_command(name)
+        context = Context({**flags, "mistyped": bool(mistakes)}, words, mistakes, started)
+        if name not in ("status", "verify-install"):  # which report them
+            context.problems += context.config_problems
+        return _COMMANDS[name].action(context)
+    except KeyboardInterrupt:
+        return int(not hook)
+    except Exception as error:
+        if flags.get("debug"):
+            import traceback
+            traceback.print_exc()
+        context.problems.append(_describe(error)) if context else _warn(_quotable(_describe(error)))
+        return int(not hook)
+    finally:
+        for problem in dict.fromkeys(context.problems) if context else ():
+            _warn(_quotable(problem))
+            if context and name in ("run", "background"):
+                context.log("error", detail=_quotable(problem))
+        if context:
+            context.store.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
