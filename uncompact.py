@@ -124,7 +124,8 @@ def estimate_tokens(text: str) -> int:
 
 
 def _units(text: str) -> int:
-    return len(text.encode("utf-16-le", "replace")) // 2
+    """The length in UTF-16, where a character of four UTF-8 bytes counts twice."""
+    return len(text) + text.encode("utf-8", "replace").translate(_CLASS_OF).count(b"E")
 
 
 def _clip(text: str, tokens: int) -> str:
@@ -158,12 +159,20 @@ def _age(seconds: float) -> str:
     return _count(max(0, int(seconds)), "second")
 
 
+def _is_plain(text: str) -> bool:
+    """Whether a text is letters and spaces alone, as many messages are; those need no patterns."""
+    return text.replace(" ", "").isalpha()
+
+
 def _words(text: str) -> list[str]:
     """Lower-case words, without apostrophes: "Don't" and "dont" are one word."""
-    return _pattern(r"\w+").findall(text.lower().replace("'", "").replace("’", ""))
+    text = text.lower().replace("'", "").replace("’", "").rstrip(".?")
+    return text.split() if _is_plain(text) else _pattern(r"\w+").findall(text)
 
 
 def _sentences(text: str) -> list[str]:
+    if _is_plain(text.rstrip(".?")):
+        return [text.strip()]
     ends = r"\n|(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.)(?<!\d\.)(?<!vs\.)[ \t]+" + ("" if text.isascii() else "|(?<=[。！？])")
     return [sentence for part in _pattern(ends).split(text) if (sentence := part.strip())]
 
@@ -259,7 +268,7 @@ def _redact(text: str) -> str:
     """`text` with its secrets replaced. Redact before clipping: half a secret is not recognised."""
     text = _printable(text)
     lower = text.lower()
-    if lower.replace(" ", "").rstrip(".?").isalpha() and "passw" not in lower and "akia" not in lower:
+    if _is_plain(lower.rstrip(".?")) and "passw" not in lower and "akia" not in lower:
         return text  # words alone
     text = _redact_forms(text)
     return _pattern(_NAMED_SECRET).sub(_hide_named, text) if any(hint in lower for hint in _SECRET_HINTS) else text
@@ -527,10 +536,21 @@ _REFUSALS = ("The user doesn't want to proceed with this tool use", "The user do
 _HANDOVER = "Implement the following plan:"
 _EDIT_TOOLS = frozenset(("Edit", "Write", "MultiEdit", "NotebookEdit"))
 _JOB_TOOLS = frozenset(("BashOutput", "TaskOutput", "AgentOutputTool", "KillShell", "KillBash", "TaskStop"))
-_TOOLS_THAT_MATTER = _EDIT_TOOLS | _JOB_TOOLS | {
+_PLAN_TOOLS = frozenset(("ExitPlanMode", "exit_plan_mode"))
+_TOOLS_THAT_MATTER = _EDIT_TOOLS | _JOB_TOOLS | _PLAN_TOOLS | {
     "Bash", "PowerShell", "TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "AskUserQuestion", "EnterPlanMode",
-    "ExitPlanMode", "exit_plan_mode", "Agent", "Task"}
+    "Agent", "Task"}
+_SPELT_TOOLS = {tool.encode(): tool for tool in _TOOLS_THAT_MATTER}
+# How the client usually starts a row of the main conversation that holds a tool's result (group 1: the call's id), a
+# call (its id and tool) or the assistant's text. A quote in a JSON string is escaped, so no text can imitate it.
+_USUAL_ROW = (rb'\{"parentUuid":[^,]*,"isSidechain":false,[^{]*(?<="message":)\{(?:'
+              rb'"role":"user","content":\[\{"(?:type":"tool_result",")?tool_use_id":"([^"]+)"|(?!"role":"user")'
+              rb'[^\[]*(?<="content":)\[\{"type":"(?:tool_use","id":"([^"]*)","name":"([^"]+)","input":|text","text":))')
 _ROWS_THAT_DO_NOT = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
+
+
+def _id(value: object) -> bytes:
+    return _text(value).encode("utf-8", "replace")
 
 
 def _between(text: str, tag: str) -> str:
@@ -589,9 +609,11 @@ def _is_plan_file(path: str) -> bool:
     return path.endswith(".md") and folders[1:] == ["plans"] and "claude" in folders[0] and folders[0][0] == "."
 
 
+_PRIME = 0xC96C_5795_D787_0F75
+
+
 def _fingerprint(text: str) -> int:
-    data = text.encode("utf-8", "replace")
-    return zlib.crc32(data) << 32 | zlib.adler32(data)
+    return int.from_bytes(text.encode("utf-8", "replace"), "big") % _PRIME
 
 
 class Reader:
@@ -612,22 +634,23 @@ class Reader:
         self.where = ["", ""]
         self.queue: list[list[int]] = []  # [offset, fingerprint, still waiting] of messages typed mid-turn
         self.seen: set[int] = set()  # fingerprints of rows, and of prompts' parents
-        self.calls: dict[str, tuple[int, str, dict[str, Any] | None]] = {}  # id: row offset, tool, input if parsed
+        self.calls: dict[bytes, tuple[int, str, dict[str, Any] | None]] = {}  # id: row offset, tool, input if parsed
         self.forks: dict[int, tuple[int, int]] = {}  # a prompt's parent: events and turns before that prompt
         self.resumed = False
-        self._decode = json.JSONDecoder().raw_decode
+        self.spelt = (b"\n\n", b"")  # `where` as a row would spell it; at first, what no line holds
+        self._decode, self._usual = json.JSONDecoder().raw_decode, re.compile(_USUAL_ROW).match
 
     _SAVED = ("offset", "turn", "rows", "busy", "rooted", "where", "queue")
 
     def save(self) -> dict[str, Any]:
         """All that `resume` needs besides `seen`; it holds none of the user's words."""
         return {**{name: getattr(self, name) for name in self._SAVED},
-                "calls": {name: call[0] for name, call in list(self.calls.items())[-200:]}}
+                "calls": {name.decode("latin-1"): call[0] for name, call in list(self.calls.items())[-200:]}}
 
     def resume(self, saved: dict[str, Any], seen: Iterable[int]) -> None:
         for name in self._SAVED:
             setattr(self, name, saved[name])
-        self.calls = {name: (at, "", None) for name, at in saved["calls"].items()}
+        self.calls = {name.encode("latin-1"): (at, "", None) for name, at in saved["calls"].items()}
         self.seen, self.resumed = set(seen), True
 
     def read(self, deadline: float = NEVER) -> bool:
@@ -654,47 +677,69 @@ class Reader:
 
     def _emit(self, kind: str, text: str = "", about: str = "", state: str = "", items: Sequence[Any] = (),
               at: int | None = None) -> None:
-        event = Event(kind, self.offset if at is None else at, self.turn, text, about, state, items)
+        # In a third of the time of Event(…), which a large transcript feels.
+        event = tuple.__new__(Event, (kind, self.offset if at is None else at, self.turn, text, about, state, items))
         if not self.keep or self.keep(event):
             self.events.append(event)
 
     def _skim(self, line: bytes) -> bool:
-        """Settle a row from its bytes, if it has the client's usual spelling; False means that it must be parsed.
-
-        A quote inside a JSON string is escaped, so no text can imitate the patterns here.
-        """
-        start = line.find(b'"tool_use_id":"', 0, 900) + 15
-        if start > 15 and line.find(b'"type":"user","message":{', 0, start) > 0:
-            return line.endswith(b"}\n") and self._skim_result(line, start)
-        start = line.find(b'"content":[{"type":"tool_use","id":"', 0, 900) + 36
-        if start > 36:
-            call, _, _, _, tool, *_ = line[start:start + 120].decode("latin-1").split('"', 5) + [""] * 4
-            if tool in _TOOLS_THAT_MATTER or not tool or b'},{"type"' in line or b'"isSidechain":false' not in line \
-                    or b'"type":"progress"' in line or not line.endswith(b"}\n"):
+        """Settle a row of the main conversation without parsing all of it; False if it is not in the usual spelling."""
+        usual = self._usual(line)
+        if not usual or not line.endswith(b"}\n"):
+            return line.startswith(_ROWS_THAT_DO_NOT) or line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) > 0
+        answered, call, tool = usual.groups()
+        if answered:
+            return self._skim_result(line, answered, usual.end())
+        name = tool and _SPELT_TOOLS.get(tool)
+        if tool and not name:
+            if b'},{"type"' in line:
                 return False
-            self.calls[call], self.busy = (self.offset, tool, None), True
+            self.calls[call], self.busy = (self.offset, "other", None), True
             return True
-        return line.startswith(_ROWS_THAT_DO_NOT) or line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) > 0
+        start = usual.end()
+        uuid = line.rfind(b'"uuid":"', start) + 8
+        try:
+            value, size = self._decode(line[start:uuid].decode())
+        except (ValueError, RecursionError):
+            return False
+        if line.find(b'},{"type"', start + size, uuid) >= 0 or self.spelt[0] not in line or self.spelt[1] not in line:
+            return False
+        if not name and (self.turn < 2 or not isinstance(value, str) or b"<synthetic>" in line):
+            return False
+        mark = int.from_bytes(line[uuid:line.find(b'"', uuid)], "big") % _PRIME  # `_fingerprint`, without the call
+        if mark not in self.seen:
+            self.seen.add(mark)
+            if name:
+                self._called(call, name, value if isinstance(value, dict) else {})
+            else:
+                self._replied(value)
+        return True
 
-    def _skim_result(self, line: bytes, start: int) -> bool:
+    def _skim_result(self, line: bytes, call: bytes, start: int) -> bool:
         """Settle the result of a call that succeeded, where that is all there is to know."""
-        call = line[start:line.find(b'"', start)].decode("latin-1")
         _, tool, arguments = self.calls.get(call, (0, "", None))
         end = line.find(b'"toolUseResult":{', start)  # an error's is a string
         if not tool or end < 0:
             return False
         if (arguments is not None or len(self.calls) > 1) and (
-                line.find(b'},{"', start, end) > 0 or line.find(b'"is_error":true', 0, end) > 0):
+                line.find(b'},{"', start, end) > 0 or line.find(b'"is_error":true', start, end) > 0):
             return False
-        if tool == "Bash" and arguments:
+        if arguments is None:
+            pass
+        elif tool == "Bash":
             checks, alone = _checks(_text(arguments.get("command")))
-            if self.keep or (checks and not alone) or line.find(b'"backgroundTaskId"', end) > 0:
+            if self.keep or (checks and not alone) or line.find(b'"backgroundTaskId"', end) > 0 \
+                    or line.rfind(b'"interrupted":false') < end or arguments.get("run_in_background"):
                 return False
-        elif tool in _TOOLS_THAT_MATTER and tool not in _EDIT_TOOLS:
+            for check in checks:
+                self._emit("check", "", "", "", (check, None))
+        elif tool in _EDIT_TOOLS:
+            self._edited(arguments, False)
+        elif tool == "TodoWrite" and "todos" in arguments:
+            self._todos(tool, arguments, {}, "")
+        else:
             return False
         del self.calls[call]
-        if arguments:
-            self._succeeded(tool, arguments, {}, "", False)
         return True
 
     def _load(self, line: bytes) -> Any:
@@ -740,30 +785,38 @@ class Reader:
             self._emit("compaction")
 
     def _locate(self, row: dict[str, Any]) -> None:
-        where = [row.get("cwd"), row.get("gitBranch", "")]
-        if where != self.where and isinstance(where[0], str):
-            self.where = [where[0], _text(where[1])]
-            self._emit("place", self.where[0], self.where[1])
+        folder, branch = _text(row.get("cwd")), _text(row.get("gitBranch"))
+        if folder and (moved := [folder, branch] != self.where):
+            self.where = [folder, branch]
+            self._emit("place", folder, branch)
+        if folder and (moved or self.spelt[0] == b"\n\n"):
+            self.spelt = (f'"cwd":"{folder}"'.replace("\\", "\\\\").encode("utf-8", "replace"),
+                          f'"gitBranch":"{branch}"'.encode("utf-8", "replace"))
 
     def _assistant(self, row: dict[str, Any], aside: bool) -> None:
-        content = _object(row.get("message")).get("content")
-        for block in [{"type": "text", "text": content}] if isinstance(content, str) else _array(content):
-            kind = _object(block).get("type")
-            if kind == "tool_use":
-                tool, arguments = _text(block.get("name")), _object(block.get("input"))
-                self.calls[_text(block.get("id"))] = (self.offset, "" if aside else tool, None if aside else arguments)
-                if not aside:
-                    self.busy = True
-                    if tool in _TOOLS_THAT_MATTER:
-                        self._locate(row)
-                    if tool in ("ExitPlanMode", "exit_plan_mode"):
-                        self._emit("plan", _text(arguments.get("plan")), _text(arguments.get("planFilePath")), "draft")
-            elif kind == "text" and not aside and (text := _text(block.get("text")).strip()):
-                if not row.get("isApiErrorMessage") and row["message"].get("model") != "<synthetic>":
-                    self.busy = False
-                    self.rooted |= self.turn == 1 and bool(row.get("parentUuid")) and _fingerprint("^") in self.seen
+        message = _object(row.get("message"))
+        content = message.get("content")
+        for block in map(_object, [{"type": "text", "text": content}] if isinstance(content, str) else _array(content)):
+            if block.get("type") == "tool_use" and aside:
+                self.calls[_id(block.get("id"))] = (self.offset, "", None)
+            elif block.get("type") == "tool_use":
+                if _text(block.get("name")) in _TOOLS_THAT_MATTER:
                     self._locate(row)
-                    self._emit("reply", text if self.keep else text[-12_000:])
+                self._called(_id(block.get("id")), _text(block.get("name")), _object(block.get("input")))
+            elif block.get("type") == "text" and not aside and message.get("model") != "<synthetic>":
+                self.rooted |= self.turn == 1 and bool(row.get("parentUuid")) and _fingerprint("^") in self.seen
+                self._locate(row)
+                self._replied(_text(block.get("text")))
+
+    def _called(self, call: bytes, tool: str, arguments: dict[str, Any]) -> None:
+        self.calls[call], self.busy = (self.offset, tool, arguments), True
+        if tool in _PLAN_TOOLS:
+            self._emit("plan", _text(arguments.get("plan")), _text(arguments.get("planFilePath")), "draft")
+
+    def _replied(self, text: str) -> None:
+        if text := text.strip():
+            self.busy = False
+            self._emit("reply", text if self.keep else text[-12_000:])
 
     def _user(self, row: dict[str, Any], aside: bool) -> None:
         content = _object(row.get("message")).get("content")
@@ -808,7 +861,7 @@ class Reader:
         if fork in self.forks:
             kept, self.turn = self.forks[fork]
             del self.events[kept:]
-            self.where, self.queue = ["", ""], []
+            self.where, self.spelt, self.queue = ["", ""], (b"\n\n", b""), []
             while self.forks.popitem()[0] != fork:
                 pass
         elif fork in self.seen and self.resumed:
@@ -867,7 +920,7 @@ class Reader:
 
     def _call(self, name: str) -> tuple[str, dict[str, Any]]:
         """The tool and input of a call, read again from its row if that was only skimmed."""
-        at, tool, arguments = self.calls.pop(name, (0, "", {}))
+        at, tool, arguments = self.calls.pop(_id(name), (0, "", {}))
         if arguments is not None:
             return tool, arguments
         position = self.file.tell()
@@ -893,7 +946,7 @@ class Reader:
             state = "stopped" if "stopped while running" in output[:400] else "refused"
             target = next(filter(None, (_text(arguments.get(key)) for key in (
                 "command", "file_path", "notebook_path", "url", "description"))), "")
-            if tool in ("ExitPlanMode", "exit_plan_mode"):
+            if tool in _PLAN_TOOLS:
                 state = "plan"
                 self._emit("plan", state="rejected")
             self._emit("refusal", reason.strip(), target if tool == "Bash" else f"{tool} {target}".strip(), state)
@@ -912,10 +965,7 @@ class Reader:
 
     def _succeeded(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str, aside: bool) -> None:
         if tool in _EDIT_TOOLS:
-            if path := _text(arguments.get("file_path") or arguments.get("notebook_path")):
-                self._emit("edit", path)
-                if not aside and "plans" in path and _is_plan_file(path):
-                    self._emit("plan", _text(arguments.get("content")), path, "draft" if "content" in arguments else "")
+            self._edited(arguments, aside)
         elif tool in ("Bash", "PowerShell"):
             if job := _text(result.get("backgroundTaskId")):
                 self._emit("job", _text(arguments.get("command")), job, "started")
@@ -936,8 +986,14 @@ class Reader:
                 self._emit("answer", text, question, at=self.offset + index)
         elif tool == "EnterPlanMode" and not aside:
             self._emit("mode", state="plan")
-        elif tool in ("ExitPlanMode", "exit_plan_mode") and not aside:
+        elif tool in _PLAN_TOOLS and not aside:
             self._emit("plan", _text(result.get("plan")), _text(result.get("filePath")), "approved")
+
+    def _edited(self, arguments: dict[str, Any], aside: bool) -> None:
+        if path := _text(arguments.get("file_path") or arguments.get("notebook_path")):
+            self._emit("edit", path)
+            if "plans" in path and not aside and _is_plan_file(path):
+                self._emit("plan", _text(arguments.get("content")), path, "draft" if "content" in arguments else "")
 
     def _job_result(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
         job = next(filter(None, (_text(arguments.get(key)) for key in ("task_id", "shell_id", "bash_id", "agentId"))), "")
@@ -945,15 +1001,13 @@ class Reader:
         self._job_status(job, "failed" if status == "completed" and result.get("exitCode") else status, output)
 
     def _todos(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
-        def rows(todos: object, title: str) -> list[tuple[str, str, str]]:
-            return [(_text(todo.get("id")) if title == "subject" else f"-{index}", _text(todo.get(title)),
-                     _text(todo.get("status"))) for index, todo in enumerate(map(_object, _array(todos)))]
-
         subject = _text(arguments.get("subject"))
         if tool == "TodoWrite":
-            self._emit("todos", items=rows(arguments.get("todos", result.get("newTodos")), "content"))
+            todos = enumerate(map(_object, _array(arguments.get("todos", result.get("newTodos")))))
+            self._emit("todos", items=[(f"-{n}", _text(todo.get("content")), _text(todo.get("status"))) for n, todo in todos])
         elif tool == "TaskList" and "tasks" in result:
-            self._emit("todos", items=sorted(rows(result["tasks"], "subject"), key=lambda row: row[0].zfill(9)))
+            tasks = [[_text(_object(task).get(key)) for key in ("id", "subject", "status")] for task in _array(result["tasks"])]
+            self._emit("todos", items=sorted(tasks, key=lambda task: task[0].zfill(9)))
         elif tool == "TaskCreate":
             task = _object(result.get("task")).get("id") or output.partition("#")[2].partition(" ")[0]
             self._emit("todo", items=[(str(task), subject, "pending")])
@@ -974,7 +1028,7 @@ _LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep no well so now j
 _CLAUSE_STARTS = _set(", and but then so though however or und aber et mais y pero e mas и но а")
 _ADVERBS = _set("also really basically just absolutely definitely still probably actually simply all please now do")
 _POLITE = _set("can could would will")
-_ASKING = _set("""what why how where which who whats hows is are was were does did has should shall am isnt arent doesnt
+_ASKING = _set("""what why how where which who whats hows is are was does did has should shall am isnt arent doesnt
     didnt shouldnt wouldnt cant wont any anything""")
 _VERBS = _set("""add address answer apply ask assume back base branch build bump call change check clean comment commit
     confirm continue convert copy create default define delete deploy describe do document double drop edit end ensure
@@ -1026,15 +1080,16 @@ _CUES = (
     Cue("prohibition", 3.5, OPENING, "never", _NOT_A_DESCRIPTION),
     Cue("prohibition", 3, OPENING, "avoid refrain"),
     Cue("prohibition", 2.5, ELSEWHERE, "dont never",
-        r"(?:touch|change|modify|edit|commit|push|add|delete|remove|forget|ever|write|use|do|make|put|bother|worry) "),
+        r"(?:touch|change|modify|edit|commit|push|add(?! up)|delete|remove|forget|ever|write|make(?! sense)|put|bother) "),
     Cue("prohibition", 2, OPENING, "stop quit", r"\w+ing "),
     Cue("prohibition", 2, OPENING, "no", r"more |new |extra |force |changes to |(?!no |idea|worr|problem|luck|thank|error|change"
         r"|diff|rush|th[aei]|its? |i |we |you |need|dice|good|go |way|wait|just|not|sorry|output|result|response|clue"
-        r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or |unless|until|please|any)"),
+        r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or |unless|until|please|\w+er than|any)"),
     Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
     Cue("prohibition", 2, INSIDE, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:touch|chang|modif|break|end up)"),
     Cue("prohibition", 2.5, MINE + OURS, "dont never", r"(?:ever |really )?(?:want|wanna) (?!to (?:know|bother|lose my))"),
-    Cue("prohibition", 2, OURS, "dont never", r"(?:use|do|allow|commit|push|merge|mock|ship) (?!the |it |that |this )"),
+    Cue("prohibition", 2, OURS, "dont never", r"(?:use|do|allow|commit|push|merge|mock|ship) (?!the |it |that |this )"
+        r"|" + _SOON + r"(?:here|in this (?:repo|project|codebase)) "),
     Cue("prohibition", 3, ANYWHERE, "should must shall", r"never |(?:not |ever )(?:ever|(?:be )?" + _CHANGE + r"|be \w+ed (?:,|$|ever))"),
     Cue("prohibition", 3, OURS, "should are", r"not (?!have |see |get |need |sure |\w+ing )(?:to |be \w+ing |ever )"),
     Cue("prohibition", 2, MINE + OURS, "want like need", r"to (?:avoid|stay away|stick|keep (?!going|working))"),
@@ -1054,8 +1109,10 @@ _CUES = (
         r"|exactly|the others?|the rest|off |out )"),
     Cue("keep", 2.5, OPENING, "preserve maintain retain stick stay respect honor honour"),
     Cue("keep", 2, OURS, "stick stay"),
-    Cue("keep", 2, INSIDE + OURS, "must should to", r"stay|remain|keep \w+ing|still work|be (?:preserved|kept)"),
-    Cue("keep", 2, INSIDE, "stays stay remains", r"(?:as|exactly|the same|untouched|unchanged|put|where|pinned|behind) "),
+    Cue("keep", 2, INSIDE + OURS, "must should to", r"stay|remain|survive|keep \w+ing|still work|be (?:preserved|kept)"),
+    Cue("keep", 2, INSIDE, "stays stay remains", r"(?:as|exactly|the same|untouched|unchanged|put|where|pinned|behind|on \d+) "),
+    Cue("keep", 1, INSIDE, "keeps stays remains"),
+    Cue("keep", 1, OPENING, "ensure make", r"sure " + _SOON + r"(?:keeps?|stays?|remains?|never|always|still) "),
     Cue("scope", 2.5, OPENING, "only", r"(?:ever|touch|change|edit|modify|work|use|do|add|commit|push|run|fix|write|read"
         r"|look|update|make|test|stage|deploy|focus|create|comment|ask|install|import|refactor|target|support|talk) "),
     Cue("scope", 2, ANYWHERE, "should must were youre", r"only (?:ever |be |" + _CHANGE + "|work)"),
@@ -1066,11 +1123,12 @@ _CUES = (
     Cue("scope", 0.5, OPENING, "just"),
     Cue("scope", 1, INSIDE, "only", r",|$|for |please"),
     Cue("scope", 2, OPENING, "scope priority", r", " + _SOON + r"only "),
-    Cue("scope", 2, INSIDE, "only", r"for (?:now|the moment|today) "),
+    Cue("scope", 2, INSIDE, "only", r"for (?:now|the moment|today|you|this (?:session|pr|task)) "),
     Cue("scope", 2.5, OPENING, "limit restrict confine", r"(?:the scope|scope|your|yourself|changes|edits|all|this) "),
     Cue("scope", 1, OPENING, "ignore skip park use leave", _SOON + r"(?:for now|for the moment|today|until) "),
     Cue("scope", 2, OPENING, "focus", r"only |just |" + _SOON + r"(?:for now|only) "),
-    Cue("scope", 1.5, ANYWHERE, "nothing", r"(?:else|more|outside|goes|gets) "),
+    Cue("scope", 1, ANYWHERE, "nothing", r"(?:else|more|outside) "),
+    Cue("hold", 2, OPENING, "nothing", r"(?:goes|gets|ships|is) " + _SOON + r"(?:before|until|without|unless) "),
     Cue("scope", 2, OPENING, "just only", r"(?:\w+ ){1,12}?for (?:now|the moment|the time being) "),
     Cue("scope", 1, ANYWHERE, "for", r"(?:the time being|this (?:session|pr|branch|project|task)) "),
     Cue("scope", 1, OPENING, "for", r"now "),
@@ -1087,13 +1145,14 @@ _CUES = (
     Cue("hold", 2, ANYWHERE, "to", r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
     Cue("hold", 2, ANYWHERE, "approve", r"(?:\w+ ){0,3}(?:before|first) "),
     Cue("reserved", 2, ANYWHERE, "ill", r"be the one|handle|take care|deal with|(?:do the )?" + _SHIP),
-    Cue("reserved", 2, MINE, "will do handle", r"handle|take care|(?:do )?(?:all )?(?:the )?" + _SHIP),
+    Cue("reserved", 2, MINE, "handle own manage", r"the |all "),
+    Cue("reserved", 2, MINE, "will do", r"handle|take care|(?:do )?(?:all )?(?:the )?" + _SHIP),
     Cue("reserved", 2, ANYWHERE, "ill will let", r"(?:\w+ ){1,9}?(?:myself|manually|by hand) |me (?:be the one|handle|do the|take care)"),
     Cue("reserved", 2, MINE, "commit push merge deploy review do run", _SOON + r"(?:myself|manually|by hand) "),
     Cue("reserved", 2, INSIDE, "is are thats only", r"(?:mine|my (?:job|call|decision)|by me) "),
     Cue("habit", 3.5, OPENING, "always", _NOT_A_DESCRIPTION),
     Cue("habit", 2.5, OURS, "always", r"(?!(?:get|have|see|end|rush|forget|seem|say|do this|do that) )" + _NOT_A_DESCRIPTION),
-    Cue("habit", 2, ELSEWHERE, "always", r"(?:go|goes|belong) (?:in|to|through|under) "),
+    Cue("habit", 2, ELSEWHERE, "always", r"(?:go|goes|belong) (?:in|to|through|under) |with |" + _SOON + r"in this (?:repo|proj|code)"),
     Cue("habit", 2.5, MINE, "always", r"(?:want|need) "),
     Cue("habit", 3, ANYWHERE, "should must", r"always "),
     Cue("habit", 3, ANYWHERE, "from going moving", r"(?:now|here on|this point|forward) "),
@@ -1102,13 +1161,13 @@ _CUES = (
     Cue("habit", 1, OPENING, "whenever"),
     Cue("habit", 2, ANYWHERE, "every each any whenever", r"(?:time )?(?:you|youre|possible) "),
     Cue("habit", 2, OPENING, "when if before after", r"(?:you|youre) (?:ever |add|chang|touch|writ|creat|mak|commit|push"
-        r"|edit|finish|open|run|hit|find|notice|cant|unsure|not sure|give|modif|updat|use|delet|remov|renam)"
+        r"|edit|finish|open|run|hit|find|notice|spot|cant|unsure|not sure|give|modif|updat|use|delet|remov|renam)"
         r"(?!\w*ed )|in doubt|unsure|" + _SHIP + r"\w*ing"),
     Cue("habit", 1, ANYWHERE, "before after", r"(?:you|every|each|any|committing|pushing|merging|moving on) "),
     Cue("habit", 1, OPENING, "if when", r"(?:somethings?|anything|any|\w+ing) "),
-    Cue("habit", 1, INSIDE, "every each any", r"(?:new|future|time) |(?:commit|change|step|edit|pr|pull request|task"
+    Cue("habit", 1, INSIDE, "every each any", r"(?:new|future|time|global|public) |(?:commit|change|step|edit|pr|pull request|task"
         r"|phase|milestone|section|response|answer|reply|replies)s? "),
-    Cue("habit", 1, INSIDE, "all", r"(?:new|future|commits|prs|pull requests|responses|answers) "),
+    Cue("habit", 1, INSIDE, "all", r"(?:of )?(?:the )?(?:new|future|remaining|commits|prs|pull requests|responses|answers) "),
     Cue("habit", 1, INSIDE, "everywhere throughout consistently atomically separately"),
     Cue("habit", 1, ANYWHERE, "as at", r"(?:you go|we go|all times) "),
     Cue("habit", 2, OPENING, "one", _SOON + r"per "),
@@ -1120,9 +1179,11 @@ _CUES = (
     Cue("preference", 1, OPENING, "reply respond answer speak treat be"),
     Cue("preference", 1, INSIDE, "in", r"(?:english|german|french|spanish|portuguese|chinese|japanese|korean|russian) "),
     Cue("preference", 2, OURS, "use", _SOON + r"(?:, )?(?:here|not|in this|for everything|everywhere) "),
-    Cue("preference", 2, INSIDE, "go goes belong belongs live", r"(?:in|under|into) " + _SOON + r", (?:not|never) "),
+    Cue("preference", 2, INSIDE, "go goes belong belongs live", r"(?:in|under|into|next to) " + _SOON + r", (?:not|never) "),
+    Cue("preference", 2, OPENING, "british american conventional tabs spaces",
+        r"spelling|english|commits|, not|not "),
     Cue("requirement", 2.5, OURS, "must", r"(?!have |be (?:\w+ing|right|wrong|on|in|close))"),
-    Cue("requirement", 2, OPENING + ELSEWHERE, "must", r"(?!(?:have (?:been|\w+ed|\w+en|got)|be (?:a|an|the|some\w*|due"
+    Cue("requirement", 2, OPENING + ELSEWHERE, "must", r"(?!(?:have (?:been|\w+ed|\w+en|got)|be (?:\w+s|a|an|the|some\w*|due"
         r"|because|why|that|wrong|broken|stale|\w+ing|in|from|it)|this|it|we|i) )"),
     Cue("requirement", 2, OPENING, "every each all any anything new",
         r"(?:\w+ ){1,7}?(?:should|needs?|(?:has|have) to|gets?|goes) (?!to (?:fail|break))"),
@@ -1142,6 +1203,8 @@ _CUES = (
         _SOON + r"(?:nicht|nichts|nie|kein\w*|immer|nur|vor|bevor|vorher|auf|in ruhe) "),
     Cue("prohibition", 2.5, OPENING, "nicht nichts nie kein keine keinen immer nur", _SOON + r"\w+(?:en|ern) (?:,|$)"),
     Cue("prohibition", 2.5, ANYWHERE, "darf darfst dürfen bitte", _SOON + r"(?:nicht|nichts|nie|kein\w*|nur|immer) "),
+    Cue("prohibition", 2.5, ANYWHERE, "ne", r"(?:\w+ez|touche|modifie|change|supprime|fais|commite?|pousse) (?:pas|jamais|rien|à) "),
+    Cue("reserved", 2.5, ANYWHERE, "mache übernehme", r"ich (?:\w+ )?selbst "),
     Cue("prohibition", 2.5, OPENING, "ne nutilise nutilisez najoute najoutez nécris nefface ninstalle",
         _SOON + r"(?:pas|jamais|rien|aucune?|que) "),
     Cue("prohibition", 2.5, OPENING, "pas interdit", r"de "),
@@ -1217,36 +1280,40 @@ _NEGATIVE_HEADING = r"(?i)(?:\b(?:never|don.?ts?|do not|must not|avoid|off.limit
 
 
 @cache
-def _cue_index() -> dict[str, list[Cue]]:
+def _cue_index() -> tuple[dict[str, list[Cue]], frozenset[str]]:
+    """The cues by their first words, and all the words that matter in the middle of a clause."""
     index: dict[str, list[Cue]] = {}
     for cue in _CUES + _REVISIONS:
         for word in cue.words.split():
             index.setdefault(word, []).append(cue)
-    return index
+    return index, _CLAUSE_STARTS.union(index, _PLACE_AFTER, ("to", "where", "whether"))
 
 
 def _clause_words(sentence: str) -> list[str]:
     """A sentence's words, with a comma for each break between clauses; code and quotations become one word."""
     text = sentence.lower().rstrip(".")
-    if not text.replace(" ", "").isalpha():
+    if not _is_plain(text):
         if '"' in text or "`" in text or "“" in text:
             text = _pattern(r'`[^`]{1,200}`|"[^"]{1,200}"|“[^”]{1,200}”').sub(" x ", text)
         text = text.replace("'", "").replace("’", "").replace("don;t", "dont").replace(".i ", ". i ")
         text = " ".join(word or "," for word in _pattern(r"(\w(?:\w|[./@]\w)*)|[,;:.!?)] | [-–>]+ |[(—]").findall(text))
         text = text.replace(".", "").replace("/", "").replace("@", "").replace(" _", " ").replace("_ ", " ")
-    text = f" {text} "
-    for phrase in (" do not ", " lets not ", " try not to ", " can you not ", " can we not ", " please not "):
-        text = text.replace(phrase, " dont ")
-    return [_TYPOS.get(word, word) for word in text.replace(" sure not to ", " sure , dont ").split()]
+    if " not " in text:
+        text = f" {text}".replace(" sure not to ", " sure , dont ")
+        for phrase in (" do not ", " lets not ", " try not to ", " can you not ", " can we not ", " please not "):
+            text = text.replace(phrase, " dont ")
+    words = text.split()
+    return list(map(_TYPOS.get, words, words))
 
 
 def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
     """The cues in a sentence as (position, kind, weight). The kind `verb` is an imperative that opens a clause."""
-    index, found = _cue_index(), []
-    if index.keys().isdisjoint(words) and _VERBS.isdisjoint(words):
-        return []
+    (index, telling), found = _cue_index(), []
     place, previous, commanding, relative = OPENING, "", False, False
     for position, word in enumerate(words):
+        if place == ELSEWHERE and word not in telling:
+            previous = word
+            continue
         for cue in index.get(word, ()):
             if place in cue.place and (
                     not cue.then or _pattern(cue.then).match(" ".join([*words[position + 1:position + 15], ""]))):
@@ -1283,14 +1350,18 @@ def _weight(evidence: list[tuple[int, str, float]]) -> float:
 
 def _is_question(sentence: str, words: list[str]) -> bool:
     """Whether a sentence only asks. "Can you keep…?" is a request, and so is a clause before the question."""
-    first = next((position for position, word in enumerate(words) if word not in _LEAD_INS and word != ","), 0)
+    first = 0
+    while first < len(words) and (words[first] in _LEAD_INS or words[first] == ","):
+        first += 1
     opening = words[first:first + 2]
     if len(opening) == 2 and (opening[0] in _ASKING or (opening[0] in ("do", "dont") and opening[1] in ("you", "we", "i"))):
         softened = words[first:first + 3] in (["is", "it", "ok"], ["is", "it", "okay"], ["is", "it", "possible"])
         return not softened and (opening[0] not in ("any", "anything") or sentence.endswith("?"))
+    if not sentence.rstrip("!) ").endswith(("?", "？")):
+        return False
     polite = any(a in _POLITE and b in ("you", "we", "i") for a, b in zip(words, words[1:])) or not {
         "please", "ok", "okay"}.isdisjoint(words[1:])
-    return sentence.rstrip("!) ").endswith(("?", "？")) and not polite and words[first:first + 1] not in (["dont"], ["never"])
+    return not polite and words[first:first + 1] not in (["dont"], ["never"])
 
 
 class Finding(NamedTuple):
@@ -1304,7 +1375,7 @@ class Finding(NamedTuple):
 
 def _judge(sentence: str, listed: bool) -> Finding:
     """What one sentence is; `listed` when it stands in a list of rules."""
-    if not sentence.isascii() and _pattern("[\u3040-\u9fff\uac00-\ud7af]").search(sentence):
+    if not sentence.isascii() and any("\u3040" <= letter < "\ud7b0" for letter in sentence):
         if _pattern(_CJK_WITHDRAWAL).search(sentence) and not sentence.endswith(("?", "？")):
             return Finding(sentence, "withdrawal")
         if _pattern(_CJK_RULE).search(sentence) and not sentence.endswith(("?", "？", "吗", "か。")):
@@ -1313,12 +1384,14 @@ def _judge(sentence: str, listed: bool) -> Finding:
     evidence = _evidence(words)
     if not (evidence or listed) or _is_question(sentence, words):
         return Finding(sentence, "")
-    kinds = {kind: weight for _, kind, weight in sorted(evidence, key=lambda cue: cue[2])}
+    kinds = {kind for _, kind, _ in evidence}
+    if kinds == {"verb"} and not listed:
+        return Finding(sentence, "order")
     if "withdrawal" in kinds:
         return Finding(sentence, "withdrawal")
     revision = next((kind for kind in ("correction", "permit") if kind in kinds), "")
     binding = [cue for cue in evidence if cue[1] not in ("correction", "permit")]
-    weight = (_weight(binding) if len(kinds) > ("verb" in kinds) else 0) + 2 * listed
+    weight = _weight(binding) + 2 * listed
     if weight < 2:
         return Finding(sentence, revision or ("order" if "verb" in kinds else ""))
     strongest = max((cue for cue in binding if cue[1] != "verb"), key=lambda cue: cue[2], default=(0, "requirement", 0))
@@ -1364,23 +1437,25 @@ def _is_bullet(line: str) -> bool:
 
 
 def _is_nod(text: str) -> bool:
-    return len(text) < 80 and all(word in _NOD_WORDS or word.isdigit() for word in _words(text))
+    return len(text) < 80 and all(map(str.isdigit, set(_words(text)) - _NOD_WORDS))
+
+
+@lru_cache(20_000)
+def _word_stems(word: str) -> tuple[str, ...]:
+    if word[-1] >= "\u3040":
+        return tuple(word[index:index + 2] for index in range(len(word) - 1))
+    return () if word in _STOP_WORDS else (word.removesuffix("ing").removesuffix("ed").rstrip("se")[:6] or word,)
 
 
 def _stems(text: str) -> set[str]:
     """What a sentence is about, roughly: its rarer words without their endings, and pairs of CJK characters."""
-    stems: set[str] = set()
-    for word in _words(text):
-        if word[-1] >= "\u3040":
-            stems.update(word[index:index + 2] for index in range(len(word) - 1))
-        elif word not in _STOP_WORDS:
-            stems.add(word.removesuffix("ing").removesuffix("ed").rstrip("se")[:6] or word)
-    return stems
+    return set().union(*map(_word_stems, _words(text)))
 
 
 # ==== Session =========================================================================================================
 
 MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
+STEPS_TURNS = 12  # next steps that the assistant laid out longer ago than this are stale
 _DECISIONS = ("withdrawal", "correction", "refusal", "answer")
 
 
@@ -1470,6 +1545,7 @@ class Session:
         self.reply, self.answered = "", False  # the assistant's last text, and whether the user has spoken since
         self.steps, self.steps_turn, self.steps_rank = "", 0, 0
         self._rule_stems: dict[int, set[str]] = {}
+        self._replies: list[Event] = []
 
     def save(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name[0] != "_"}
@@ -1488,9 +1564,14 @@ class Session:
         """Take in events. Texts that a later event usually replaces are redacted once, at the end."""
         before = (self.reply, self.steps, dict(self.todos))
         for event in events:
-            self.turns = max(self.turns, event.turn)
+            self.turns = event.turn
             if handler := _HANDLERS.get(event.kind):
                 handler(self, event)
+        for event in self._replies:
+            rank, steps = _next_steps(event.text) if event.turn > self.turns - STEPS_TURNS else (0, "")
+            if rank and (rank >= self.steps_rank or event.turn > self.steps_turn):
+                self.steps, self.steps_turn, self.steps_rank = steps, event.turn, rank
+        self._replies = []
         self.reply = self.reply if self.reply is before[0] else _redact(self.reply)
         self.steps = self.steps if self.steps is before[1] else _redact(self.steps)
         for name, todo in self.todos.items():
@@ -1626,9 +1707,7 @@ class Session:
 
     def _replied(self, event: Event) -> None:
         self.reply, self.answered = event.text, False
-        rank, steps = _next_steps(event.text)
-        if rank and (rank >= self.steps_rank or event.turn > self.steps_turn):
-            self.steps, self.steps_turn, self.steps_rank = steps, event.turn, rank
+        self._replies.append(event)
 
     def _edited(self, event: Event) -> None:
         self.edits.pop(event.text, None)
@@ -2212,7 +2291,7 @@ class Facts:
             text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
             items.append(Item("work", 12 if self.task and plan.turn + 3 >= self.task.turn else 32,
                               f"Newest plan (t{plan.turn}, {state[plan.state]}): ", text))
-        current = self.task and session.steps and session.steps_turn >= self.task.turn - (session.steps_rank > 1 and not session.replied)
+        current = self.task and session.steps and session.turns - STEPS_TURNS < session.steps_turn >= self.task.turn - (session.steps_rank > 1 and not session.replied)
         repeats = any(_inert(session.steps)[-60:] == message.answers[-60:] for message in session.messages[-3:])
         better = (session.open_todos and session.todos_turn >= session.steps_turn) or plan.state and plan.turn >= session.steps_turn
         if current and not better and not (repeats and len(session.steps) < 400):
@@ -3652,7 +3731,7 @@ except (OSError, ValueError, EOFError):
 module = sys.modules["uncompact"] = type(sys)("uncompact")
 vars(module).update(__file__=path, __loader__=__loader__, __launcher__=__file__ if plugin else here)
 exec(code, vars(module))
-sys.exit(module.main(sys.argv[1:]))
+os._exit(module.main(sys.argv[1:]))  # all is flushed and closed; freeing each object would only take time
 '''
 
 
@@ -3909,7 +3988,7 @@ def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) 
             complete = reader.read(deadline)
         session.fold(reader.events)
         session.replied = not reader.busy
-        if not reader.rows and (reader.offset or file.read(1) or os.path.getsize(path)) and not session.skipped_lines:
+        if not reader.rows and os.path.getsize(path) and not session.skipped_lines:
             raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
         if save and reader.offset > (saved["reader"]["offset"] + (1 << 16) if saved else 0):
             state = {"signature": _signature(file, reader.offset), "reader": reader.save(), "session": session.save()}
