@@ -41,6 +41,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple
 
 __all__ = ["__version__", "estimate_tokens", "main"]
@@ -468,12 +469,12 @@ def _still_failing(old: Check, names: Sequence[str], new: Check) -> list[str] | 
     if old.folder and new.folder and os.path.basename(old.folder) != os.path.basename(new.folder):
         return list(names)
     inside = tuple(part + mark for part in new.scope for mark in "/:")
+    narrowed = [place for place, part in enumerate(new.scope) if part in ("-k", "-run", "-t", "-m")]
     if all(part in old.scope for part in new.scope) or (
-            old.scope and all(part in new.scope or part.startswith(inside) for part in old.scope)):
+            old.scope and not narrowed and all(part in new.scope or part.startswith(inside) for part in old.scope)):
         return None
-    filtered = any(part in ("-k", "-run", "-t", "-m") for part in new.scope)
-    parts = [piece.strip("^$") for part in (new.scope[new.scope.index(next(p for p in new.scope if p[0] == "-")):]
-             if filtered else new.scope) for piece in part.split("|") if len(piece) > 3 and piece[0] != "-"]
+    ran = new.scope[narrowed[0] + 1:narrowed[0] + 2] if narrowed else new.scope
+    parts = [piece.strip("^$") for part in ran for piece in part.split("|") if len(piece) > 3 and piece[0] != "-"]
     left = [name for name in names if not any(part in name for part in parts)]
     return left if left or not names else None
 
@@ -542,10 +543,12 @@ _TOOLS_THAT_MATTER = _EDIT_TOOLS | _JOB_TOOLS | _PLAN_TOOLS | {
     "Agent", "Task"}
 _SPELT_TOOLS = {tool.encode(): tool for tool in _TOOLS_THAT_MATTER}
 # How the client usually starts a row of the main conversation that holds a tool's result (group 1: the call's id), a
-# call (its id and tool) or the assistant's text. A quote in a JSON string is escaped, so no text can imitate it.
+# call (its id, tool and file) or the assistant's text. A quote in a JSON string is escaped, so no text can imitate it.
 _USUAL_ROW = (rb'\{"parentUuid":[^,]*,"isSidechain":false,[^{]*(?<="message":)\{(?:'
               rb'"role":"user","content":\[\{"(?:type":"tool_result",")?tool_use_id":"([^"]+)"|(?!"role":"user")'
-              rb'[^\[]*(?<="content":)\[\{"type":"(?:tool_use","id":"([^"]*)","name":"([^"]+)","input":|text","text":))')
+              rb'[^\[]*(?<="content":)\[\{"type":"(?:tool_use","id":"([^"]*)","name":"([^"]+)","input":'
+              rb'(?=\{(?:"replace_all":false,)?"file_path":"([^"\\]*)"|)|text","text":))')
+_NOWHERE = b"\n\n"  # in no line
 _ROWS_THAT_DO_NOT = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
 
 
@@ -578,9 +581,11 @@ def _without_client_tags(text: str) -> str:
 
 def _typed(content: object) -> str:
     """What the user typed in a message's content, a slash command as `/name arguments`; empty if nothing."""
-    blocks = [content] if isinstance(content, str) else [_object(block).get("text") for block in _array(content)]
-    texts = [_without_client_tags(text) for text in map(_text, blocks) if not text.lstrip().startswith(_CLIENT_OPENINGS)]
-    text = "\n".join([text for text in texts if text and not text.startswith(_CLIENT_OPENINGS)])
+    if not isinstance(content, str):
+        return "\n".join(filter(None, [_typed(_text(_object(block).get("text"))) for block in _array(content)]))
+    text = _without_client_tags(content)
+    if text.startswith(_CLIENT_OPENINGS) or content.lstrip().startswith("<task-notification"):
+        return ""
     if text.startswith("<command-"):
         text = f"/{_between(text, 'command-name').lstrip('/')} {_between(text, 'command-args')}".strip()
     elif text.startswith("<user-memory-input>"):
@@ -613,7 +618,7 @@ _PRIME = 0xC96C_5795_D787_0F75
 
 
 def _fingerprint(text: str) -> int:
-    return int.from_bytes(text.encode("utf-8", "replace"), "big") % _PRIME
+    return int.from_bytes(_id(text), "big") % _PRIME
 
 
 class Reader:
@@ -637,8 +642,8 @@ class Reader:
         self.calls: dict[bytes, tuple[int, str, dict[str, Any] | None]] = {}  # id: row offset, tool, input if parsed
         self.forks: dict[int, tuple[int, int]] = {}  # a prompt's parent: events and turns before that prompt
         self.resumed = False
-        self.spelt = (b"\n\n", b"")  # `where` as a row would spell it; at first, what no line holds
-        self._decode, self._usual = json.JSONDecoder().raw_decode, re.compile(_USUAL_ROW).match
+        self.spelt, self.spelt_at = _NOWHERE, 0  # `where` as the rows spell it, and its place in the last one
+        self._decode = json.JSONDecoder().raw_decode
 
     _SAVED = ("offset", "turn", "rows", "busy", "rooted", "where", "queue")
 
@@ -656,24 +661,31 @@ class Reader:
     def read(self, deadline: float = NEVER) -> bool:
         """Add the rest of the file to `events`; False if the deadline came first."""
         self.file.seek(self.offset)
-        readline, clock_at = self.file.readline, self.offset + (1 << 20)
+        readline, usual_row, clock_at = self.file.readline, re.compile(_USUAL_ROW).match, self.offset + (1 << 20)
         while line := readline(MAX_LINE):
-            size, whole = len(line), line[-1] == 10
-            if size == MAX_LINE and not whole:
-                while not whole and (line := readline(1 << 20)):
-                    size, whole = size + len(line), line[-1] == 10
-                if whole:
-                    self._emit("skipped")
-            elif not (whole and self._skim(line)):
-                whole |= self._parse(line)
-            if not whole:
+            usual = usual_row(line) if line[-2:] == b"}\n" else None
+            if usual and (self._skim_result(line, usual) if usual.lastindex == 1 else self._skim_assistant(line, usual)):
+                self.offset += len(line)
+            elif not self._take(line):
                 break  # still being written
-            self.offset += size
             if self.offset > clock_at:
                 clock_at = self.offset + (1 << 20)
                 if time.monotonic() > deadline:
                     return False
         return True
+
+    def _take(self, line: bytes) -> bool:
+        """Parse a line, or pass over it; False if it has no end yet."""
+        size, whole = len(line), line[-1:] == b"\n"
+        if size == MAX_LINE and not whole:
+            while not whole and (line := self.file.readline(1 << 20)):
+                size, whole = size + len(line), line[-1:] == b"\n"
+            if whole:
+                self._emit("skipped")
+        elif not line.startswith(_ROWS_THAT_DO_NOT) and line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) < 0:
+            whole |= self._parse(line)
+        self.offset += size * whole
+        return whole
 
     def _emit(self, kind: str, text: str = "", about: str = "", state: str = "", items: Sequence[Any] = (),
               at: int | None = None) -> None:
@@ -682,54 +694,51 @@ class Reader:
         if not self.keep or self.keep(event):
             self.events.append(event)
 
-    def _skim(self, line: bytes) -> bool:
-        """Settle a row of the main conversation without parsing all of it; False if it is not in the usual spelling."""
-        usual = self._usual(line)
-        if not usual or not line.endswith(b"}\n"):
-            return line.startswith(_ROWS_THAT_DO_NOT) or line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) > 0
-        answered, call, tool = usual.groups()
-        if answered:
-            return self._skim_result(line, answered, usual.end())
-        name = tool and _SPELT_TOOLS.get(tool)
-        if tool and not name:
-            if b'},{"type"' in line:
-                return False
+    def _skim_assistant(self, line: bytes, usual: re.Match[bytes]) -> bool:
+        """Settle a row of one call or one text without parsing all of it; False if it has to be parsed."""
+        _, call, spelt_tool, path = usual.groups()
+        start, tool = usual.end(), _SPELT_TOOLS.get(spelt_tool)
+        if line.find(b'},{"type"', start) > 0:
+            return False
+        if call and not tool:
             self.calls[call], self.busy = (self.offset, "other", None), True
             return True
-        start = usual.end()
-        uuid = line.rfind(b'"uuid":"', start) + 8
+        uuid = line.rfind(b'"uuid":"') + 8
+        if uuid < start or not (line.startswith(self.spelt, self.spelt_at) or self._is_here(line)):
+            return False
         try:
-            value, size = self._decode(line[start:uuid].decode())
+            value = {"file_path": path.decode()} if path and tool == "Edit" else self._decode(line[start:uuid].decode())[0]
         except (ValueError, RecursionError):
             return False
-        if line.find(b'},{"type"', start + size, uuid) >= 0 or self.spelt[0] not in line or self.spelt[1] not in line:
-            return False
-        if not name and (self.turn < 2 or not isinstance(value, str) or b"<synthetic>" in line):
-            return False
-        mark = int.from_bytes(line[uuid:line.find(b'"', uuid)], "big") % _PRIME  # `_fingerprint`, without the call
-        if mark not in self.seen:
-            self.seen.add(mark)
-            if name:
-                self._called(call, name, value if isinstance(value, dict) else {})
-            else:
-                self._replied(value)
+        if type(value) is not (dict if tool else str) or not (tool or (self.turn > 1 and line.find(b"<s", 0, start) < 0)):
+            return False  # the model `<synthetic>` is the client
+        if self._is_new(line[uuid:line.find(b'"', uuid)]):
+            self._called(call, tool, value) if tool else self._replied(value)
         return True
 
-    def _skim_result(self, line: bytes, call: bytes, start: int) -> bool:
+    def _is_here(self, line: bytes) -> bool:
+        self.spelt_at = line.find(self.spelt)
+        return self.spelt_at > 0
+
+    def _skim_result(self, line: bytes, usual: re.Match[bytes]) -> bool:
         """Settle the result of a call that succeeded, where that is all there is to know."""
-        _, tool, arguments = self.calls.get(call, (0, "", None))
+        call, start = usual[1], usual.end()
+        _, tool, arguments = self.calls.get(call) or (0, "", None)
+        if tool == "other" and (len(self.calls) == 1 or line.find(b'},{"', start) < 0):
+            # Only a refusal matters, and it shows at one end of the row.
+            if line.find(b"er doesn't", start, start + 60) > 0 or line.find(b"Permission", start, start + 60) > 0 \
+                    or line.find(b"reject", -700) > 0:
+                return False
+            del self.calls[call]
+            return True
         end = line.find(b'"toolUseResult":{', start)  # an error's is a string
-        if not tool or end < 0:
+        if end < 0 or not arguments or line.find(b'},{"', start, end) > 0 or line.find(b'"is_error":t', start, end) > 0:
             return False
-        if (arguments is not None or len(self.calls) > 1) and (
-                line.find(b'},{"', start, end) > 0 or line.find(b'"is_error":true', start, end) > 0):
-            return False
-        if arguments is None:
-            pass
-        elif tool == "Bash":
+        if tool == "Bash":
             checks, alone = _checks(_text(arguments.get("command")))
-            if self.keep or (checks and not alone) or line.find(b'"backgroundTaskId"', end) > 0 \
-                    or line.rfind(b'"interrupted":false') < end or arguments.get("run_in_background"):
+            flags = line.rfind(b'"interrupted":false', end)
+            if self.keep or (checks and not alone) or flags < 0 or "run_in_background" in arguments \
+                    or line.find(b'"backgroundTaskId"', flags) > 0:
                 return False
             for check in checks:
                 self._emit("check", "", "", "", (check, None))
@@ -755,12 +764,13 @@ class Reader:
             self._row(kind, row)
         return True
 
-    def _is_new(self, key: object) -> bool:
-        if not key or not isinstance(key, str):
-            return True
-        size = len(self.seen)
-        self.seen.add(_fingerprint(key))
-        return len(self.seen) > size
+    def _is_new(self, key: bytes) -> bool:
+        """False the second time that it is asked about an id."""
+        mark = int.from_bytes(key, "big") % _PRIME
+        if mark in self.seen and key:
+            return False
+        self.seen.add(mark)
+        return True
 
     def _row(self, kind: str, row: dict[str, Any]) -> None:
         aside = bool(row.get("isSidechain"))  # a subagent's
@@ -768,11 +778,11 @@ class Reader:
             row, aside = _object(_object(row.get("data")).get("message")), True
             kind = _text(row.get("type"))
         if kind == "queue-operation":
-            if self._is_new(row.get("timestamp") and f"{row['timestamp']}{row.get('operation')}{row.get('content')}"):
+            if self._is_new(_id(row.get("timestamp") and repr([row.get(key) for key in ("timestamp", "operation", "content")]))):
                 self._queue(_text(row.get("operation")), row.get("content"))
         elif kind == "permission-mode":
             self._emit("mode", state=_text(row.get("permissionMode")))
-        elif kind not in ("assistant", "user", "attachment", "system") or not self._is_new(row.get("uuid")):
+        elif kind not in ("assistant", "user", "attachment", "system") or not self._is_new(_id(row.get("uuid"))):
             return
         elif kind == "assistant":
             self._assistant(row, aside)
@@ -785,13 +795,15 @@ class Reader:
             self._emit("compaction")
 
     def _locate(self, row: dict[str, Any]) -> None:
-        folder, branch = _text(row.get("cwd")), _text(row.get("gitBranch"))
-        if folder and (moved := [folder, branch] != self.where):
-            self.where = [folder, branch]
-            self._emit("place", folder, branch)
-        if folder and (moved or self.spelt[0] == b"\n\n"):
-            self.spelt = (f'"cwd":"{folder}"'.replace("\\", "\\\\").encode("utf-8", "replace"),
-                          f'"gitBranch":"{branch}"'.encode("utf-8", "replace"))
+        where = [_text(row.get("cwd")), _text(row.get("gitBranch"))]
+        if where[0] and (where != self.where or self.spelt == _NOWHERE):
+            keys = list(row)
+            span = keys[keys.index("cwd"):keys.index("gitBranch") + 1] if "gitBranch" in row else ["cwd"]
+            plain = {key: row[key] for key in span if not isinstance(row[key], (dict, list))}
+            self.spelt = _id(json.dumps(plain, separators=(",", ":"), ensure_ascii=False)[1:-1]) or _NOWHERE
+            if where != self.where:
+                self.where = where
+                self._emit("place", where[0], where[1])
 
     def _assistant(self, row: dict[str, Any], aside: bool) -> None:
         message = _object(row.get("message"))
@@ -820,8 +832,7 @@ class Reader:
 
     def _user(self, row: dict[str, Any], aside: bool) -> None:
         content = _object(row.get("message")).get("content")
-        results = [block for block in _array(content) if _object(block).get("type") == "tool_result"]
-        approved = [self._result(row, block, aside) for block in results]
+        approved = [self._result(row, block, aside) for block in _array(content) if _object(block).get("type") == "tool_result"]
         if aside:
             return
         raw = _content_text(content).lstrip()
@@ -833,7 +844,7 @@ class Reader:
         if raw.startswith("[Request interrupted by"):
             self._emit("interrupt")
         if raw and _is_human(row) and (text := _typed(content)):
-            if not results:
+            if not approved:
                 self._prompt(row, text)
             elif any(approved):  # typed while allowing a call
                 self._emit("queued", text)
@@ -861,7 +872,7 @@ class Reader:
         if fork in self.forks:
             kept, self.turn = self.forks[fork]
             del self.events[kept:]
-            self.where, self.spelt, self.queue = ["", ""], (b"\n\n", b""), []
+            self.where, self.spelt, self.queue = ["", ""], _NOWHERE, []
             while self.forks.popitem()[0] != fork:
                 pass
         elif fork in self.seen and self.resumed:
@@ -1082,7 +1093,7 @@ _CUES = (
     Cue("prohibition", 2.5, ELSEWHERE, "dont never",
         r"(?:touch|change|modify|edit|commit|push|add(?! up)|delete|remove|forget|ever|write|make(?! sense)|put|bother) "),
     Cue("prohibition", 2, OPENING, "stop quit", r"\w+ing "),
-    Cue("prohibition", 2, OPENING, "no", r"more |new |extra |force |changes to |(?!no |idea|worr|problem|luck|thank|error|change"
+    Cue("prohibition", 2, OPENING, "no", r"more |new |extra |force |changes to |(?!(?:\w+ )?(?:el|la|los|las|en|de|que|me|se|es|hay|nada) |no |idea|worr|problem|luck|thank|error|change"
         r"|diff|rush|th[aei]|its? |i |we |you |need|dice|good|go |way|wait|just|not|sorry|output|result|response|clue"
         r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or |unless|until|please|\w+er than|any)"),
     Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
@@ -1338,7 +1349,7 @@ def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
 def _weight(evidence: list[tuple[int, str, float]]) -> float:
     """The most evidence within a dozen words, each kind counted once, less the doubt that precedes it."""
     best = 0.0
-    for start, _, _ in evidence[:60]:
+    for start in [position for position, _, weight in evidence[:60] if weight > 0]:
         near: dict[str, float] = {}
         for position, kind, weight in evidence[:60]:
             if start <= position <= start + 12 and weight > 0:
@@ -1402,13 +1413,16 @@ def _judge(sentence: str, listed: bool) -> Finding:
 
 def _findings(text: str) -> Iterator[Finding]:
     """A finding for each sentence of the user's own lines, in order."""
+    if _is_plain(text.rstrip(".?")) and len(text) <= 400:
+        yield _judge(text.strip(), False)
+        return
     lines, index, listed = text.split("\n"), 0, False
     while index < len(lines):
         line, index = lines[index].strip(), index + 1
         bullet = _is_bullet(line)
         if index < len(lines) and line.rstrip("*").endswith(":") or line.startswith("#"):
             end = index
-            while end < len(lines) and (_is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())):
+            while end < min(len(lines), index + 30) and (_is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())):
                 end += 1
             heading = _sentences(line)[-1]
             if end > index and len(heading) < 80 and _pattern(_NEGATIVE_HEADING).search(heading):
@@ -1455,6 +1469,7 @@ def _stems(text: str) -> set[str]:
 # ==== Session =========================================================================================================
 
 MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
+_GO_AHEAD = _stems("implement proceed approved start")  # lift a hold without naming it
 STEPS_TURNS = 12  # next steps that the assistant laid out longer ago than this are stale
 _DECISIONS = ("withdrawal", "correction", "refusal", "answer")
 
@@ -1544,7 +1559,7 @@ class Session:
         self.plan = Plan()
         self.reply, self.answered = "", False  # the assistant's last text, and whether the user has spoken since
         self.steps, self.steps_turn, self.steps_rank = "", 0, 0
-        self._rule_stems: dict[int, set[str]] = {}
+        self._subjects: dict[str, list[tuple[Note, set[str]]]] | None = None  # rules and their stems, by stem
         self._replies: list[Event] = []
 
     def save(self) -> dict[str, Any]:
@@ -1598,13 +1613,16 @@ class Session:
 
     def _said(self, event: Event) -> None:
         shown, own = _without_pastes(event.text)
-        findings = self._take_notes(event, own)
-        text = _inert(_redact(_both_ends(shown, 12_000)))
+        if own[:1] == "/" and own.partition(" ")[0].count("/") == 1:  # a slash command: the arguments are the sentence
+            own = own.partition(" ")[2]
+        safe = _redact(_both_ends(own, MAX_MESSAGE))
+        findings = self._take_notes(event, safe)
+        text = _inert(safe if shown is own and len(own) <= 12_000 else _redact(_both_ends(shown, 12_000)))
         if event.kind == "command" or _is_nod(text):
             role = "nod"
         else:
-            binding = [finding for finding in findings if finding.weight or finding.kind == "withdrawal"]
-            role = "rule" if binding and len(binding) == len(findings) and len(text) < 100 and ", " not in text else "request"
+            short = findings and len(text) < 100 and ", " not in text
+            role = "rule" if short and all(f.weight or f.kind == "withdrawal" for f in findings) else "request"
         answers, firm = "", len(text) < 600 and (event.kind == "queued" or not _FIRM_WORDS.isdisjoint(text.lower().split()))
         if not self.answered and event.kind == "prompt" and role != "rule" and (role == "nod" or _leans_on_reply(text)):
             answers = _inert(_redact(self.reply))[-700:]
@@ -1623,7 +1641,6 @@ class Session:
             self.dropped_messages += len(older) - len(kept)
 
     def _take_notes(self, event: Event, own: str) -> list[Finding]:
-        own = _redact(_both_ends(own, MAX_MESSAGE))
         findings, read = list(_findings(own)), 0
         for index, finding in enumerate(findings):
             read += len(finding.text)
@@ -1646,42 +1663,42 @@ class Session:
 
     def _note(self, note: Note) -> None:
         self.notes.append(note)
+        self._index(note)
         if len(self.notes) > MAX_NOTES:
             strongest = sorted(self.notes, key=lambda note: (not note.lifts, -note.weight))[:MAX_NOTES * 3 // 4]
             self.dropped_notes += len(self.notes) - len(strongest)
-            self.notes, self._rule_stems = sorted(strongest), {}
+            self.notes, self._subjects = sorted(strongest), None
 
     def _lifted_by(self, finding: Finding, event: Event) -> list[int]:
         """The earlier rules that a sentence may take back. Too many is safe: both are shown and neither is reworded."""
-        stems, lifted = _stems(finding.text), []
-        taken = {at for note in self.notes for at in note.lifts}
-        explicit = finding.kind in ("withdrawal", "permit") or finding.revises
-        for note in self.notes:
-            if note.kind in _DECISIONS or note.source == event.at or (note.at in taken and not explicit):
-                continue
-            if note.at not in self._rule_stems:
-                self._rule_stems[note.at] = _stems(note.text)
-            about = self._rule_stems[note.at]
-            shared = len(about & stems)
-            if finding.weight and about == stems and finding.kind == note.kind:
-                continue  # said again
-            if finding.kind == "withdrawal":
-                hit = bool(shared) or (len(stems) < 3 and event.turn - note.turn <= 1)
-            elif explicit:
-                hit = shared >= min(2, len(about) // 3 + 1)
-            elif finding.weight:  # a rule of the opposite kind on the same subject
-                hit = shared * 2 >= len(about) > 0 and shared * 2 >= len(stems) and finding.kind != note.kind
-            else:  # an order to do the very thing
-                hit = shared > 0 and (note.kind == "hold" or (note.kind == "prohibition" and shared * 3 >= len(about) * 2))
-            go_ahead = note.kind == "hold" and note.at not in taken and not finding.weight and not stems.isdisjoint(
-                ("implem", "proc", "approv", "start")) or (note.kind == "hold" and "go ahead" in finding.text.lower())
-            if hit or go_ahead:
-                lifted.append(note.at)
+        if self._subjects is None:
+            self._subjects = {}
+            for note in self.notes:
+                self._index(note)
+        stems = _stems(finding.text)
+        if finding.kind == "withdrawal" and len(stems) < 3:
+            stems.update(f"turn {event.turn - back}" for back in (0, 1))  # "scratch that" means what was just said
+        if not finding.weight and (not stems.isdisjoint(_GO_AHEAD) or "go ahead" in finding.text.lower()):
+            stems.add("any hold")
+        if self._subjects.keys().isdisjoint(stems):
+            return []
+        candidates = {note.at: (note, about) for stem in stems for note, about in self._subjects.get(stem, ())[-30:]}
+        lifted = [at for at, (note, about) in sorted(candidates.items()) if note.source != event.at and _lifts(finding, stems, note, about)]
+        if lifted and not (finding.kind in ("withdrawal", "permit") or finding.revises):  # one such hint is enough
+            taken = {at for note in self.notes for at in note.lifts}
+            lifted = [at for at in lifted if at not in taken]
         return lifted[-20:]
+
+    def _index(self, note: Note) -> None:
+        if self._subjects is not None and note.kind not in _DECISIONS:
+            about = _stems(note.text)
+            for stem in (*about, f"turn {note.turn}", *["any hold"] * (note.kind == "hold")):
+                self._subjects.setdefault(stem, []).append((note, about))
 
     def _unsaid(self, event: Event) -> None:
         self.messages = [message for message in self.messages if message.at != event.at]
-        self.notes = [note for note in self.notes if note.source != event.at]
+        if any(note.source == event.at for note in self.notes[-200:]):
+            self.notes, self._subjects = [note for note in self.notes if note.source != event.at], None
 
     def _decided(self, event: Event) -> None:
         """A refusal or an answer: one note for the whole, and one for each rule in it."""
@@ -1690,10 +1707,11 @@ class Session:
         about = {"plan": "sent the plan back", "stopped": f"stopped `{about}` while it ran",
                  "refused": f"refused `{about}` (did not run)"}.get(event.state, f'asked "{about}", answered')
         if event.text or event.state != "plan":
-            count = len(self.notes)
-            self._take_notes(event._replace(at=event.at), own)
-            inner = self.notes[count:]
-            self.notes[count:] = [note._replace(at=note.at + 50) for note in inner if note.kind not in _DECISIONS]
+            # The notes' ids start past those of a row's several answers.
+            self._take_notes(event._replace(at=event.at + 20), _redact(_both_ends(own, MAX_MESSAGE)))
+            inner = [note for note in self.notes if note.source == event.at + 20]
+            self.notes, self._subjects = [note._replace(source=event.at) if note in inner else note for note in self.notes
+                                          if note not in inner or note.kind not in _DECISIONS], None
             asks = event.kind == "refusal" and own.rstrip().endswith("?")  # and so was settled at the time
             weight = max([1.5 if asks else 2.6 if event.text else 0.5, *(note.weight for note in inner)])
             self._note(Note(event.at, event.at, event.turn, event.kind, _quotable(_both_ends(shown, 12_000))[:1200], weight,
@@ -1775,6 +1793,20 @@ _HANDLERS: dict[str, Callable[[Session, Event], None]] = {
 }
 
 
+def _lifts(finding: Finding, stems: set[str], rule: Note, about: set[str]) -> bool:
+    """Whether a sentence with `stems` bears on an earlier rule with the stems `about`, given that they have met."""
+    shared = len(about & stems)
+    if finding.weight and about == stems and finding.kind == rule.kind and not finding.revises:
+        return False  # said again
+    if finding.kind == "withdrawal" or (rule.kind == "hold" and not finding.weight):
+        return True
+    if finding.kind == "permit" or finding.revises:
+        return shared >= (1 if len(about) <= 4 else 2)
+    if finding.weight:  # another rule on much the same subject
+        return shared * 2 >= max(len(about), len(stems)) and finding.kind != rule.kind
+    return rule.kind == "prohibition" and shared * 3 >= len(about) * 2  # an order to do the very thing
+
+
 def _both_ends(text: str, size: int) -> str:
     """`text`, or past `size` characters its start and its end, cut between words, around a count of the rest."""
     if len(text) <= size:
@@ -1786,8 +1818,7 @@ def _both_ends(text: str, size: int) -> str:
 
 def _leans_on_reply(text: str) -> bool:
     """Whether a request picks from, or agrees to, what the assistant has just proposed."""
-    first = text[:12].lower().replace(",", " ").replace(".", " ").replace(")", " ").split()[:1]
-    return len(text) < 160 and (first in (["yes"], ["yeah"], ["yep"], ["sure"], ["b"], ["c"]) or (
+    return len(text) < 160 and (text.lower().startswith(("yes", "yeah", "yep", "sure", "a)", "b)", "c)", "a.", "b.", "c.")) or (
         len(text) < 60 and any(word.strip("#.,").isdigit() or word in ("option", "both", "those") for word in text.split())))
 
 
@@ -1904,8 +1935,8 @@ def _size(files: Sequence[str], complete: bool) -> str:
     for extension, number in Counter([path[path.rfind(".") + 1:] for path in files]).items():
         languages[_LANGUAGES.get(extension.lower(), "")] += number
     del languages[""]
-    main = [name for name, number in languages.most_common(3) if number * 10 >= sum(languages.values())]
-    return ", ".join([*main, ("" if complete else "over ") + _count(len(files), "file")])
+    leading = [name for name, number in languages.most_common(3) if number * 10 >= sum(languages.values())]
+    return ", ".join([*leading, ("" if complete else "over ") + _count(len(files), "file")])
 
 
 def _domains(source: Sequence[str]) -> list[str]:
@@ -2217,7 +2248,7 @@ class Facts:
             text = f'{note.about}: "{words}"' if note.about and words else note.about or f'"{words}"'
             text = f"t{note.turn} {text}" + (f" (but see {later})" if later else "")
             section, is_rule = "rules", note.kind not in _DECISIONS
-            if request and is_rule and not later and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
+            if request and is_rule and not (later or note.lifts) and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
                 section, room = "goal", room - cost
             rank = 4 + place / 100 if place < 4 else min(10 + place / 2, 30 + place / 1000) + 15 * (strength(note) < 2)
             counts = is_rule or any(n.kind not in _DECISIONS for n in self.by_message[note.source] if note.about)
@@ -2323,10 +2354,13 @@ class Facts:
                 batches.append([])
                 groups.append((folder + slash, batches[-1]))
             batches[-1].append(name)
-        return items + [
-            Item("work", 9 + place / 10 if place < 3 else min(12 + place / 2, 31 + place / 100), "Edited, newest first: ",
-                 folder + (names[0] if len(names) == 1 else "{" + ", ".join(names) + "}"), ", ", ("edited file", len(names)))
-            for place, (folder, names) in enumerate(groups)]
+        newer = 0
+        for folder, names in groups:
+            rank = (9 if newer < 3 else 12 if newer < 60 else 100) + min(newer / 4, 15 + newer / 100)
+            text = folder + (names[0] if len(names) == 1 else "{" + ", ".join(names) + "}")
+            items.append(Item("work", rank, "Edited, newest first: ", text, ", ", ("edited file", len(names))))
+            newer += len(names)
+        return items
 
     def _history(self) -> list[Item]:
         """The other messages, less the sentences that stand as notes. The newest come first for the budget."""
@@ -2366,12 +2400,13 @@ def _project_items(project: ProjectMap, edited: Iterable[str] = ()) -> list[Item
     items += [Item("project", 9.5, "", project.notice)] if project.notice else []
     items += [Item("project", 15 + place, "", line) for place, line in enumerate(project.git)]
     said = {path.replace("\\", "/") for path in edited}
-    related = [path for path in project.related if not any(other.endswith("/" + path) for other in said)][:12]
+    related, key_files = ([path for path in paths if not any(other.endswith("/" + path) for other in said)][:12]
+                          for paths in (project.related, project.key_files))
     for lead, texts, joint, start, step in (
             ("Likely needed next: ", related, ", ", 16, 3),
             ("Domains: ", project.domains, "; " if project.relations or ": " in "".join(project.domains) else ", ", 33, 3),
             ("Domain relations: ", project.relations, ", ", 48, 2),
-            ("Key files: ", [path for path in project.key_files if path not in related], ", ", 36, 5),
+            ("Key files: ", [path for path in key_files if path not in related], ", ", 36, 5),
             ("Dependencies: ", project.dependencies, ", ", 42, 2),
             ("From CLAUDE.md: ", [f'"{rule}"' for rule in project.rules], " ", 34, 6)):
         ranks = (start + step * place for place in range(len(texts)))
@@ -2549,9 +2584,9 @@ def _search(events: Sequence[Event], query: str) -> Iterator[Hit]:
             command = f"$ {_clip(_quotable(event.about[:2000]), 25)} →" if event.kind == "output" and -index > 1 else ""
             text = _inert(f"{command} {_clip_start(before, 35)} {sentences[-index]} {_clip(after, 35)}")
             hits.append((score * _SPEAKERS[event.kind][1] + ceiling / 4, sentences[-index], Hit(event.turn, _SPEAKERS[event.kind][0], text)))
-    seen = set()
-    for _, sentence, hit in sorted(hits, key=lambda entry: -entry[0]):
-        if (sentence, hit.speaker) not in seen:
+    seen, floor = set(), max(hits, default=[0])[0] / 50  # far below the best, a match is noise
+    for score, sentence, hit in sorted(hits, key=lambda entry: -entry[0]):
+        if score >= floor and (sentence, hit.speaker) not in seen:
             seen.add((sentence, hit.speaker))
             yield hit
 
@@ -2709,6 +2744,16 @@ def _our_hooks(settings: dict[str, Any]) -> Iterator[tuple[str, int, int, dict[s
                     yield event, group_index, index, hook
 
 
+def _working_hooks(settings: dict[str, Any], event: str) -> list[dict[str, Any]]:
+    """Our hooks that the client would run for this event of a compaction, and wait for."""
+    def fires(group: dict[str, Any]) -> bool:
+        matcher = _text(group.get("matcher"))
+        return event != "SessionStart" or matcher in ("", "*", ".*") or "compact" in matcher
+
+    return [hook for name, group, _, hook in _our_hooks(settings) if name == event and not hook.get("async")
+            and "run" in _our_arguments(hook) and fires(settings["hooks"][name][group])]
+
+
 def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
     """The JSON object in a file that people edit; an empty file is an empty object."""
     try:
@@ -2789,7 +2834,8 @@ def _without_hooks(text: str, name: str) -> str:
 def _with_hooks(text: str, name: str, commands: dict[str, str]) -> str:
     """Settings with exactly our hooks for `commands`; unchanged if they are there, whatever timeout the user gave them."""
     settings = _parse_object(text, name)
-    if sorted((event, hook["command"]) for event, _, _, hook in _our_hooks(settings) if "command" in hook) == sorted(commands.items()):
+    working = {event: [hook.get("command") for hook in _working_hooks(settings, event)] for event in commands}
+    if len(list(_our_hooks(settings))) == len(commands) and all(working[event] == [commands[event]] for event in commands):
         return text
     text = _without_hooks(text, name) if settings or "{" in text else "{}\n"
     for event, command in commands.items():
@@ -3101,8 +3147,8 @@ def _branch(root: str) -> str:
 
 def _pin_key(root: str) -> str:
     """One name for a repository, from any of its folders or worktrees."""
-    main, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
-    return os.path.realpath(main) if linked else _git_root(root) or root
+    checkout, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
+    return os.path.realpath(checkout) if linked else _git_root(root) or root
 
 
 def _git(root: str, deadline: float, *arguments: str) -> str | None:
@@ -3475,20 +3521,23 @@ def _snapshots(root: str, config: Config) -> list[Snapshot]:
 
 
 def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
-    folders = _snapshot_folders(root, config)
+    """Write a snapshot under a name that sorts after the others of its second, and prune the oldest."""
+    folders, older = _snapshot_folders(root, config), _snapshots(root, config)
+    second = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(when))
+    taken = [name for snapshot in older if (name := os.path.basename(snapshot.path)).startswith(second)]
+    names = (f"{second}.{micro:06}Z.md" for micro in range(int(when % 1 * 1e6), 2_000_000))
+    name = next(name for name in names if name > max(taken, default="") or len(name) > 30)
     for folder in folders:
         try:
-            new = not os.path.exists(folder) or config.snapshot_dir == Config().snapshot_dir
-            if new and not os.path.lexists(os.path.join(folder, ".gitignore")):
+            ours = not os.path.exists(folder) or config.snapshot_dir == Config().snapshot_dir
+            if ours and not os.path.lexists(os.path.join(folder, ".gitignore")):
                 _write(os.path.join(folder, ".gitignore"), b"*\n", 0o644)
-            stem = os.path.join(folder, time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(when)))
-            names = (f"{stem}.{micro:06}Z.md" for micro in range(int(when % 1 * 1e6), 2_000_000))
-            _write(next(name for name in names if not os.path.lexists(name)), text.encode("utf-8", "replace"))
+            _write(os.path.join(folder, name), text.encode("utf-8", "replace"))
             break
         except Problem:
             if folder is folders[-1]:
                 raise
-    for old in _snapshots(root, config)[SNAPSHOTS_KEPT:]:
+    for old in [snapshot for snapshot in _snapshots(root, config) if not snapshot.path.endswith(name)][SNAPSHOTS_KEPT - 1:]:
         with suppress(OSError):
             os.remove(old.path)
 
@@ -3797,16 +3846,6 @@ def _is_outranked(scope: str, event: str, root: str) -> bool:
     return bool(installs) if scope else False in installs[1:] and installs[0]
 
 
-def _working_hooks(settings: dict[str, Any], event: str) -> list[dict[str, Any]]:
-    """Our hooks that the client would run for this event of a compaction, and wait for."""
-    def fires(group: dict[str, Any]) -> bool:
-        matcher = _text(group.get("matcher"))
-        return event != "SessionStart" or matcher in ("", "*", ".*") or "compact" in matcher
-
-    return [hook for name, group, _, hook in _our_hooks(settings) if name == event and not hook.get("async")
-            and "run" in _our_arguments(hook) and fires(settings["hooks"][name][group])]
-
-
 class Install(NamedTuple):
     scope: str
     path: str  # the settings file or the plugin's manifest
@@ -3903,7 +3942,7 @@ def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
 
 # ==== Briefing ========================================================================================================
 
-HOOK_SECONDS = 10  # a hook stops reading then, and gives what it has
+HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
 MAP_SECONDS = 0.2  # of SessionStart's 300 ms for a map, the part in which new steps may start
 SCAN_FORMAT = f"{__version__}/1"  # a scan saved by any other version is done again
 
@@ -3986,7 +4025,9 @@ def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) 
         if session is None:
             reader, session, saved = Reader(file), Session(), None
             complete = reader.read(deadline)
-        session.fold(reader.events)
+        session.fold(takewhile(lambda _: time.monotonic() < deadline + FOLD_SECONDS, reader.events))
+        if time.monotonic() >= deadline + FOLD_SECONDS:  # then the session is behind the reader, and cannot be saved
+            return session, False
         session.replied = not reader.busy
         if not reader.rows and os.path.getsize(path) and not session.skipped_lines:
             raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
@@ -4201,7 +4242,7 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
         session, complete = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
         if not complete:
             warning = "Only the earlier part was read in time: where the summary differs, it is newer."
-            context.problems.append(f"only part of the transcript was read in {HOOK_SECONDS} s; the next hook reads on")
+            context.problems.append(f"only part of the transcript was read in time")
     except Problem as problem:
         context.problems.append(str(problem))
         name = _text(payload.get("session_id"))
