@@ -38,4 +38,4 @@ except (OSError, ValueError, EOFError):
 module = sys.modules["uncompact"] = type(sys)("uncompact")
 vars(module).update(__file__=path, __loader__=__loader__, __launcher__=__file__ if plugin else here)
 exec(code, vars(module))
-sys.exit(module.main(sys.argv[1:]))
+os._exit(module.main(sys.argv[1:]))  # all is flushed and closed; freeing each object would only take time
