@@ -1945,7 +1945,7 @@ def _domains(source: Sequence[str]) -> list[str]:
     for folder, number in Counter([path[:path.rfind("/") + 1] for path in source]).items():
         for end in [index for index, character in enumerate(folder) if character == "/"][:8]:
             counts[folder[:end + 1]] += number
-    large = {folder for folder, number in counts.items() if number * 5 > len(source) * 2}
+    large = {folder for folder, number in counts.items() if number * 10 > len(source) * 7}
     parent = {folder: folder[:folder.rfind("/", 0, -1) + 1] for folder in counts}
     shown = Counter({folder: number for folder, number in counts.items() if not parent[folder] or parent[folder] in large})
     for folder in list(shown):
@@ -2107,7 +2107,7 @@ def _graph_map(result: dict[str, Any]) -> ProjectMap:
         elif start != end and start in names["domain"] and end in names["domain"]:
             relations.append(f"{names['domain'][start]} → {names['domain'][end]}")
     key_files = [_text(path) for rank in range(3) for domain in domains for path in _array(domain.get("keyFiles"))[rank:rank + 1]]
-    summaries = [": ".join(filter(None, (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1])))
+    summaries = [": ".join(filter(None, (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1]))).rstrip(".")
                  for domain in domains]
 
     def tidy(texts: Iterable[str], most: int) -> list[str]:
@@ -2122,9 +2122,9 @@ def _graph_map(result: dict[str, Any]) -> ProjectMap:
 _OPEN_GOAL, _CLOSE_GOAL = "<original-goal-and-constraints>", "</original-goal-and-constraints>"
 _HEADINGS = {
     "goal": _OPEN_GOAL,
-    "rules": "## The user's instructions and decisions (standing ones hold until lifted)",
-    "work": "## Where the work stands",
-    "said": "## The user also said (history, not new work)",
+    "rules": "## From the user (rules hold until lifted)",
+    "work": "## Work",
+    "said": "## History, not new work",
     "project": "## Project",
 }
 GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens
@@ -2272,7 +2272,7 @@ class Facts:
             items.append(self._quote("work", 6, f"This turn began (t{opener.turn}): ", opener, budget // 12))
         items += self._proposal(task, 9)
         lead = f"Task (t{task.turn}{', typed mid-turn' if task.kind == 'queued' else ''}"
-        lead += "; you have replied since, so it may be done): " if session.replied else "): "
+        lead += ", replied to, may be done): " if session.replied else "): "
         if task.at not in self.used:
             lead += "carry out the approved plan " if task.kind == "handover" else ""
             items.append(self._quote("work", 0, lead, task, max(12, min(budget // 4, 400))))
@@ -2305,7 +2305,7 @@ class Facts:
     def _todos(self) -> list[Item]:
         session = self.session
         age = session.turns - session.todos_turn
-        lead = f"Open todos (list last changed t{session.todos_turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}): "
+        lead = f"Open todos (as of t{session.todos_turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}): "
         return [Item("work", 5 if status == "in_progress" else 8.5 + place / 2, lead,
                      f"[{'doing' if status == 'in_progress' else 'open'}] {_clip(text, 50)}", "; ", ("todo", 1))
                 for place, (text, status) in enumerate(session.open_todos)]
@@ -2378,7 +2378,7 @@ class Facts:
         for place, (message, text) in enumerate(rest):
             rank = 14 + 8 * place if place < 3 else (55 if message.firm else 60) + place / 100
             text = text if len(text) < 100 or (place > 40 and not message.firm) else _clip(text, max(size, 100 * (place < 3)))
-            items.append(Item("said", rank, "- ", f't{message.turn} "{text}"', "", ("message", 1)))
+            items.append(Item("said", rank, "", f't{message.turn} "{text}"', "", ("message", 1)))
         return items[::-1]
 
 
@@ -2435,7 +2435,7 @@ def _footer(left_out: Iterable[Item], dropped: dict[str, int], recall: str) -> s
     for noun, number in (item.counts_as for item in left_out):
         counts[noun] += number
     omitted = ", ".join(_count(number, noun) for noun, number in counts.items() if noun and number)
-    return " ".join(filter(None, (omitted and f"Left out: {omitted}.", recall and f"Search the session: `{recall} WORDS`")))
+    return " ".join(filter(None, (omitted and f"Left out: {omitted}.", recall and f"To search: `{recall} WORDS`")))
 
 
 def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]) -> list[list[int]]:
@@ -2503,8 +2503,7 @@ def _brief(session: Session, project: ProjectMap | None, layout: Layout, warning
         items += _project_items(project, list(session.edits)[-50:])
     if not session.turns and not session.notes and not session.edits:
         return _fit(items, layout._replace(recall=""), f"[Uncompact] About this project. {warning}".strip())
-    header = f"[Uncompact] Quoted from this session's transcript ({_count(session.turns, 'turn')}; t = turn)." \
-             f" Later words win over earlier ones. {warning}"
+    header = f"[Uncompact] Quoted from {_count(session.turns, 'turn')}. Later words win. {warning}"
     dropped = {"message": session.dropped_messages, "rule": session.dropped_notes, "oversize transcript line": session.skipped_lines}
     return _fit(items, layout, header.strip(), dropped)
 
@@ -2651,21 +2650,25 @@ def _compare(session: Session, summary: str, layout: Layout) -> dict[str, Any]:
     todos = [text for text, _ in session.open_todos]
     files = [_relative(path, "").rpartition("/")[2] for path in session.edits]
 
+    def rule_kept(text: str) -> bool:
+        return any(_keeps(summary, part) for part in (text, *(c for c in text.split(", ") if _judge(c, False).weight)))
+
     def tally(facts: list[str], kept: Callable[[str], bool]) -> dict[str, int]:
         return {"total": len(facts), "summary": sum(map(kept, facts)), "brief": sum(fact[:80] in brief.text for fact in facts)}
 
     return {"turn": session.turns,
-            "rules": tally([note.text for note in rules], lambda text: _keeps(summary, text)),
+            "rules": tally([note.text for note in rules], rule_kept),
             "todos": tally(todos, lambda text: _keeps(summary, text)),
             "files": tally(files, summary.__contains__),
-            "lost_rules": [{"text": note.text, "turn": note.turn} for note in rules if not _keeps(summary, note.text)],
+            "lost_rules": [{"text": note.text, "turn": note.turn} for note in rules if not rule_kept(note.text)],
             "questions_after": 0, "todos_completed_later": 0, **_fact_tokens(brief)}
 
 
 def _fact_tokens(brief: Brief) -> dict[str, int]:
-    """A brief's size, and how much of it is fact: all but the header, headings, tags, line labels and last line."""
-    facts = round(sum(_cost(item.text) for item in brief.shown))
-    return {"brief_tokens": estimate_tokens(brief.text), "fact_tokens": facts}
+    """A brief's size, and how much of it is fact: the items, and the turn and state in their labels' brackets."""
+    labels = {item.lead for item in brief.shown}
+    facts = [item.text for item in brief.shown] + [label[label.find("("):label.find(")") + 1] for label in labels if "(" in label]
+    return {"brief_tokens": estimate_tokens(brief.text), "fact_tokens": round(sum(map(_cost, facts)))}
 
 
 def _audit(events: Sequence[Event], layout: Layout) -> dict[str, Any]:
@@ -3303,7 +3306,7 @@ def _offline_map(root: str, session: Session, deadline: float = NEVER) -> Projec
         return project._replace(related=related)
     source = [path for path in files if _language(path)]
     own = [path for path in source if not _is_side_file(path)]
-    return project._replace(related=related, domains=list(map(_inert, _domains(source))),
+    return project._replace(related=related, domains=list(map(_inert, _domains(own))),
                             key_files=list(map(_inert, _key_files(own or source, history))))
 
 
@@ -4252,7 +4255,7 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
             layout = layout._replace(recall="", sections=("rules",) if payload.get("agent_id") else layout.sections)
             context.served = "snapshot"
             return _fit(Facts(session, layout).items() + _snapshot_items(own.text), layout,
-                        f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win over earlier ones.")
+                        f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win.")
     if payload.get("agent_id"):  # a subagent has its own task
         session.notes = [note for note in session.notes if note.kind not in ("answer", "correction") and note.text]
         layout = _layout(context, transcript)._replace(sections=("rules",), recall="")
