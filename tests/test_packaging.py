@@ -1,0 +1,85 @@
+"""The zipapp, pipx, the plugin's files, and the shape of the module."""
+
+import ast
+import json
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+from conftest import ROOT
+from rows import opened
+
+import uncompact
+
+
+def checkout(machine):
+    for name in ("uncompact.py", "build_zipapp.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, machine.project)
+
+
+def test_the_zipapp_is_reproducible_and_executable(machine):
+    checkout(machine)
+    machine.write("uncompact.py", (ROOT / "uncompact.py").read_bytes().replace(b"\n", b"\r\n"))
+    assert machine.spawn(command=[sys.executable, "build_zipapp.py"], TZ="Asia/Tokyo").status == 0
+    built = machine.project / "uncompact.pyz"
+    assert built.read_bytes() == machine.pyz.read_bytes()
+    assert zipfile.ZipFile(built).namelist() == ["__main__.py", "uncompact.py"]
+    assert machine.spawn(command=[built, "--version"]).out == f"uncompact {uncompact.__version__}\n"
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:999], lambda data: data.replace(b"uncompact ", b"imposture ")])
+def test_a_damaged_bytecode_cache_heals(machine, damage):
+    expected = machine.spawn("--version")
+    [cached] = (machine.home / ".cache/uncompact/bytecode").iterdir()
+    broken = damage(cached.read_bytes())
+    cached.write_bytes(broken)
+    assert machine.spawn("--version") == expected and cached.read_bytes() != broken
+    healed = cached.stat().st_ino
+    assert machine.spawn("--version") == expected and cached.stat().st_ino == healed
+
+
+def test_the_usual_hook_imports_nothing_costly(machine):
+    path = machine.transcript(opened())
+    machine.hook("PreCompact", path)
+    machine.finish_background()
+    command = [sys.executable, "-ISX", "importtime", machine.pyz, "run"]
+    imported = set(re.findall(r"\| +(\S+)", machine.spawn(command=command, stdin=machine.payload("SessionStart", path)).err))
+    assert "sqlite3" in imported and not imported & {"subprocess", "urllib.request", "zipfile", "argparse", "hashlib", "tempfile"}
+
+
+@pytest.mark.parametrize("through_git", [False, True])
+def test_pipx_installs_it_and_its_hooks_outlive_pipx(machine, outer_environment, through_git):
+    checkout(machine)
+    machine.commit({})
+    homes = {"PIPX_HOME": str(machine.folder / "pipx"), "PIPX_BIN_DIR": str(machine.folder / "bin"), "PIPX_MAN_DIR": str(machine.folder / "man")}
+    source = f"git+{machine.project.as_uri()}" if through_git else str(machine.project)
+    installed = machine.spawn(command=[sys.executable, "-m", "pipx", "install", source], **{**outer_environment, **homes})
+    assert installed.status == 0, installed.err
+    program, path = machine.folder / "bin/uncompact", machine.transcript(opened())
+    assert f"`{program} recall WORDS`" in machine.spawn(command=[program, "dry-run", "--transcript", path]).out
+    assert machine.spawn(command=[program, "install", "--yes"]).status == 0
+    shutil.rmtree(machine.folder / "pipx")
+    assert machine.run("verify-install").status == 0
+
+
+def test_the_plugin_matches_the_module():
+    manifest = json.loads((ROOT / ".claude-plugin/plugin.json").read_text())
+    assert manifest["version"] == uncompact.__version__
+    assert {event: group["hooks"][0]["command"] for event, [group] in manifest["hooks"].items()} == uncompact._hook_commands("plugin", "")
+    assert (ROOT / ".claude-plugin/launch.py").read_text() == uncompact.LAUNCHER
+
+
+def test_each_section_uses_only_the_sections_above_it():
+    source = (ROOT / "uncompact.py").read_text(encoding="utf-8")
+    _, *parts = re.split(r"(?m)^# ==== (.+?) =+$", source)
+    titles, trees = parts[::2], [ast.parse(part) for part in parts[1::2]]
+    assert titles == [line[13:28].strip() for line in uncompact.__doc__.split("\n\n")[2].splitlines()]
+    defined = {}
+    for index, tree in enumerate(trees):
+        for node in tree.body:
+            for named in (node, *getattr(node, "targets", ())):
+                defined[getattr(named, "name", None) or getattr(named, "id", None)] = index
+    for index, tree in enumerate(trees):
+        assert not {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and defined.get(node.id, 0) > index}

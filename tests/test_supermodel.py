@@ -1,0 +1,254 @@
+"""Keys, uploads, polling, the cache and each step of the fallback chain."""
+
+import json
+import socket
+import time
+
+import pytest
+from conftest import eventually
+from rows import opened
+from supermodel import DONE, KEY, WORKING, Supermodel
+
+import uncompact
+
+GRAPH_LINE = "Domains: Checkout: Takes payment; Stock"
+
+
+@pytest.fixture
+def api(machine):
+    server = Supermodel()
+    machine.commit({"pay.py": "import stripe\n", "README.md": "A shop that sells socks."})
+    machine.configure(api_key=KEY, base_url=server.url)
+    yield server
+    server.gate.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between attempts, which are skipped."""
+    waits, sleep = [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: waits.append(seconds) if seconds >= 0.2 else sleep(seconds))
+    return waits
+
+
+def compaction(machine, *flags):
+    """What SessionStart gives; then the background work that it asked for is done."""
+    context = machine.hook("SessionStart", machine.transcript(opened()), *flags).context
+    machine.finish_background()
+    return context
+
+
+def test_a_job_is_polled_with_one_key_and_its_graph_rendered(machine, api, pauses):
+    api.script = [(202, {"status": "pending", "retryAfter": 7}), (503, "<html>"), (502, ""), (202, {}, {"Retry-After": 3}),
+                  (429, {"status": 429}, {"RateLimit-Reset": int(time.time()) + 40}), (200, "not JSON"), DONE]
+    outcome = machine.run("run")
+    assert len(api.posts) == 7 and len({post["job"] for post in api.posts}) == 1
+    assert pauses[:4] == [7, 1, 2, 3] and 20 < pauses[4] <= 40
+    assert "uploading 2 files" in outcome.err and "still running" in outcome.err
+    for line in (GRAPH_LINE, "Domain relations: Checkout → Stock", "Key files: pay.py", "Dependencies: stripe", "sells socks"):
+        assert line in outcome.out
+
+
+@pytest.mark.parametrize(("reply", "cause", "tries"), [
+    ((200, {"status": "failed", "error": "nested archive"}), "nested archive", 1), ((401, {}), "auth login", 1),
+    ((402, "pay"), "subscription", 1), ((413, ""), "exclude", 1), ((400, {"message": f"bad {KEY}"}), "HTTP 400", 1),
+    ((429, {}), "HTTP 429", 5), ((500, "<html>"), "HTTP 500", 3), ((200, "[]"), "not the expected JSON", 3),
+])
+def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, reply, cause, tries):
+    api.usual = reply
+    outcome = machine.run("run", "--debug")
+    assert outcome.status == 0 and cause in outcome.err and "offline map" in outcome.err and "sells socks" in outcome.out
+    assert len(api.posts) == tries and KEY not in outcome.err and KEY.encode() not in machine.store.read_bytes()
+    api.usual = DONE
+    assert GRAPH_LINE in machine.run("run").out and api.posts[-1]["job"] != api.posts[0]["job"]
+
+
+def test_a_job_that_outlasts_the_timeout_is_taken_up_again(machine, api):
+    api.usual = (202, {"status": "processing", "retryAfter": 600})
+    assert "no graph in time" in machine.run("run", "--timeout", 30).err
+    api.usual = DONE
+    assert GRAPH_LINE in machine.run("run").out and len({post["job"] for post in api.posts}) == 1
+
+
+def test_a_server_that_never_answers_is_given_up_on(machine, api):
+    api.gate.clear()
+    outcome = machine.run("run", "--timeout", 1)
+    assert "no graph in time" in outcome.err and "sells socks" in outcome.out
+
+
+def test_a_redirect_is_not_followed(machine, api):
+    api.script = [(302, "", {"Location": f"{api.url}/login"})]
+    assert "HTTP 302" in machine.run("run").err
+    assert api.probes == [] and len(api.posts) == 1
+
+
+@pytest.mark.parametrize("url", ["http://api.example.invalid", "http://127.0.0.1.example.invalid", "ftp://127.0.0.1", "nonsense"])
+def test_the_key_is_not_sent_in_the_clear(machine, api, url):
+    machine.configure(api_key=KEY, base_url=url)
+    assert "must be an https:// address" in machine.run("run").err
+
+
+def test_a_key_cannot_add_a_header(machine, api):
+    assert "copy it again" in machine.run("run", "--api-key", "smsk_a\r\nX-Extra:1").err and not api.posts
+
+
+def test_the_flag_beats_the_environment_which_beats_the_file(machine, api, monkeypatch):
+    machine.run("run")
+    monkeypatch.setenv("SUPERMODEL_API_KEY", "smsk_environment")
+    machine.run("run", "--force-refresh")
+    machine.run("--api-key", "smsk_flag", "run", "--force-refresh")
+    assert [post["key"] for post in api.posts] == [KEY, "smsk_environment", "smsk_flag"]
+
+
+def test_the_go_tools_encrypted_key_is_never_sent(machine, api):
+    machine.configure(api_key="b3BhcXVl", base_url=api.url, max_tokens=0, mode="")
+    assert "auth login" in machine.run("run").err and "auth login" in machine.run("auth", "status").out
+    assert not api.posts and not api.probes
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_only_source_is_uploaded(machine, api, tracked):
+    kept = ["café.py", "src/build/step.py", "src/auth/secrets.py", "logs/keep.txt"]
+    files = dict.fromkeys([
+        ".env", "app/.env.local", "server.pem", "id_rsa", "credentials.json", ".aws/config", "node_modules/a/i.js", "a.zip",
+        "vendor/b.go", "logs/run.txt", "private/plan.py", "x.gen.py", ".papercuts/compact-snapshots/a.md", *kept], "token = token\n")
+    files.update({"image.png": b"\x89PNG\0", "huge.py": "#" * (2 << 20), "deploy.py": 'PASSWORD = "hunter2' + 'hunter2"',
+                  "notes.txt": "ghp_" + "a1" * 18})
+    (machine.project / "link.py").symlink_to(machine.config)
+    machine.commit(files)
+    machine.write(".gitignore", "logs/*\n!logs/keep.txt\n")
+    machine.configure(api_key=KEY, base_url=api.url, exclude=["private/", "*.gen.py"])
+    if not tracked:
+        (machine.project / ".git").rename(machine.folder / "away")
+    listed = machine.run("dry-run", "--list-upload").out.splitlines()
+    assert listed == sorted([*kept, ".gitignore", "README.md", "pay.py"]) and not api.posts
+    machine.run("run")
+    assert api.posts[0]["files"] == listed
+
+
+def test_too_much_source_is_refused(machine, api, monkeypatch):
+    monkeypatch.setattr(uncompact, "MAX_UPLOAD", 10)
+    assert "over the upload limit" in machine.run("run").err and not api.posts
+
+
+def test_fresh_is_served_and_stale_is_refreshed_without_resending_unchanged_source(machine, api):
+    machine.run("run")
+    machine.write("pay.py", "changed")
+    assert "fresh graph (cached)" in machine.run("run", "--debug").err and len(api.posts) == 1
+    machine.skip_ahead(16 * 60)
+    assert "STALE" not in machine.run("run").out and len(api.posts) == 2
+    machine.skip_ahead(16 * 60)
+    assert "STALE" not in machine.run("run").out and len(api.posts) == 2
+    assert "version 2" in machine.run("status").out
+
+
+def test_a_failed_refresh_serves_the_last_graph_with_its_age_for_30_days(machine, api):
+    machine.run("run")
+    machine.write("pay.py", "changed")
+    api.usual = (402, "")
+    machine.skip_ahead(3 * 3600)
+    assert "⚠️ STALE: this map is from a graph made 3 hours ago." in machine.run("run").out
+    machine.skip_ahead(30 * 86400)
+    assert "Checkout" not in machine.run("run").out
+    assert machine.run("cache", "clear", "--json").json == {"removed": 0}
+
+
+def test_graphs_are_kept_by_branch(machine, api):
+    machine.run("run")
+    machine.git("checkout", "-qb", "side")
+    assert "Checkout" not in machine.run("dry-run").out
+
+
+def test_api_mode_with_no_graph_is_silent_unless_a_fallback_is_asked_for(machine, api, monkeypatch):
+    api.usual = (402, "")
+    assert machine.run("run", "--mode", "api")[:2] == (0, "")
+    assert "## Project" not in compaction(machine, "--mode", "api")
+    assert "No map is available" in machine.run("run", "--mode", "api", "--fallback").out
+    monkeypatch.setenv("CLAUDE_CODE_REMOTE", "true")
+    assert "No map is available" in machine.run("run", "--mode", "api").out
+
+
+def test_local_mode_and_dry_run_open_no_socket(machine, api, monkeypatch):
+    monkeypatch.setattr(socket, "socket", lambda *_: pytest.fail("a socket was opened"))
+    monkeypatch.setenv("CLAUDE_CODE_REMOTE", "true")
+    assert "sells socks" in machine.run("run", "--mode", "local").out and "sells socks" in machine.run("dry-run").out
+    assert "sells socks" in compaction(machine, "--mode", "local")
+    assert "unknown" in machine.run("auth", "status", "--mode", "local").out
+
+
+def test_a_hook_uploads_only_a_project_that_was_fetched_by_hand(machine, api):
+    compaction(machine)
+    assert not api.posts and "never fetched by hand" in machine.run("status").out
+    machine.run("run")
+    machine.write("pay.py", "changed")
+    machine.skip_ahead(3600)
+    assert "STALE" in compaction(machine) and len(api.posts) == 2
+    assert "STALE" not in compaction(machine) and machine.run("status", "--json").json["hooks_upload"]
+    assert machine.run("stats", "--json").json["cache_hit_rate"] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_api_mode_and_remote_sessions_opt_in(machine, api, monkeypatch, remote):
+    monkeypatch.setenv("CLAUDE_CODE_REMOTE", str(remote).lower())
+    machine.configure(api_key=KEY, base_url=api.url, mode="auto" if remote else "api")
+    compaction(machine)
+    assert GRAPH_LINE in compaction(machine) and len(api.posts) == 1
+
+
+def test_a_config_that_might_have_limited_uploads_stops_them(machine, api):
+    machine.configure(api_key=KEY, base_url=api.url, exclude=7)
+    assert '"exclude" must be' in machine.run("run").err and not api.posts
+
+
+def test_hooks_start_one_refresh_and_back_off_after_a_failure(machine, api):
+    api.usual = (402, "")
+    for _ in range(3):
+        machine.hook("SessionStart", machine.transcript(opened()), "--mode", "api")
+    [(arguments, variables)] = machine.detached
+    assert KEY not in json.dumps(arguments) and variables["SUPERMODEL_API_KEY"] == KEY
+    machine.finish_background()
+    for minutes, posts in ((1, 1), (5, 2), (6, 2), (5, 3)):
+        machine.skip_ahead(minutes * 60)
+        compaction(machine, "--mode", "api")
+        assert len(api.posts) == posts
+    assert "subscription" in machine.run("status").out
+
+
+def test_the_real_hook_returns_while_the_api_is_still_silent(machine, api):
+    api.gate.clear()
+    api.script = [WORKING]
+    payload = machine.payload("SessionStart", machine.transcript(opened()))
+    assert "cron jobs" in machine.spawn("run", "--mode", "api", stdin=payload).context
+    eventually(lambda: api.posts)
+    api.gate.set()
+    eventually(lambda: GRAPH_LINE in machine.run("dry-run").out)
+
+
+def test_cache_clear_removes_graphs_and_keeps_pins(machine, api):
+    machine.run("run")
+    machine.run("pin", "Never discount socks.")
+    assert "Removed 0 graphs" in machine.run("cache", "clear", "--project", machine.folder).out
+    assert "Removed 1 graph" in machine.run("cache", "clear", "--project").out
+    brief = machine.run("dry-run").out
+    assert "Checkout" not in brief and "Never discount socks." in brief
+
+
+def test_login_status_and_logout(machine, api):
+    machine.configure(base_url=api.url, colour="kept")
+    assert machine.run("auth", "login", stdin="smsk_wrong\n").status == 1
+    login = machine.run("auth", "login", "--no-browser", stdin=f"\ufeff{KEY}\r\n")
+    assert login.status == 0 and "uploads a project's source code" in login.out and KEY not in login.out and not api.posts
+    assert machine.config.stat().st_mode & 0o777 == 0o600
+    assert machine.run("auth", "status", "--json").json == {"source": str(machine.config), "status": "valid"}
+    assert machine.run("auth", "status", "--api-key", "smsk_other").status == 1
+    api.script = [(503, "")]
+    assert "unknown" in machine.run("auth", "status").out
+    machine.run("auth", "logout")
+    assert json.loads(machine.config.read_text()) == {"base_url": api.url, "colour": "kept"}
+
+
+def test_login_offers_the_first_fetch(machine, api):
+    assert machine.run("auth", "login", "--yes", stdin=KEY).status == 0
+    assert GRAPH_LINE in compaction(machine) and len(api.posts) == 1
