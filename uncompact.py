@@ -752,7 +752,7 @@ class Reader:
         return True
 
     def _load(self, line: bytes) -> Any:
-        return self._decode(line.decode("utf-8", "replace").lstrip("\ufeff \t"))[0]
+        return json.loads(line.decode("utf-8", "replace").removeprefix("\ufeff"))
 
     def _parse(self, line: bytes) -> bool:
         try:
@@ -1139,22 +1139,22 @@ _CUES = (
     Cue("scope", 1, OPENING, "ignore skip park use leave", _SOON + r"(?:for now|for the moment|today|until) "),
     Cue("scope", 2, OPENING, "focus", r"only |just |" + _SOON + r"(?:for now|only) "),
     Cue("scope", 1, ANYWHERE, "nothing", r"(?:else|more|outside) "),
-    Cue("hold", 2, OPENING, "nothing", r"(?:goes|gets|ships|is) " + _SOON + r"(?:before|until|without|unless) "),
+    Cue("gate", 2, OPENING, "nothing", r"(?:goes|gets|ships|is) " + _SOON + r"(?:before|until|without|unless) "),
     Cue("scope", 2, OPENING, "just only", r"(?:\w+ ){1,12}?for (?:now|the moment|the time being) "),
     Cue("scope", 1, ANYWHERE, "for", r"(?:the time being|this (?:session|pr|branch|project|task)) "),
     Cue("scope", 1, OPENING, "for", r"now "),
     Cue("scope", 1, ANYWHERE, "at", r"a time "),
     Cue("hold", 2.5, OPENING, "hold", r"(?:off|back|the) "),
-    Cue("hold", 2.5, OPENING, "wait pause stop", r"for (?:my|me|approval|confirm|review)|until|till|before|after|between"
+    Cue("gate", 2.5, OPENING, "wait pause stop", r"for (?:my|me|approval|confirm|review)|until|till|before|after|between"
         r"|and (?:ask|wait|tell|let|check|show)|at (?:each|every)|there|when|if"),
-    Cue("hold", 2, ANYWHERE, "ask asking check checking confirm tell show ping warn let run",
+    Cue("gate", 2, ANYWHERE, "ask asking check checking confirm tell show ping warn let run",
         r"(?:in )?(?:with |it by )?me " + _SOON + r"(?:first|before(?! and)|rather than|instead of) "),
-    Cue("hold", 2, OPENING, "ask confirm", r"first|before"),
-    Cue("hold", 2, ANYWHERE, "until unless till", r"i (?!am)|ive |we (?:have )?(?:agree|decid)|told|asked|explicit|further"),
-    Cue("hold", 2, ANYWHERE, "my without", r"(?:explicit )?(?:approval|ok|okay|sign ?off|go ahead|permission|say so"
+    Cue("gate", 2, OPENING, "ask confirm", r"first|before"),
+    Cue("gate", 2, ANYWHERE, "until unless till", r"i (?!am)|ive |we (?:have )?(?:agree|decid)|told|asked|explicit|further"),
+    Cue("gate", 2, ANYWHERE, "my without", r"(?:explicit )?(?:approval|ok|okay|sign ?off|go ahead|permission|say so"
         r"|green light|confirmation|asking|checking with) "),
-    Cue("hold", 2, ANYWHERE, "to", r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
-    Cue("hold", 2, ANYWHERE, "approve", r"(?:\w+ ){0,3}(?:before|first) "),
+    Cue("gate", 2, ANYWHERE, "to", r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
+    Cue("gate", 2, ANYWHERE, "approve", r"(?:\w+ ){0,3}(?:before|first) "),
     Cue("reserved", 2, ANYWHERE, "ill", r"be the one|handle|take care|deal with|(?:do the )?" + _SHIP),
     Cue("reserved", 2, MINE, "handle own manage", r"the |all "),
     Cue("reserved", 2, MINE, "will do", r"handle|take care|(?:do )?(?:all )?(?:the )?" + _SHIP),
@@ -1407,7 +1407,7 @@ def _judge(sentence: str, listed: bool) -> Finding:
         return Finding(sentence, revision or ("order" if "verb" in kinds else ""))
     strongest = max((cue for cue in binding if cue[1] != "verb"), key=lambda cue: cue[2], default=(0, "requirement", 0))
     shouted = any(word in sentence for word in ("NEVER", "NOT ", "ALWAYS", "MUST", "IMPORTANT", "DON'T"))
-    kind = "hold" if "yet" in words or "hold" in kinds else strongest[1]
+    kind = strongest[1] if {"yet", "until", "till", "hold"}.isdisjoint(words) else "hold"  # a later order can end it
     return Finding(sentence, kind, min(weight, max(strongest[2], 2) + 0.5) + shouted, bool(revision))
 
 
@@ -1469,7 +1469,8 @@ def _stems(text: str) -> set[str]:
 # ==== Session =========================================================================================================
 
 MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
-_GO_AHEAD = _stems("implement proceed approved start")  # lift a hold without naming it
+_GO_AHEAD = _stems("implement proceed approved start")  # lift a hold on the work without naming it,
+_SHIPPING = _stems("commit push merge deploy release publish")  # but not a hold on one of these
 STEPS_TURNS = 12  # next steps that the assistant laid out longer ago than this are stale
 _DECISIONS = ("withdrawal", "correction", "refusal", "answer")
 
@@ -1676,7 +1677,7 @@ class Session:
             for note in self.notes:
                 self._index(note)
         stems = _stems(finding.text)
-        if finding.kind == "withdrawal" and len(stems) < 3:
+        if finding.kind == "withdrawal" and self._subjects.keys().isdisjoint(stems) and "about" not in _words(finding.text):
             stems.update(f"turn {event.turn - back}" for back in (0, 1))  # "scratch that" means what was just said
         if not finding.weight and (not stems.isdisjoint(_GO_AHEAD) or "go ahead" in finding.text.lower()):
             stems.add("any hold")
@@ -1692,7 +1693,7 @@ class Session:
     def _index(self, note: Note) -> None:
         if self._subjects is not None and note.kind not in _DECISIONS:
             about = _stems(note.text)
-            for stem in (*about, f"turn {note.turn}", *["any hold"] * (note.kind == "hold")):
+            for stem in (*about, f"turn {note.turn}", *["any hold"] * (note.kind == "hold" and about.isdisjoint(_SHIPPING))):
                 self._subjects.setdefault(stem, []).append((note, about))
 
     def _unsaid(self, event: Event) -> None:
@@ -2948,7 +2949,7 @@ def _config_file() -> dict[str, Any]:
 
 def _setting(key: str, value: object) -> Any:
     """A config value or a flag's, checked and in its proper type. The ValueError says what it must be."""
-    word = str(value).strip().lower()
+    word = str(value).strip().lower().removesuffix(".0")
     if key == "max_tokens":
         if not (word.isdecimal() and len(word) < 10 and int(word)):
             raise ValueError("a whole number above 0")
@@ -4413,7 +4414,8 @@ def _dry_run(context: Context) -> int:
         _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
         return _report(context, {"files": list(files), "bytes": size}, *files)
     transcript = _find_transcript(context, needed=False)
-    return _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
+    _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
+    return 1 if context.config_problems else 0
 
 
 def _show_diff(path: str, old: str, new: str) -> None:

@@ -2,23 +2,26 @@
 
     bench.py [--python PATH] [--sizes 2,20,200] [--runs 9] [--peers BIN] [--transcript FILE ...]
 
---python runs the hooks under another interpreter than the one that builds the .pyz. --peers names a folder with the
-`cc-compact` and `session-recall` programs, to time them too. --transcript replaces the generated sessions.
+--python runs the hooks under another interpreter than the one that builds the .pyz. --peers names the bin folder of
+a virtual environment with cc-compact and session-recall, to time them too. --transcript replaces the generated sessions.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import shutil
 import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from contextlib import closing
 from pathlib import Path
 
+import hostile
 from rows import Chat
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -98,7 +101,7 @@ class Bench:
         return float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10)
 
     def payload(self, event, transcript):
-        return {"hook_event_name": event, "source": "compact", "trigger": "auto", "session_id": "bench",
+        return {"hook_event_name": event, "source": "compact", "trigger": "auto", "session_id": transcript.stem,
                 "transcript_path": str(transcript), "cwd": str(self.project)}
 
     def hook(self, event, transcript):
@@ -146,13 +149,22 @@ class Bench:
             os.truncate(transcript, size)
             if size < 5e7:
                 yield "recall", self.time([*self.program, "recall", "refund", "the", "ledger", "--transcript", transcript])
-            for name, arguments, event in PEER_HOOKS if peers else ():
-                yield f"{name}: {event}", self.time([peers / name, *arguments], self.payload(event, transcript))
+            if peers:
+                yield from self.peers(transcript, peers)
 
         self.best(round_)
 
-
-PEER_HOOKS = ()
+    def peers(self, transcript, programs):
+        """Each peer's hooks, set up as its own documentation says."""
+        hooks = self.project / ".claude/hooks"
+        if not hooks.exists():
+            self.time([programs / "cc-compact", "install", "--no-settings"])
+        for name, event, command in (
+            ("cc-compact", "PreCompact", [programs / "python", hooks / "pre_compact.py"]),
+            ("cc-compact", "UserPromptSubmit", [programs / "python", hooks / "user_prompt.py"]),
+            ("session-recall", "SessionStart", [programs / "session-recall", "session-start-hook"]),
+        ):
+            yield f"{name}: {event}", self.time(command, self.payload(event, transcript))
 
 
 def main():
@@ -166,7 +178,9 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
-        bench, transcript = Bench(folder, options.python, options.runs), folder / "session.jsonl"
+        bench = Bench(folder, options.python, options.runs)
+        transcript = folder / "home/.claude/projects" / re.sub(r"\W|_", "-", str(bench.project)) / f"{uuid.uuid4()}.jsonl"
+        transcript.parent.mkdir(parents=True)
         for source in options.transcript or options.sizes.split(","):
             transcript.unlink(missing_ok=True)
             shutil.copyfile(source, transcript) if options.transcript else grow(transcript, float(source), 1)
@@ -196,6 +210,14 @@ def main():
         with open(transcript, "ab") as file:
             file.write(Chat().user("x" * 50_000_000).data())
         bench.best(lambda: [("first hook: SessionStart", bench.cold("SessionStart", transcript))])
+
+        print("Hostile text: the slowest piece")
+        for size in (20_000, 160_000):
+            times = []
+            for piece in hostile.PIECES:
+                transcript.write_bytes(hostile.chat(piece, size).data())
+                times.append((bench.cold("SessionStart", transcript)[0], piece))
+            print(f"  {size:,} characters: {max(times)[0] * 1000:.0f} ms, for {max(times)[1]!r}")
 
 
 if __name__ == "__main__":

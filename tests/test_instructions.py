@@ -81,6 +81,12 @@ def test_a_rule_is_never_shown_without_its_withdrawal(machine, rule, withdrawal,
     assert brief.index(rule) < brief.index(withdrawal)
 
 
+@pytest.mark.parametrize("later", ["Scratch what I said about packages, rq is fine.", "Go ahead and start.", "Delete the old branch."])
+def test_a_rule_that_was_not_meant_is_not_marked_as_withdrawn(machine, later):
+    chat = opened().turn("Never touch production. Don't push yet. Ask me before you delete a branch.")
+    assert "but see" not in machine.brief(chat.turn(later).filler(1))
+
+
 def test_a_rule_said_again_after_its_withdrawal_stands_last(machine):
     chat = opened().turn("Never mock the clock.").turn("Scratch that, mock away.").turn("Never mock the clock.").filler(2)
     brief = machine.brief(chat)
