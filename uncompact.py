@@ -403,7 +403,7 @@ def _check(words: list[str], folder: str) -> Check | None:
     tool, rest = word, [word for word in words[start + 1:] if word not in ("run", "--")]
     kind = _CHECKERS.get(tool)
     if tool in _TASK_RUNNERS or tool in _TOOLCHAINS:
-        if rest[:1] and rest[0] in ("install", "i", "add", "remove", "get") or (tool, rest[:1]) == ("npm", ["ci"]):
+        if (rest[:1] and rest[0] in ("install", "i", "add", "remove", "get")) or (tool, rest[:1]) == ("npm", ["ci"]):
             return None
         for word in rest[:4]:
             name = word.lstrip("-").replace("-", ":").replace("_", ":").partition(":")[0]
@@ -710,10 +710,14 @@ class Reader:
             value = {"file_path": path.decode()} if path and tool == "Edit" else self._decode(line[start:uuid].decode())[0]
         except (ValueError, RecursionError):
             return False
-        if type(value) is not (dict if tool else str) or not (tool or (self.turn > 1 and line.find(b"<s", 0, start) < 0)):
-            return False  # the model `<synthetic>` is the client
-        if self._is_new(line[uuid:line.find(b'"', uuid)]):
-            self._called(call, tool, value) if tool else self._replied(value)
+        if not tool and (self.turn < 2 or line.find(b"<s", 0, start) > 0):  # the model `<synthetic>` is the client
+            return False
+        if not self._is_new(line[uuid:line.find(b'"', uuid)]):
+            return True
+        if tool:
+            self._called(call, tool, _object(value))
+        else:
+            self._replied(_text(value))
         return True
 
     def _is_here(self, line: bytes) -> bool:
@@ -964,7 +968,7 @@ class Reader:
         elif tool in ("Bash", "PowerShell") and not output.startswith(("<tool_use_error>", "Permission", "PreToolUse")) \
                 and not row.get("toolDenialKind"):
             self._ran(_text(arguments.get("command")), output, True)
-        elif tool in _JOB_TOOLS and ("not running" in output or output.lstrip("<tool_user>").startswith("No ")):
+        elif tool in _JOB_TOOLS and ("not running" in output or "found with ID" in output):
             self._job_result(tool, arguments, {"status": "gone"}, "")
         return False
 
@@ -1333,7 +1337,7 @@ def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
         if place == OPENING and word in _VERBS:
             found.append((position, "verb", 1))
             commanding = True
-        if word == "and" and not commanding and place != OPENING or word in ("and", "but") and relative:
+        if (word == "and" and not commanding and place != OPENING) or (word in ("and", "but") and relative):
             place = THEIRS  # "it starts and never stops"
         elif word in _CLAUSE_STARTS or (word in ("you", "we") and previous in _POLITE) or (
                 word == "to" and previous in ("you", "us", "sure", "remember", "try", "forget")):
@@ -1420,7 +1424,7 @@ def _findings(text: str) -> Iterator[Finding]:
     while index < len(lines):
         line, index = lines[index].strip(), index + 1
         bullet = _is_bullet(line)
-        if index < len(lines) and line.rstrip("*").endswith(":") or line.startswith("#"):
+        if (index < len(lines) and line.rstrip("*").endswith(":")) or line.startswith("#"):
             end = index
             while end < min(len(lines), index + 30) and (_is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())):
                 end += 1
@@ -1622,8 +1626,8 @@ class Session:
         if event.kind == "command" or _is_nod(text):
             role = "nod"
         else:
-            short = findings and len(text) < 100 and ", " not in text
-            role = "rule" if short and all(f.weight or f.kind == "withdrawal" for f in findings) else "request"
+            binding = findings and len(text) < 120 and all(f.weight or f.kind == "withdrawal" for f in findings)
+            role = "rule" if binding else "request"
         answers, firm = "", len(text) < 600 and (event.kind == "queued" or not _FIRM_WORDS.isdisjoint(text.lower().split()))
         if not self.answered and event.kind == "prompt" and role != "rule" and (role == "nod" or _leans_on_reply(text)):
             answers = _inert(_redact(self.reply))[-700:]
@@ -1645,7 +1649,11 @@ class Session:
         findings, read = list(_findings(own)), 0
         for index, finding in enumerate(findings):
             read += len(finding.text)
+            if not finding.text:
+                continue
             lifts = self._lifted_by(finding, event) if finding.kind and self.notes else []
+            if lifts and finding.kind == "permit":
+                findings[index] = finding._replace(kind="withdrawal")
             kind, text, weight = finding.kind, finding.text, finding.weight
             if not weight:
                 if not (lifts or kind in ("withdrawal", "correction")):
@@ -1655,7 +1663,8 @@ class Session:
                 following = findings[index + 1:index + 2]
                 if following and not following[0].weight and len(text) < 60 and finding.kind != "order":
                     text += " " + following[0].text  # "No, that's wrong." says nothing without what comes next
-                    findings[index + 1] = Finding(following[0].text, "")
+                    explains = finding.kind == "withdrawal" and following[0].kind != "order" and len(following[0].text) < 50
+                    findings[index + 1] = Finding("", "withdrawal" if explains else "")
                     lifts += self._lifted_by(Finding(following[0].text, "permit"), event)
             elif 600 < read < len(own) - 600:
                 weight -= 1.5  # deep in a long text, which is probably not the user's own
@@ -1838,7 +1847,7 @@ _LANGUAGES = {
         "Dart": "dart", "Zig": "zig", "OCaml": "ml", "Clojure": "clj", "R": "r", "Julia": "jl", "Perl": "pl pm",
         "Objective-C": "m mm", "Shell": "sh bash zsh", "SQL": "sql", "Vue": "vue", "Svelte": "svelte", "HTML": "html",
         "CSS": "css scss less", "Terraform": "tf", "Jupyter": "ipynb"}.items() for extension in extensions.split()}
-_SIDE_FOLDERS = _set("""test tests __tests__ spec specs e2e testdata fixtures mocks doc docs www website site example
+_SIDE_FOLDERS = _set("""test tests testing __tests__ spec specs e2e testdata fixtures mocks doc docs www website site example
     examples samples demo bench benches benchmark benchmarks scripts contrib third_party vendor""")
 _MANIFESTS = ("pyproject.toml", "package.json", "Cargo.toml", "go.mod", "composer.json", "setup.cfg", "setup.py",
               "requirements.txt", "Gemfile", "pom.xml", "build.gradle", "build.gradle.kts", "pubspec.yaml", "mix.exs")
@@ -1908,7 +1917,7 @@ def _first_sentence(readme: str) -> str:
         link = r"\[([^\[\]]{0,200})\][(\[][^()\[\]]{0,500}[)\]]|<a [^<>]{0,500}>([^<>]{0,200})</a>"
         unlinked = _pattern(link + "|<[^<>]{1,500}>").sub("", prose)
         prose = " ".join(_pattern(r"<[^<>]{1,500}>|\*\*|__|&nbsp;").sub("", _pattern(link).sub(r"\1\2", prose)).split())
-        if (len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20) and prose[0] != "[":
+        if (len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20) and not prose.startswith(("[", "Please ", "See ", "Visit ")):
             return _sentences(prose)[0]
     return ""
 
@@ -2205,6 +2214,10 @@ class Facts:
         return [later.at for rule in own if rule.kind not in _DECISIONS
                 for later in (*self.lifted.get(rule.at, ()), *self.unsure) if later.source > note.source]
 
+    def _but_see(self, notes: Iterable[Note]) -> str:
+        turns = sorted({later.turn for note in notes for later in self.lifted.get(note.at, ())})[-3:]
+        return f" (but see {', '.join(f't{turn}' for turn in turns)})" if turns else ""
+
     def _quote(self, section: str, rank: float, lead: str, message: Message, tokens: int, skip: int = 0) -> Item:
         """A message as an item. It stands for the notes inside it, and so needs whatever withdraws them."""
         text, notes = message.text, self.by_message.get(message.at, [])
@@ -2212,11 +2225,11 @@ class Facts:
             text = _without_notes(text, [note for note in notes if note.kind not in _DECISIONS])
         text = _clip("…" + text[skip:].lstrip() if skip else text, tokens)
         inside = [note for note in notes if note.text[:20] in text]
-        whole = [note.at for note in inside if note.text in text and note.at not in self.lifted]
+        whole = [note.at for note in inside if note.text in text]
         self.quoted.update(whole)
         self.used.add(message.at)
         needs = [at for note in inside for at in self._needs(note)]
-        return Item(section, rank, lead, f'"{text}"', "", ("message", 1), whole, needs)
+        return Item(section, rank, lead, f'"{text}"{self._but_see(inside)}', "", ("message", 1), whole, needs)
 
     def _first_request(self) -> list[Item]:
         goal = self.goal
@@ -2225,8 +2238,9 @@ class Facts:
         lead = "Earliest request on file" if self.session.forked else "First request"
         lead += f" (t{goal.turn}{'' if goal is self.task else ', may be done'}): "
         lead += "carry out the approved plan " if goal.kind == "handover" else ""
+        marks = self._but_see(self.by_message.get(goal.at, []))
         room = min(GOAL_REQUEST, self.layout.budget // (3 if len(self.layout.sections) > 1 else 2))
-        return [self._quote("goal", 1, lead, goal, max(8, room - estimate_tokens(lead) - 3))]
+        return [self._quote("goal", 1, lead, goal, max(8, room - estimate_tokens(lead + marks) - 3))]
 
     def _rules(self, request: list[Item]) -> list[Item]:
         """Pins and notes. The strongest rules that nothing withdraws join the first request in the goal block."""
@@ -2244,10 +2258,10 @@ class Facts:
         items = {}
         room = min(GOAL_RULES, GOAL_BLOCK - 30 - sum(estimate_tokens(item.lead + item.text) for item in request))
         for place, note in enumerate(sorted(notes, key=strength, reverse=True)):
-            later = ", ".join(dict.fromkeys(f"t{other.turn}" for other in self.lifted.get(note.at, ())))
+            later = self._but_see(self.by_message[note.source] if note.about else [note])
             words = note.text if place > 200 or len(note.text) < 100 else _clip(note.text, 110)
             text = f'{note.about}: "{words}"' if note.about and words else note.about or f'"{words}"'
-            text = f"t{note.turn} {text}" + (f" (but see {later})" if later else "")
+            text = f"t{note.turn} {text}{later}"
             section, is_rule = "rules", note.kind not in _DECISIONS
             if request and is_rule and not (later or note.lifts) and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
                 section, room = "goal", room - cost
@@ -2277,8 +2291,8 @@ class Facts:
         if task.at not in self.used:
             lead += "carry out the approved plan " if task.kind == "handover" else ""
             items.append(self._quote("work", 0, lead, task, max(12, min(budget // 4, 400))))
-        elif len(shown := self._first_request()[0].text) - 2 < len(task.text) and task.turn not in self.layout.unpinned:
-            items.append(self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 3))
+        elif len(shown := self._first_request()[0].text.rpartition('"')[0]) - 1 < len(task.text) and task.turn not in self.layout.unpinned:
+            items.append(self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 2))
         else:
             items.append(Item("work", 3, lead, "the first request."))
         nods = [message for message in after if message.role == "nod"]
@@ -2290,7 +2304,7 @@ class Facts:
         return items
 
     def _proposal(self, message: Message, rank: float) -> list[Item]:
-        if not message.answers or not {"thank", "thanks", "thx"}.isdisjoint(_words(message.text)) and "?" not in message.answers[-99:]:
+        if not message.answers or (not {"thank", "thanks", "thx"}.isdisjoint(_words(message.text)) and "?" not in message.answers[-99:]):
             return []
         return [Item("work", rank, f"Before t{message.turn} you wrote: ", f'"{_clip_start(message.answers, self.layout.budget // 14)}"')]
 
@@ -2325,7 +2339,7 @@ class Facts:
                               f"Newest plan (t{plan.turn}, {state[plan.state]}): ", text))
         current = self.task and session.steps and session.turns - STEPS_TURNS < session.steps_turn >= self.task.turn - (session.steps_rank > 1 and not session.replied)
         repeats = any(_inert(session.steps)[-60:] == message.answers[-60:] for message in session.messages[-3:])
-        better = (session.open_todos and session.todos_turn >= session.steps_turn) or plan.state and plan.turn >= session.steps_turn
+        better = (session.open_todos and session.todos_turn >= session.steps_turn) or (plan.state and plan.turn >= session.steps_turn)
         if current and not better and not (repeats and len(session.steps) < 400):
             steps = _clip(_inert(session.steps[:3000]), self.layout.budget // 5)
             steps = steps if len(steps) <= 1500 else steps[:1499].rpartition(" ")[0] + "…"
@@ -2368,7 +2382,7 @@ class Facts:
         seen = {message.text for message in self.session.messages if message.at in self.used}
         rest = []
         for message in reversed(self.session.messages):
-            if message.role != "nod" and message.text not in seen and message.turn not in self.layout.unpinned:
+            if message.role != "nod" and message.text not in seen:
                 seen.add(message.text)
                 notes = self.by_message.get(message.at, [])
                 text = _without_notes(message.text, notes) if notes else message.text
@@ -2396,12 +2410,13 @@ def _relative(path: str, folder: str) -> str:
 
 def _project_items(project: ProjectMap, edited: Iterable[str] = ()) -> list[Item]:
     """The first of each list ranks with the session's facts; the rest wait for spare room."""
-    description = project.description and f": {project.description.rstrip('.')}"
-    items = [Item("project", 9.5, "", f"{project.name}{description}. {project.size}{'.' if project.size else ''}".strip())]
+    named = project.description.lower().startswith(project.name.lower())
+    about = project.description if named else ": ".join(filter(None, (project.name, project.description)))
+    items = [Item("project", 9.5, "", " ".join(part + "." * (part[-1] not in ".!?。…") for part in (about, project.size) if part))]
     items += [Item("project", 9.5, "", project.notice)] if project.notice else []
     items += [Item("project", 15 + place, "", line) for place, line in enumerate(project.git)]
     said = {path.replace("\\", "/") for path in edited}
-    related, key_files = ([path for path in paths if not any(other.endswith("/" + path) for other in said)][:12]
+    related, key_files = ([path for path in paths if path != ".gitignore" and not any(other.endswith("/" + path) for other in said)][:12]
                           for paths in (project.related, project.key_files))
     for lead, texts, joint, start, step in (
             ("Likely needed next: ", related, ", ", 16, 3),
@@ -2962,6 +2977,8 @@ def _setting(key: str, value: object) -> Any:
     if key not in ("sections", "exclude"):
         if not isinstance(value, str):
             raise ValueError("a string")
+        if key == "base_url" and not word.startswith(("https://", "http://")):
+            raise ValueError("an https:// address")
         return value.strip()
     parts = value.split(",") if isinstance(value, str) else value
     if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
@@ -3160,7 +3177,8 @@ def _git(root: str, deadline: float, *arguments: str) -> str | None:
     seconds = min(GIT_SECONDS, deadline - time.monotonic())
     if seconds <= 0 or not _git_root(root):
         return None
-    os.environ.setdefault("NoDefaultCurrentDirectoryInExePath", "1") if os.name == "nt" else None
+    if os.name == "nt":  # or a git.exe in the project would be the one that runs
+        os.environ.setdefault("NoDefaultCurrentDirectoryInExePath", "1")
     environment = {name: value for name, value in os.environ.items()
                    if name.startswith("GIT_CONFIG") or not name.startswith(("GIT_", "SUPERMODEL_"))}
     environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", GIT_TERMINAL_PROMPT="0")
@@ -3556,7 +3574,7 @@ _SECRET_FILE = (r"(?i)(?:^|/)(?:\.(?:ssh|aws|gnupg|kube|docker|claude)/|\.?secre
                 r"|git-credentials|mcp\.json|dev\.vars)|kubeconfig|\.?(?:credentials?|secrets?|token)(?:\.(?:json|ya?ml|toml|ini"
                 r"|txt|xml|properties|csv))?|[^/]*\.(?:pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|gpg|asc|ovpn|tfvars|tfstate"
                 r"|tfstate\.backup|secret))$)")
-_NOT_SOURCE = tuple(".zip .tar .gz .tgz .bz2 .xz .zst .7z .rar .jar .war .whl .pyz .pdf .min.js .map .log".split())
+_NOT_SOURCE = tuple(".zip .tar .gz .tgz .bz2 .xz .zst .7z .rar .jar .war .whl .pyz .pdf .min.js .map .log .csv .tsv .local.md".split())
 _API_ERRORS = {401: "the API key was refused; run `uncompact auth login`", 403: "the API key may not make graphs",
                402: "the account needs a subscription", 413: 'the upload is too large; add patterns to "exclude" in the config'}
 
@@ -3683,7 +3701,10 @@ def _fetch_graph(config: Config, job: str, archive: bytes, deadline: float, repo
         state = _text(body.get("status")).lower()
         said = _clip(_quotable(_text(body.get("error") or body.get("message"))[:2000].replace(config.api_key, REDACTED)), 60)
         working = status == 202 or (status == 200 and state in ("pending", "processing"))
-        news = "the job is still running" if working else f"{f'HTTP {status}' if status else 'no connection'} {said}".strip()
+        if working or (status == 200 and state in ("completed", "failed")):
+            news = "the job is still running" if working else f"the job has {state}"
+        else:
+            news = {0: "no connection", 200: "HTTP 200, but not the expected JSON"}.get(status, f"HTTP {status}") + f" {said}".rstrip()
         report(status, news)
         if status == 200 and state == "completed" and isinstance(body.get("result"), dict):
             return _graph_map(body["result"])
@@ -3693,7 +3714,7 @@ def _fetch_graph(config: Config, job: str, archive: bytes, deadline: float, repo
         if status in _API_ERRORS:
             raise Problem(f"Supermodel: {_API_ERRORS[status]} (HTTP {status})")
         if failures > (4 if accepted or status == 429 else 2) or (300 <= status < 500 and status not in (408, 429)):
-            raise Problem(f"Supermodel: {news}" + (", which is not the expected JSON" if status == 200 else ""))
+            raise Problem(f"Supermodel: {news}")
         pause = _pause(status, headers, body, failures)
         if time.monotonic() + pause >= deadline:
             break
@@ -3706,8 +3727,8 @@ def _refresh_graph(root: str, config: Config, store: Store, force: bool, deadlin
     import hashlib
     _endpoint(config)
     branch, files = _branch(root), _upload_files(root, config)
-    if not files:
-        raise Problem("the project has no source to upload")
+    if not any(map(_language, files)):
+        raise Problem(f"{root} holds no source code, so nothing was uploaded")
     digest = hashlib.sha256(repr([(path, hashlib.sha256(data).digest()) for path, data in files.items()]).encode()).hexdigest()
     old = store.graph(root, branch)
     if old and old.digest == digest and not force:
@@ -3717,7 +3738,7 @@ def _refresh_graph(root: str, config: Config, store: Store, force: bool, deadlin
         job = unfinished.get(digest) or os.urandom(16).hex()
         store.put("job", root, {digest: job}, HOUR)
         archive = _zip(files, compress=True)
-        tell(f"uploading {_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB) to {config.base_url}")
+        tell(f"uploading {_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB) of {root} to {config.base_url}")
 
         def report(status: int, news: str) -> None:
             store.log("api", root, detail=f"HTTP {status}" if status else "no connection")
@@ -3823,13 +3844,13 @@ def _backup_path(scope: str, root: str) -> str:
     return os.path.join(_user_folder("data"), "backups", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}-{scope}.json")
 
 
-def _hook_commands(scope: str, root: str) -> dict[str, str]:
+def _hook_commands(scope: str, root: str, flags: str = "") -> dict[str, str]:
     """Each event's shell command. Python exits 2 for a missing file, which would block compaction, hence the `||`."""
     shared = {"project": '"$CLAUDE_PROJECT_DIR/.claude/uncompact.pyz"', "plugin": '"${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py"'}
     pythons = ("python3", "python") if scope in shared else (_shell_word(_python()),)
     program = shared.get(scope) or _shell_word(_copy_path(scope, root))
-    start = " || ".join(f"{python} -IS {program} run --scope {scope}" for python in pythons)
-    notice = json.dumps({"systemMessage": "Uncompact could not start. It needs Python 3.9 or later; install it again."})
+    start = " || ".join(f"{python} -IS {program} run --scope {scope}{flags}" for python in pythons)
+    notice = json.dumps({"systemMessage": "Uncompact could not start: its file or Python 3.9+ is missing. Install it again."})
     return {"SessionStart": f"{start} || echo '{notice}'", "PreCompact": f"{start} || exit 0"}
 
 
@@ -3856,6 +3877,11 @@ class Install(NamedTuple):
     settings: dict[str, Any]
     hooks: dict[str, list[dict[str, Any]]]  # by event, those that work
     problem: str = ""
+
+
+def _is_managed(install: Install) -> bool:
+    """Whether `install` wrote these hooks, and so made the copy that they run."""
+    return any("--scope" in _our_arguments(hook) for *_, hook in _our_hooks(install.settings))
 
 
 def _installs(root: str) -> list[Install]:
@@ -3934,13 +3960,13 @@ def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
         if any(event not in HOOK_EVENTS or "run" not in _our_arguments(hook) for event, _, _, hook in ours):
             yield False, f"{install.path} has hooks of the Go Uncompact, which do nothing now; {mend}"
         for event, hooks in install.hooks.items():
-            if not hooks:
+            if not hooks and (event == "SessionStart" or _is_managed(install)):  # by hand, that one is enough
                 yield False, f"{install.path} has no {event} hook that runs at a compaction; {mend}"
             for hook in hooks:
                 fault = _try_hook(install, event, hook, root)
                 yield not fault, f"the {install.scope} {event} hook " + (f"{fault}; {mend}" if fault else "works on a sample transcript")
         copy = _copy_path(install.scope, root)
-        if any("--scope" in _our_arguments(hook) for *_, hook in ours) and _read_bytes(copy) not in (b"", _zipapp()):
+        if _is_managed(install) and _read_bytes(copy) not in (b"", _zipapp()):
             yield False, f"{copy} is stale: it is not the program that you are running; {mend}"
 
 
@@ -4102,8 +4128,8 @@ def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: 
     if fetch and not fresh and config.mode != "local" and config.api_key:
         new = _fetch_by_hand(context)
         graph, fresh, why = (new, True, "just fetched") if new else (graph, False, "the refresh failed or is still running")
-    elif config.mode != "local" and not config.api_key and (config.mode == "api" or context.foreign_key):
-        context.debug(why) if not fetch else context.problems.append(f"no graph was fetched: {why}")
+    elif fetch and config.mode != "local" and not config.api_key and (config.mode == "api" or context.foreign_key):
+        context.problems.append(f"no graph was fetched: {why}")
     project = offline() if graph or config.mode != "api" else None
     minimal = ProjectMap(_inert(os.path.basename(context.root) or context.root))
     if graph:
@@ -4246,7 +4272,7 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
         session, complete = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
         if not complete:
             warning = "Only the earlier part was read in time: where the summary differs, it is newer."
-            context.problems.append(f"only part of the transcript was read in time")
+            context.problems.append("only part of the transcript was read in time")
     except Problem as problem:
         context.problems.append(str(problem))
         name = _text(payload.get("session_id"))
@@ -4293,8 +4319,8 @@ def _after_compaction(context: Context, payload: dict[str, Any], transcript: str
 
 def _describe(error: BaseException) -> str:
     """An error in one line that holds none of the user's text."""
-    if isinstance(error, Problem):
-        return str(error)
+    if isinstance(error, (Problem, KeyboardInterrupt)):
+        return str(error) or "interrupted"
     if isinstance(error, OSError):
         return f"{error.strerror or type(error).__name__}{f': {error.filename}' if error.filename else ''}"
     trace = error.__traceback__
@@ -4321,7 +4347,7 @@ def _table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def _report(context: Context, data: object, *lines: str) -> int:
-    _say(json.dumps(data, indent=2)) if context.flags.get("json") else _say(*lines)
+    _say(json.dumps(data, indent=2) if context.flags.get("json") else "\n".join(lines))
     return 0
 
 
@@ -4435,7 +4461,11 @@ def _install(context: Context) -> int:
     scope, root = _scope(context), context.root
     path, copy, program = _settings_path(scope, root), _copy_path(scope, root), _zipapp()
     old = _settings_text(path)
-    new = _with_hooks(old, path, _hook_commands(scope, root))
+    given = {"mode": context.config.mode, "max_tokens": context.config.max_tokens, "sections": ",".join(context.config.sections)}
+    flags = "".join(f" --{name.replace('_', '-')} {value}" for name, value in given.items() if name in context.flags)
+    new = _with_hooks(old, path, _hook_commands(scope, root, flags + " --fallback" * ("fallback" in context.flags)))
+    if "api_key" in context.flags:
+        context.problems.append("the key is not written into the hooks; save it with `uncompact auth login`")
     stale = _read_bytes(copy) != program
     if new == old and not stale:
         _say(f"Uncompact is already installed in {path}.")
@@ -4478,7 +4508,10 @@ def _uninstall(context: Context) -> int:
     root, total = context.root, context.flags.get("total")
     scopes = [_scope(context)] if "scope" in context.flags else _settings_scopes(root)
     changes = {scope: texts for scope in scopes if (texts := _uninstalled(scope, root))[0] != texts[1]}
-    doomed = [_copy_path("project", root)] * ("project" in changes)
+    if "project" in changes and len(changes) > 1 and not total:
+        del changes["project"]
+        _say("This project's shared install stays; `uncompact uninstall --scope project` removes it.")
+    doomed = [_copy_path("project", root)] if "project" in changes else []
     doomed += [*map(_user_folder, ("config", "data", "cache")), _backup_path("user", root)] if total else []
     doomed = [path for path in dict.fromkeys(doomed) if os.path.lexists(path)]
     if not changes and not doomed:
@@ -4487,7 +4520,8 @@ def _uninstall(context: Context) -> int:
     for scope, (old, new) in changes.items():
         _show_diff(_settings_path(scope, root), old, new or "")
     if doomed:
-        _say("To be deleted" + (", with your API key, pins, cache and logs:" if total else ":"), *(f"  {path}" for path in doomed))
+        also = ", with your API key, pins, cache, logs and the program that any `--scope local` install runs" if total else ""
+        _say(f"To be deleted{also}:", *(f"  {path}" for path in doomed))
     if context.flags.get("dry_run"):
         return 0
     if not _confirm(context, "Uninstall?"):
@@ -4496,9 +4530,13 @@ def _uninstall(context: Context) -> int:
         path = _settings_path(scope, root)
         if _settings_text(path) != old:
             raise Problem(f"{path} changed meanwhile; run uninstall again")
-        os.remove(path) if new is None else _write(path, new.encode(), 0o644, keep_mode=True)
+        if new is None:
+            os.remove(path)
+        else:
+            _write(path, new.encode(), 0o644, keep_mode=True)
     for path in doomed:
-        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.remove(path)
+        remove = shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove
+        remove(path)
     _say("Uninstalled.")
     return 0
 
@@ -4524,6 +4562,8 @@ def _status(context: Context) -> int:
     injection, error = (next((e for e in reversed(entries) if e.event == event), None) for event in ("injection", "error"))
     graph, (uploads, why) = context.store.graph(context.root, _branch(context.root)), _upload_policy(context)
     problems = [*context.config_problems, *filter(None, (context.store.trouble, *(i.problem for i in installs))), *_disablers(installs)]
+    problems += [f"{path} is missing; run `uncompact install --scope {install.scope}`" for install in installs
+                 if _is_managed(install) and not os.path.exists(path := _copy_path(install.scope, context.root))]
     data = {"version": __version__, "project": context.root, "hooks": hooks, "mode": context.config.mode,
             "last_injection": injection and injection._asdict(), "last_error": error and error._asdict(),
             "cache_age": graph and round(now - graph.fetched), "key_source": context.key_source or None,
@@ -4536,7 +4576,7 @@ def _status(context: Context) -> int:
         ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
         ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
         ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
-        ("Last error", f"{_age(now - error.at)} ago: {error.detail}" if error else "none"),
+        ("Last error", f"{_age(now - error.at)} ago: {error.detail} (in {error.project})" if error else "none"),
         *(("Problem", problem) for problem in problems)]))
 
 
@@ -4561,13 +4601,14 @@ def _stats(context: Context) -> int:
     entries = _log_entries(context, context.flags.get("since", 0))
     injections = [entry for entry in entries if entry.event == "injection"]
     steps, events, times = Counter(e.detail for e in injections), Counter(e.event for e in entries), [e.ms for e in injections]
-    lookups = steps["fresh graph"] + steps["stale graph"] + steps["offline map"]
+    lookups = steps["fresh graph"] + steps["stale graph"]
+    lookups += steps["offline map"] if lookups or events["api"] else 0
     data = {"injections": len(injections), "tokens": sum(entry.tokens for entry in injections),
             "cache_hit_rate": steps["fresh graph"] / lookups if lookups else None, "api_calls": events["api"],
             "errors": events["error"], "median_ms": median(times) if times else None, "worst_ms": max(times, default=None)}
     return _report(context, data, *(_table([
         ("Injections", f"{len(injections):,}"), ("Tokens", f"{data['tokens']:,}"),
-        ("Cache hit rate", f"{steps['fresh graph'] / lookups:.0%} of maps came from a fresh graph" if lookups else "no maps yet"),
+        ("Cache hit rate", f"{steps['fresh graph'] / lookups:.0%} of maps came from a fresh graph" if lookups else "no graph is in use"),
         ("API calls", events["api"]), ("Errors", events["error"]),
         ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured")])
         if entries else ["Nothing is logged for this period. Each compaction adds to these figures."]))
@@ -4701,8 +4742,9 @@ MAX_PIN = 1000  # characters
 
 
 def _pin(context: Context) -> int:
-    key, text = _pin_key(context.root), " ".join(_redact(" ".join(context.words)).split())
-    if len(text) > MAX_PIN or (context.words and not text):
+    words = [] if context.words == ["list"] else context.words
+    key, text = _pin_key(context.root), " ".join(_redact(" ".join(words)).split())
+    if len(text) > MAX_PIN or (words and not text):
         raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
     if text:
         with _editing(_pins_path(), _pins_file) as data:
@@ -4913,11 +4955,12 @@ def _help(name: str) -> list[str]:
                 ("dry-run", "preview the brief"), ("recall retry timeout", "find what was said"))])]
 
 
-def _unknown_command(name: str) -> Problem:
+def _unknown_command(name: str) -> str:
     listed = [known for known, command in _COMMANDS.items() if command.summary]
-    group = [known for known in listed if known.startswith(f"{name} ") or known.startswith(f"{_nearest(name, ('auth', 'cache'))} ")]
-    near = " or ".join(f"`{known}`" for known in group or filter(None, [_nearest(name, listed)]))
-    return Problem(f"there is no such command; did you mean {near}?" if near else "there is no such command; see `uncompact --help`")
+    family = _nearest(name, ("auth", "cache"))
+    near = [known for known in listed if known.startswith(f"{family} ")] or [_nearest(name, listed)]
+    hint = f"did you mean `{'` or `'.join(near)}`?" if near[0] else "see `uncompact --help`"
+    return f"there is no such command; {hint}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -4930,26 +4973,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if name in _GO_COMMANDS or (hook and ("--post-compact" in arguments or _is_on("UNCOMPACT_DISABLE"))):
         return 0
+    if not hook and (mistakes or name not in _COMMANDS):
+        _warn(_quotable(mistakes[0] if mistakes else _unknown_command(name)))
+        return 1
+    problems = list(mistakes)
     try:
-        if not hook and (mistakes or name not in _COMMANDS):
-            raise Problem(mistakes[0]) if mistakes else _unknown_command(name)
-        context = Context({**flags, "mistyped": bool(mistakes)}, words, mistakes, started)
+        context = Context({**flags, "mistyped": bool(mistakes)}, words, problems, started)
         if name not in ("status", "verify-install"):  # which report them
-            context.problems += context.config_problems
+            problems += context.config_problems
         return _COMMANDS[name].action(context)
-    except KeyboardInterrupt:
-        return int(not hook)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         if flags.get("debug"):
             import traceback
             traceback.print_exc()
-        context.problems.append(_describe(error)) if context else _warn(_quotable(_describe(error)))
-        return int(not hook)
+        problems.append(_describe(error))
+        return 0 if hook else 1
     finally:
-        for problem in dict.fromkeys(context.problems) if context else ():
-            _warn(_quotable(problem))
+        for problem in dict.fromkeys(map(_quotable, problems)):
+            _warn(problem)
             if context and name in ("run", "background"):
-                context.log("error", detail=_quotable(problem))
+                context.log("error", detail=problem)
         if context:
             context.store.close()
 

@@ -177,6 +177,31 @@ def test_the_go_tools_leftover_commands_are_silent(machine, line):
     assert machine.run(*line.split(), stdin='{"hook_event_name": "UserPromptSubmit"}') == (0, "", "")
 
 
+def test_plain_uninstall_spares_the_teams_install_beside_the_users_own(machine):
+    machine.run("install", "--yes", "--scope", "project")
+    machine.run("install", "--yes")
+    assert "shared install stays" in machine.run("uninstall", "--yes").out
+    assert list(machine.run("status", "--json").json["hooks"]) == ["project"]
+
+
+def test_flags_given_to_install_reach_the_hooks(machine):
+    machine.run("install", "--yes", "--mode", "local", "--sections", "goal", "--api-key", "smsk_private")
+    command = commands(machine.settings)["SessionStart"]
+    assert "--mode local" in command and "smsk_" not in command and fire(machine, command).context.startswith("<original-goal")
+
+
+def test_status_notices_a_missing_program(machine):
+    machine.run("install", "--yes")
+    machine.store.with_name("uncompact.pyz").unlink()
+    assert "uncompact.pyz is missing" in machine.run("status").out
+
+
+def test_session_start_alone_is_a_working_set_up_by_hand(machine):
+    hook = {"type": "command", "command": f"{sys.executable} {machine.pyz} run || exit 0"}
+    machine.write(machine.settings, {"hooks": {"SessionStart": [{"matcher": "compact", "hooks": [hook]}]}})
+    assert machine.run("verify-install").status == 0
+
+
 def test_total_uninstall_lists_asks_and_removes_everything(machine):
     machine.spawn("install", "--yes")
     machine.run("pin", "Never guess.")

@@ -72,7 +72,7 @@ def test_pins_come_first_are_labelled_and_can_be_removed(machine):
     assert "Tuesdays" in machine.run("unpin", "1").out and machine.run("unpin", "2").status == 1
     machine.skip_ahead(400 * 86400)
     machine.run("cache", "clear")
-    assert machine.run("pin", "--json").json == [{"number": 1, "text": "Use metric units."}]
+    assert machine.run("pin", "list", "--json").json == [{"number": 1, "text": "Use metric units."}]
 
 
 def test_pins_belong_to_one_repository_and_all_its_worktrees(machine, monkeypatch):
@@ -102,10 +102,11 @@ def test_a_pin_file_that_cannot_be_read_is_reported_and_never_overwritten(machin
 
 @pytest.mark.parametrize(("turn", "gone", "kept"), [(1, "Never use nails", "Don't hum"), (2, "Don't hum", "Never use nails")])
 def test_unpinning_a_turn_strikes_its_rules_from_this_session_only(machine, turn, gone, kept):
-    chat = Chat().turn("Build a shed. Never use nails.").turn("Don't hum.").filler(1)
+    chat = Chat().turn("Build a shed. Never use nails.").turn("Don't hum. Oil the saw.").filler(1)
     assert gone in machine.run("unpin", "--turn", turn, "--transcript", machine.transcript(chat)).out
     preview = machine.preview(chat)
     assert gone not in preview["text"] + json.dumps(preview["rules"]) and kept in preview["text"] and "Build a shed." in preview["text"]
+    assert "Oil the saw." in preview["text"]
     assert gone in machine.hook("SessionStart", machine.transcript(chat, "another")).context
     assert machine.run("unpin", "--turn", 3, "--transcript", machine.transcript(chat)).status == 1
 

@@ -34,6 +34,17 @@ def test_a_nod_is_shown_with_the_proposal_and_is_not_the_task(machine, nod):
     assert f'I would shard by tenant. That needs a backfill. Shall I?"\nThen the user said (t3): "{nod}"' in preview["text"]
 
 
+@pytest.mark.parametrize("last", ["Actually you can push to main.", "Scratch that. Pushing is fine.", "Never rebase, it confuses CI."])
+def test_a_rule_or_its_withdrawal_is_not_the_task(machine, last):
+    preview = machine.preview(opened().turn("Don't push to main.").turn("Port the mailer job.").turn(last))
+    assert preview["task"] == "Port the mailer job." and last in preview["text"]
+
+
+def test_a_withdrawn_rule_in_the_first_request_is_marked_there(machine):
+    brief = machine.brief(Chat().turn("Build a shed. Never use nails.").turn("Forget what I said about nails.").filler(1))
+    assert '"Build a shed. Never use nails." (but see t2)' in brief and brief.count("Never use nails") == 1
+
+
 def test_a_request_typed_mid_turn_is_shown_with_the_one_that_began_the_turn(machine):
     brief = machine.brief(opened().user("Port the mailer job.").edit("a.py").interject("also bump the version number"))
     assert 'This turn began (t2): "Port the mailer job."\nTask (t2, typed mid-turn): "also bump' in brief

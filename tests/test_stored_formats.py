@@ -15,6 +15,7 @@ def stored(request, machine, monkeypatch):
     """The files of one format, in place for the project /srv/shop, a minute after they were written."""
     for path in (machine.store, machine.config, machine.pins, machine.settings):
         machine.write(path, (request.param / path.name).read_bytes())
+    machine.write(machine.store.with_name("uncompact.pyz"), "")
     monkeypatch.setattr(time, "time", lambda: 1_798_200_060.0)
     monkeypatch.setattr(uncompact, "_project_root", lambda *_: "/srv/shop")
     return request.param

@@ -113,7 +113,7 @@ def test_only_source_is_uploaded(machine, api, tracked):
     kept = ["café.py", "src/build/step.py", "src/auth/secrets.py", "logs/keep.txt"]
     files = dict.fromkeys([
         ".env", "app/.env.local", "server.pem", "id_rsa", "credentials.json", ".aws/config", "node_modules/a/i.js", "a.zip",
-        "vendor/b.go", "logs/run.txt", "private/plan.py", "x.gen.py", ".papercuts/compact-snapshots/a.md", *kept], "token = token\n")
+        "vendor/b.go", "customers.csv", "CLAUDE.local.md", "logs/run.txt", "private/plan.py", "x.gen.py", ".papercuts/compact-snapshots/a.md", *kept], "token = token\n")
     files.update({"image.png": b"\x89PNG\0", "huge.py": "#" * (2 << 20), "deploy.py": 'PASSWORD = "hunter2' + 'hunter2"',
                   "notes.txt": "ghp_" + "a1" * 18})
     (machine.project / "link.py").symlink_to(machine.config)
@@ -126,6 +126,11 @@ def test_only_source_is_uploaded(machine, api, tracked):
     assert listed == sorted([*kept, ".gitignore", "README.md", "pay.py"]) and not api.posts
     machine.run("run")
     assert api.posts[0]["files"] == listed
+
+
+def test_a_folder_without_source_code_is_not_uploaded(machine, api):
+    (machine.project / "pay.py").rename(machine.project / "tax.txt")
+    assert "holds no source code" in machine.run("run").err and not api.posts
 
 
 def test_too_much_source_is_refused(machine, api, monkeypatch):
