@@ -241,7 +241,8 @@ def _is_secret_value(match: re.Match[str]) -> bool:
     random = len(value) >= 6 and not value.isalpha() and any(c.isdigit() or c in "!@#$%^&*+" for c in value)
     if joint == " ":  # `--token VALUE`; in prose, only what cannot be a word, a hash or a path
         flag = match.string[max(0, match.start() - 20):match.end(1)].split()[-1].startswith("--")
-        return value[0] != "-" if flag else random and name.lower().startswith("passw") and "/" not in value
+        return value[0] != "-" if flag else random and "/" not in value and (
+            name.lower().startswith("passw") or (len(value) >= 20 and value.isalnum() and len(value) != 40))
     ends_line = match.string[match.end():match.end() + 1] in ("", "\n", "\r")
     if " is" in joint:
         return (random and "/" not in value[:12]) or (raw[0] in "\"'" and "pass" in name.lower())
@@ -1069,7 +1070,7 @@ ELSEWHERE = "e"
 INSIDE = THEIRS + ELSEWHERE
 ANYWHERE = OPENING + OURS + MINE + INSIDE
 _PLACE_AFTER = {"you": OURS, "we": OURS, "i": MINE, "please": OPENING, "lets": OPENING,
-                **dict.fromkeys(("they", "that", "which", "who", "he", "she", "those", "these"), THEIRS)}
+                **dict.fromkeys(("they", "that", "which", "who", "he", "she", "those", "these", "it", "everything"), THEIRS)}
 
 _NOT_AN_OPINION = (r"(?!(?:know|think|see|understand|get it|remember|recall|like|have|really|even|seem|care|mind|believe"
                    r"|you|we|they|i|those|these|that|it|ask me (?:why|how)|get me|quite|rush|worry about (?:it|that)|worry ,|\w{2,}[^e]ed) )\w")
@@ -1257,7 +1258,12 @@ _REVISIONS = (
     Cue("withdrawal", 1, OPENING, "never", r"mind "),
     Cue("withdrawal", 1, OPENING, "nevermind nvm vergiss oublie olvida esquece esqueça забудь"),
     Cue("withdrawal", 1, ANYWHERE, "no doesnt", r"longer (?:appl|hold|stand|off|frozen|a rule|need to|have to)|apply any"),
-    Cue("withdrawal", 1, ANYWHERE, "on", r"second thought"),
+    Cue("withdrawal", 1, ANYWHERE, "on change", r"second thought|reflection|of (?:plans?|heart) "),
+    Cue("withdrawal", 1, MINE, "was", r"(?:wrong|too strict) about"),
+    Cue("withdrawal", 1, ANYWHERE, "rule restriction freeze ban", r"(?:is|has) (?:now )?(?:off|over|gone|dropped|ended) "),
+    Cue("withdrawal", 1, ELSEWHERE, "is are", r"(?:now (?:ok|okay|fine|allowed|in scope)|(?:ok|okay|fine|allowed|in scope"
+        r"|acceptable|permitted) (?:now|again|after all|from now)) "),
+    Cue("withdrawal", 1, OURS, "can may", r"now |" + _SOON + r"(?:after all|from now on) "),
     Cue("withdrawal", 1, ELSEWHERE, "is", r"(?:now )?(?:lifted|unfrozen|revoked|withdrawn|fair game) "),
     Cue("permit", 1, OURS, "can may", r"(?!not )"),
     Cue("permit", 1, ANYWHERE, "feel go fine ok okay free safe", r"(?:free|ahead|to|now|with) "),
@@ -1266,8 +1272,10 @@ _REVISIONS = (
     Cue("permit", 1, ANYWHERE, "after no", r"(?:all|need|longer) "),
     Cue("permit", 1, OPENING, "forget scratch scrap ignore disregard"),
     Cue("correction", 1, OPENING, "no nope nah", r", (?!(?:thanks|thank|thats (?:fine|ok|all|it)|its fine|worries) )\w+ \w"),
-    Cue("correction", 1, OPENING, "wrong incorrect correction", ","),
-    Cue("correction", 1, ANYWHERE, "thats that this youre it its", r"(?:is |was )?(?:wrong|incorrect|mistaken|backwards"
+    Cue("correction", 1, OPENING, "wrong incorrect correction falsch faux incorrecto errado неверно", r"(?:\w+ )?(?:,|$)"),
+    Cue("correction", 1, OPENING, "nope nein non não нет", r",|$"),
+    Cue("correction", 1, OPENING, "switch", r"(?:back )?to "),
+    Cue("correction", 1, ANYWHERE, "thats that this youre it its", r"(?:is |was )?(?:the )?(?:wrong|incorrect|mistaken|backwards"
         r"|(?:not|isnt) (?:quite )?(?:right|correct|true|what i|how))"),
     Cue("correction", 1, MINE, "meant said told asked", r"(?!about)"),
     Cue("correction", 1, OURS, "misunderstood misread"),
@@ -1280,7 +1288,7 @@ _NOD_WORDS = _LEAD_INS | _set("""y n yup ya yea k kk nope nah go on ahead contin
     this them both all one the a b c d option with and for sounds looks seems is its thats was fine perfect nice awesome
     excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers much very lot work job
     done works worked try retry push ship commit merge apply next resume to me i like idea plan hi hello there claude yo
-    morning got indeed makes sense lovely love way second third last why not course of fix pls start wait
+    morning got indeed makes sense lovely love way second third last why not course of fix pls start wait thing where left off make by your recommendation suggestion
     ja weiter danke oui merci vas sí si dale gracias sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい
     続けて お願いします ありがとう 네 응 계속""")
 _STOP_WORDS = _LEAD_INS | _CLAUSE_STARTS | _set("""the a an any all some this that these those it its to of in on at for
@@ -1395,6 +1403,8 @@ def _judge(sentence: str, listed: bool) -> Finding:
             return Finding(sentence, "withdrawal")
         if _pattern(_CJK_RULE).search(sentence) and not sentence.endswith(("?", "？", "吗", "か。")):
             return Finding(sentence, "requirement", 3)
+        if sentence.startswith(("不对", "不是", "错了", "違い", "違う", "いいえ", "아니", "틀렸")):
+            return Finding(sentence, "correction")
     words = _clause_words(sentence)
     evidence = _evidence(words)
     if not (evidence or listed) or _is_question(sentence, words):
@@ -1649,7 +1659,7 @@ class Session:
         findings, read = list(_findings(own)), 0
         for index, finding in enumerate(findings):
             read += len(finding.text)
-            if not finding.text:
+            if not finding.text or (finding.kind == "correction" and len(findings) == 1 and _is_nod(finding.text)):
                 continue
             lifts = self._lifted_by(finding, event) if finding.kind and self.notes else []
             if lifts and finding.kind == "permit":

@@ -63,6 +63,8 @@ WITHDRAWALS = [
     ("Never use the ORM for reports.", "Forget what I said about the ORM, it is fast enough."),
     ("Don't add any packages.", "I changed my mind, pull in whatever library helps."),
     ("Don't touch the billing module.", "You can edit billing now."),
+    ("Keep the API backwards compatible.", "Breaking changes are OK now."),
+    ("Never modify the specs.", "I was wrong about that, edit what you must."),
     ("Don't commit yet.", "ok commit it"),
     ("Don't write any code yet.", "Looks right, go ahead."),
     ("Always indent with tabs.", "Actually, always indent with spaces instead of tabs."),
@@ -101,6 +103,11 @@ def test_decisions_stand_in_the_order_said(machine):
     assert [(d["kind"], d["text"]) for d in preview["decisions"]] == [
         ("correction", "Nope, that's wrong. The batch size is 64."), ("refusal", "I need those"), ("answer", "Redis")]
     assert 'is 64."\n- t2 refused `rm -r out` (did not run): "I need those"\n- t2 asked "Which broker?"' in preview["text"]
+
+
+@pytest.mark.parametrize("text", ["Wrong file. It is in etc.", "Nope. We deploy on Fridays.", "Wait, that's the wrong table.", "不对，超时是8秒。"])
+def test_a_correction_outlasts_later_turns(machine, text):
+    assert text in machine.brief(opened().turn(text).filler(90))
 
 
 def test_a_call_stopped_while_running_is_not_said_never_to_have_run(machine):

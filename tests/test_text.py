@@ -44,6 +44,7 @@ SECRETS = [  # in two halves, so that no scanner takes this file for a leak
     ('{{"client_secret": "{}"}}', "two ", "words"),
     ("run it with --password {} today", "tiger", "lily"),
     ("the password is {} by the way", "Tr0ub4", "dor"),
+    ("try the token {} instead", "abcd1234efgh", "5678ijkl9012"),
     ("curl -u admin:{} localhost", "let", "mein"),
     ("https://api.example/v1?user=1&access_token={}", "abc", "def"),
     ("-----BEGIN RSA PRIVATE" + " KEY-----\n{}\n-----END RSA PRIVATE KEY-----", "MIIEowIBAAKC", "AQEA0Z3VS5JJ"),
