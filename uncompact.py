@@ -75,6 +75,10 @@ class Config(NamedTuple):
     exclude: tuple[str, ...] = ()
 
 
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
 def _text(value: object) -> str:
     """A JSON value if it is a string, else the empty string."""
     return value if isinstance(value, str) else ""
@@ -99,7 +103,7 @@ _BYTE_CLASSES = {
     "I": b"\xe0", "r": b"\xa8\xa9\xac\xad\xb2\xb3\xba\xbb\xbc\xbd",  # Indic and Thai; second bytes of the costly ones
     "V": b"\xe1", "S": b"\xe2", "J": b"\xe3", "Z": range(0xE4, 0xEA), "K": range(0xEA, 0xEE),  # Vietnamese to Hangul
     "F": b"\xee\xef", "E": range(0xF0, 256),  # full-width forms, emoji
-}
+}  # fmt: skip
 _CLASS_OF = bytes({byte: ord(name) for name, members in _BYTE_CLASSES.items() for byte in members}.values())
 
 # Tokens for each class and run of classes, fitted by bounded least squares (docs/measurements.md).
@@ -109,7 +113,7 @@ _TOKEN_COSTS = {
     b"S": 1.31, b"J": 0.79, b"Z": 1.04, b"K": 1.4, b"F": 2.28, b"E": 3.0,
     b"0c": 1.64, b"0v": 1.63, b"0A": 3.0, b"0.": 0.9, b"0 ": 1.84, b"A0": 2.38, b"c.": 0.82, b".c": 0.17,
     b"nA": 2.53, b"n.": 0.91, b" A": 1.44, b"vv": 0.89, b"vvv": 3.0, b"vvn": 3.0, b"ccc": 0.88,
-}
+}  # fmt: skip
 
 _pattern: Callable[[str], re.Pattern[str]] = cache(re.compile)
 
@@ -137,11 +141,11 @@ def _clip(text: str, tokens: int) -> str:
         return text
     while end > 0 and cost > tokens - 2:
         end = min(end - 1, int(end * (tokens - 2) / cost))
-        cost = _cost(text[:max(end, 0)])
+        cost = _cost(text[: max(end, 0)])
     if end <= 0:
         return "…"
     space = text.rfind(" ", 0, end + 1)
-    return text[:space if space > max(0, end - 60) else end].rstrip() + "…"
+    return text[: space if space > max(0, end - 60) else end].rstrip() + "…"
 
 
 def _clip_start(text: str, tokens: int) -> str:
@@ -182,7 +186,9 @@ def _printable(text: str) -> str:
     """`text` without colour codes, control characters, direction overrides or lone surrogates."""
     if text.replace("\n", "").isprintable():
         return text
-    hidden = r"\x1b\[[0-9;?]{0,30}[A-Za-z]|[\0-\x08\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
+    hidden = (
+        r"\x1b\[[0-9;?]{0,30}[A-Za-z]|[\0-\x08\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
+    )
     return _pattern(hidden).sub("", text)
 
 
@@ -191,8 +197,10 @@ def _inert(text: str) -> str:
     line = " ".join(_printable(text).replace("\\\n", "\n").split())
     if "<" not in line:
         return line
-    return _pattern(r"(?i)<(?=[ /]{0,3}(?:original.goal|system|human|assistant|user\b|function_|antml|invoke|tool_"
-                    r"|task-not|local-command|command-|bash-|ide_|!--|\|))").sub("‹", line)
+    return _pattern(
+        r"(?i)<(?=[ /]{0,3}(?:original.goal|system|human|assistant|user\b|function_|antml|invoke|tool_"
+        r"|task-not|local-command|command-|bash-|ide_|!--|\|))"
+    ).sub("‹", line)
 
 
 def _quotable(text: str) -> str:
@@ -220,13 +228,14 @@ _SECRET_FORMS = (
     (("cookie:",), r"(?i)(cookie: ?)[\w.-]{1,60}=[^\n\"']{8,}"),
     (("curl ", "mysql", "sshpass"),
      r"((?: -u| --user)[ =][\"']?[\w.@-]{1,60}:|mysql\w{0,5} [^\n|;]{0,99}?(?<= )-p|sshpass -p ?)(?!\$)[^\s\"']{3,}"),
-)
+)  # fmt: skip
 _SECRET_HINTS = ("pass", "pwd", "secret", "token", "key", "credential", "auth")
 _NAMED_SECRET = (  # groups: the name, what joins it to the value, the value
     r"(?i)((?:pass(?:word|wd|phrase)|[_-]pass|pwd|secret|token|credentials?|_auth|(?-i:_KEY)"
     r"|(?:api|access|private|secret|signing|encryption|license|account|master)[ _-]?key)"
     r"(?:_(?!file|path|dir|url|name|id|type|count|limit|len|ttl|exp)\w{1,20})?)"
-    r"([\"']? {0,3}(?::=|=>|=|:|：) {0,3}| is:? | )(\"[^\"\n]{1,500}\"|'[^'\n]{1,500}'|`[^`\n]{1,500}`|[^\s\"'`=]\S{0,499})"
+    r"([\"']? {0,3}(?::=|=>|=|:|：) {0,3}| is:? | )(\"[^\"\n]{1,500}\"|'[^'\n]{1,500}'|`[^`\n]{1,500}`"
+    r"|[^\s\"'`=]\S{0,499})"
 )
 
 
@@ -236,14 +245,21 @@ def _is_secret_value(match: re.Match[str]) -> bool:
     value = raw.strip("\"'`").rstrip(".,;:)\"'`")
     if not value or value[0] in "$<{[%*(" or value.lower() in ("true", "false", "none", "null", "nil", name.lower()):
         return False
-    if _pattern(r"(?:~|\.{0,2})/[A-Za-z.]?[a-z_.-]*(?:/|$)|[A-Za-z_][A-Za-z_.]*[(\[]|[a-z_]+\.[A-Za-z_.]+$").match(value):
+    if _pattern(r"(?:~|\.{0,2})/[A-Za-z.]?[a-z_.-]*(?:/|$)|[A-Za-z_][A-Za-z_.]*[(\[]|[a-z_]+\.[A-Za-z_.]+$").match(
+        value
+    ):
         return False
     random = len(value) >= 6 and not value.isalpha() and any(c.isdigit() or c in "!@#$%^&*+" for c in value)
     if joint == " ":  # `--token VALUE`; in prose, only what cannot be a word, a hash or a path
-        flag = match.string[max(0, match.start() - 20):match.end(1)].split()[-1].startswith("--")
-        return value[0] != "-" if flag else random and "/" not in value and (
-            name.lower().startswith("passw") or (len(value) >= 20 and value.isalnum() and len(value) != 40))
-    ends_line = match.string[match.end():match.end() + 1] in ("", "\n", "\r")
+        flag = match.string[max(0, match.start() - 20) : match.end(1)].split()[-1].startswith("--")
+        return (
+            value[0] != "-"
+            if flag
+            else random
+            and "/" not in value
+            and (name.lower().startswith("passw") or (len(value) >= 20 and value.isalnum() and len(value) != 40))
+        )
+    ends_line = match.string[match.end() : match.end() + 1] in ("", "\n", "\r")
     if " is" in joint:
         return (random and "/" not in value[:12]) or (raw[0] in "\"'" and "pass" in name.lower())
     return joint == "=" or random or raw[0] in "\"'" or name.isupper() or (ends_line and "pass" in name.lower())
@@ -252,7 +268,7 @@ def _is_secret_value(match: re.Match[str]) -> bool:
 def _hide_named(match: re.Match[str]) -> str:
     name, joint, value = match.groups()
     if _is_secret_value(match):
-        return name + joint + REDACTED + value[len(value.rstrip(".,;)")):]
+        return name + joint + REDACTED + value[len(value.rstrip(".,;)")) :]
     return name + joint + _pattern(_NAMED_SECRET).sub(_hide_named, value[:120]) + value[120:]
 
 
@@ -278,12 +294,18 @@ def _redact(text: str) -> str:
 
 def _is_machine_line(line: str) -> bool:
     """Whether a line of a message looks like a log, a trace, a diff, code or quoted text."""
-    return bool(_pattern(
-        r"\s{0,9}(?:[>$│|⎿●⏺❯✗✓×{}]|//|# [a-z]|/\*|@@|\+\+\+|at \S{1,99} \(|File \"|Traceback|E {3}|npm (?:WARN|ERR|warn|err)"
-        r"|\[?\d\d(?:\d\d)?[-:/]\d\d[-:/]\d\d|\[(?:\w{2,12}|[\d. ]{3,14})\] (?![Dd]o|[Nn]ever)|\S{1,200}:\d+[:)]"
-        r"|(?i:[\w.]{0,40}(?:error|warning|exception)|fatal|panic|hint|help|remote|usage|info|debug)(?:\[\w{1,9}\])?:"
-        r"|(?:ERROR|WARN(?:ING)?|INFO|DEBUG|FAIL(?:ED)?|PASS(?:ED)?)\b|(?:def|class|func|fn|const|import) \S{1,60}(?:$|[ (:]\W))"
-        r"|(?: {4}|\t)\s{0,40}[^\s\d*•-]").match(line)) or line.rstrip().endswith(("{", ");", "};"))
+    return bool(
+        _pattern(
+            r"\s{0,9}(?:[>$│|⎿●⏺❯✗✓×{}]|//|# [a-z]|/\*|@@|\+\+\+|at \S{1,99} \(|File \"|Traceback|E {3}|npm (?:WARN|ERR"
+            r"|warn|err)"
+            r"|\[?\d\d(?:\d\d)?[-:/]\d\d[-:/]\d\d|\[(?:\w{2,12}|[\d. ]{3,14})\] (?![Dd]o|[Nn]ever)|\S{1,200}:\d+[:)]"
+            r"|(?i:[\w.]{0,40}(?:error|warning|exception)|fatal|panic|hint|help|remote|usage|info"
+            r"|debug)(?:\[\w{1,9}\])?:"
+            r"|(?:ERROR|WARN(?:ING)?|INFO|DEBUG|FAIL(?:ED)?|PASS(?:ED)?)\b|(?:def|class|func|fn|const"
+            r"|import) \S{1,60}(?:$|[ (:]\W))"
+            r"|(?: {4}|\t)\s{0,40}[^\s\d*•-]"
+        ).match(line)
+    ) or line.rstrip().endswith(("{", ");", "};"))
 
 
 def _paste_pointer(lines: Sequence[str]) -> str:
@@ -340,20 +362,21 @@ _CHECKERS = {
     **dict.fromkeys("ruff flake8 pylint mypy pyright black eslint biome prettier stylelint golangci-lint staticcheck "
                     "rubocop phpstan shellcheck swiftlint pre-commit".split(), "lint"),
     **dict.fromkeys("tsc vue-tsc ninja javac rustc gcc g++ clang webpack xcodebuild msbuild".split(), "build"),
-}
+}  # fmt: skip
 # Programs whose target or subcommand says whether they are a check. A task runner may stand for any other tool.
-_TASK_RUNNERS = frozenset("make just task mise npm pnpm yarn bun rake turbo nx composer".split())
-_TOOLCHAINS = frozenset("go cargo deno dotnet mvn mvnw gradle gradlew swift mix zig flutter dart bazel cmake sbt stack "
-                        "cabal next vite rails manage.py node".split())
+_TASK_RUNNERS = _set("make just task mise npm pnpm yarn bun rake turbo nx composer")
+_TOOLCHAINS = _set("""go cargo deno dotnet mvn mvnw gradle gradlew swift mix zig flutter dart bazel cmake sbt stack
+    cabal next vite rails manage.py node""")
 _TARGETS = {
     **dict.fromkeys("test tests nextest spec e2e check ci verify".split(), "test"),
     **dict.fromkeys("lint vet clippy typecheck type tsc analyze".split(), "lint"),
     **dict.fromkeys("build compile all package assemble".split(), "build"),
 }
-_WRAPPERS = frozenset("env time timeout sudo nice uv uvx poetry pipenv pdm hatch bundle npx bunx exec run dlx coverage "
-                      "python python3 py xvfb-run do then".split())
+_WRAPPERS = _set("""env time timeout sudo nice uv uvx poetry pipenv pdm hatch bundle npx bunx exec run dlx coverage
+    python python3 py xvfb-run do then""")
 _QUIET_FLAGS = ("-v", "-q", "-x", "-s", "--tb", "--no-", "--verbose", "--quiet", "--color", "--reporter", "-count",
-                "--silent", "--noEmit", "--run", "--all", "--workspace", "-j", "-race", "-timeout", "--maxfail")
+                "--silent", "--noEmit", "--run", "--all", "--workspace", "-j", "-race",
+                "-timeout", "--maxfail")  # fmt: skip
 
 # What names a failure: the kind of check, a hint that must be in the output, and a pattern whose group is the name.
 _FAILURE_NAMES = (
@@ -376,8 +399,10 @@ _FAILURE_NAMES = (
     ("lint", ".py:", r"(?m)^(\S{1,200}\.py:\d{1,7}):\d{1,5}: [A-Z]{1,4}\d"),  # flake8
     ("lint", "  error  ", r"(?m)^(\S{1,200}\.\w{1,6})\n {1,6}\d{1,7}:\d{1,5} {2,6}error"),  # eslint
 )
-_FAILURE_SIGNS = (r"(?m)^FAIL|\b[1-9]\d{0,5} (?:failed|failing|errors?\b)|^error(?:\[\w{1,9}\])?:|\*\*\* .{0,200}Error"
-                  r"|BUILD FAIL|Build FAILED|ELIFECYCLE|^npm (?:ERR!|error)|task failed|^panic:")
+_FAILURE_SIGNS = (
+    r"(?m)^FAIL|\b[1-9]\d{0,5} (?:failed|failing|errors?\b)|^error(?:\[\w{1,9}\])?:|\*\*\* .{0,200}Error"
+    r"|BUILD FAIL|Build FAILED|ELIFECYCLE|^npm (?:ERR!|error)|task failed|^panic:"
+)
 
 
 class Check(NamedTuple):
@@ -394,21 +419,23 @@ def _check(words: list[str], folder: str) -> Check | None:
     start = 0
     while start < len(words):
         word = words[start].rpartition("/")[2]
-        handed_on = word in _TASK_RUNNERS and words[start + 1:start + 2] in (["exec"], ["dlx"])
+        handed_on = word in _TASK_RUNNERS and words[start + 1 : start + 2] in (["exec"], ["dlx"])
         wraps = word in _WRAPPERS or word.startswith("python3.") or "=" in words[start] or word[:1] in "-0123456789"
         if not (wraps or handed_on):
             break
         start += 1
     else:
         return None
-    tool, rest = word, [word for word in words[start + 1:] if word not in ("run", "--")]
+    tool, rest = word, [word for word in words[start + 1 :] if word not in ("run", "--")]
     kind = _CHECKERS.get(tool)
     if tool in _TASK_RUNNERS or tool in _TOOLCHAINS:
         if (rest[:1] and rest[0] in ("install", "i", "add", "remove", "get")) or (tool, rest[:1]) == ("npm", ["ci"]):
             return None
         for word in rest[:4]:
             name = word.lstrip("-").replace("-", ":").replace("_", ":").partition(":")[0]
-            if (kind := _TARGETS.get(name) or _CHECKERS.get(word)) and (word[0] != "-" or word in ("--test", "--build")):
+            if (kind := _TARGETS.get(name) or _CHECKERS.get(word)) and (
+                word[0] != "-" or word in ("--test", "--build")
+            ):
                 kind = "build" if (tool, word) == ("cargo", "check") else kind
                 tool, rest = word if word in _CHECKERS else tool, [w for w in rest if w != word or ":" in w or "-" in w]
                 break
@@ -416,8 +443,11 @@ def _check(words: list[str], folder: str) -> Check | None:
             kind = "build" if tool == "make" and all(word[0] == "-" for word in rest) else None
     if not kind or {"--version", "--help", "--collect-only", "install", "--write"}.intersection(rest):
         return None
-    scope = [word.strip("\"'").removeprefix("./").removesuffix("...").rstrip("/") for word in rest
-             if not word.startswith(_QUIET_FLAGS)]
+    scope = [
+        word.strip("\"'").removeprefix("./").removesuffix("...").rstrip("/")
+        for word in rest
+        if not word.startswith(_QUIET_FLAGS)
+    ]
     return Check(" ".join(words), tool, kind, folder, tuple(word for word in scope if word not in ("", ".", "check")))
 
 
@@ -452,8 +482,12 @@ def _verdicts(line: str, output: str, failed: bool) -> list[tuple[Check, tuple[s
     if not checks or (alone and not failed):
         return [(check, None) for check in checks]
     output = _printable(output if len(output) < 100_000 else output[:50_000] + output[-50_000:])
-    names = {name: kind for kind, hint, pattern in _FAILURE_NAMES if hint in output
-             for name in _pattern(pattern).findall(output)}
+    names = {
+        name: kind
+        for kind, hint, pattern in _FAILURE_NAMES
+        if hint in output
+        for name in _pattern(pattern).findall(output)
+    }
     if not (names or alone or _pattern(_FAILURE_SIGNS).search(output)):
         return [] if failed else [(check, None) for check in checks]
     blamed = [check for check in checks if check.kind in names.values()] or checks
@@ -472,15 +506,17 @@ def _still_failing(old: Check, names: Sequence[str], new: Check) -> list[str] | 
     inside = tuple(part + mark for part in new.scope for mark in "/:")
     narrowed = [place for place, part in enumerate(new.scope) if part in ("-k", "-run", "-t", "-m")]
     if all(part in old.scope for part in new.scope) or (
-            old.scope and not narrowed and all(part in new.scope or part.startswith(inside) for part in old.scope)):
+        old.scope and not narrowed and all(part in new.scope or part.startswith(inside) for part in old.scope)
+    ):
         return None
-    ran = new.scope[narrowed[0] + 1:narrowed[0] + 2] if narrowed else new.scope
+    ran = new.scope[narrowed[0] + 1 : narrowed[0] + 2] if narrowed else new.scope
     parts = [piece.strip("^$") for part in ran for piece in part.split("|") if len(piece) > 3 and piece[0] != "-"]
     left = [name for name in names if not any(part in name for part in parts)]
     return left if left or not names else None
 
 
 # ==== Transcript ======================================================================================================
+
 
 class Event(NamedTuple):
     """One thing that happened. What `text`, `about`, `state` and `items` hold depends on `kind`:
@@ -525,30 +561,34 @@ _CLIENT_OPENINGS = (
     "Stop hook feedback:", "SessionStart hook ", "SessionStart:", "Base directory for this skill:",
     "Unknown slash command:", "Unknown skill:", "Continue from where you left off.", "API Error:",
     "Another Claude session sent a message",
-)
+)  # fmt: skip
 _CLIENT_TAGS = ("system-reminder", "ide_opened_file", "ide_selection", "ide_diagnostics", "user-prompt-submit-hook",
-                "session-start-hook", "system_instruction", "system-instruction", "task-notification")
-_CLIENT_COMMANDS = frozenset(
-    "add-dir agents bashes branch btw bug chrome clear color compact config context copy cost doctor effort exit export "
-    "fast feedback fork help hooks ide login logout mcp memory model output-style permissions plugin plugins quit "
-    "release-notes reload-plugins rename resume rewind sandbox skills stats status statusline tasks terminal-setup "
-    "theme todos upgrade usage vim".split())
-_REFUSALS = ("The user doesn't want to proceed with this tool use", "The user doesn't want to take this action",
-             "Permission for this tool use was denied")
+                "session-start-hook", "system_instruction", "system-instruction", "task-notification")  # fmt: skip
+_CLIENT_COMMANDS = _set("""add-dir agents bashes branch btw bug chrome clear color compact config context copy cost
+    doctor effort exit export fast feedback fork help hooks ide login logout mcp memory model output-style permissions
+    plugin plugins quit release-notes reload-plugins rename resume rewind sandbox skills stats status statusline tasks
+    terminal-setup theme todos upgrade usage vim""")
+_REFUSALS = (
+    "The user doesn't want to proceed with this tool use",
+    "The user doesn't want to take this action",
+    "Permission for this tool use was denied",
+)
 _HANDOVER = "Implement the following plan:"
-_EDIT_TOOLS = frozenset(("Edit", "Write", "MultiEdit", "NotebookEdit"))
-_JOB_TOOLS = frozenset(("BashOutput", "TaskOutput", "AgentOutputTool", "KillShell", "KillBash", "TaskStop"))
-_PLAN_TOOLS = frozenset(("ExitPlanMode", "exit_plan_mode"))
+_EDIT_TOOLS = _set("Edit Write MultiEdit NotebookEdit")
+_JOB_TOOLS = _set("BashOutput TaskOutput AgentOutputTool KillShell KillBash TaskStop")
+_PLAN_TOOLS = _set("ExitPlanMode exit_plan_mode")
 _TOOLS_THAT_MATTER = _EDIT_TOOLS | _JOB_TOOLS | _PLAN_TOOLS | {
     "Bash", "PowerShell", "TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "AskUserQuestion", "EnterPlanMode",
-    "Agent", "Task"}
+    "Agent", "Task"}  # fmt: skip
 _SPELT_TOOLS = {tool.encode(): tool for tool in _TOOLS_THAT_MATTER}
 # How the client usually starts a row of the main conversation that holds a tool's result (group 1: the call's id), a
 # call (its id, tool and file) or the assistant's text. A quote in a JSON string is escaped, so no text can imitate it.
-_USUAL_ROW = (rb'\{"parentUuid":[^,]*,"isSidechain":false,[^{]*(?<="message":)\{(?:'
-              rb'"role":"user","content":\[\{"(?:type":"tool_result",")?tool_use_id":"([^"]+)"|(?!"role":"user")'
-              rb'[^\[]*(?<="content":)\[\{"type":"(?:tool_use","id":"([^"]*)","name":"([^"]+)","input":'
-              rb'(?=\{(?:"replace_all":false,)?"file_path":"([^"\\]*)"|)|text","text":))')
+_USUAL_ROW = (
+    rb'\{"parentUuid":[^,]*,"isSidechain":false,[^{]*(?<="message":)\{(?:'
+    rb'"role":"user","content":\[\{"(?:type":"tool_result",")?tool_use_id":"([^"]+)"|(?!"role":"user")'
+    rb'[^\[]*(?<="content":)\[\{"type":"(?:tool_use","id":"([^"]*)","name":"([^"]+)","input":'
+    rb'(?=\{(?:"replace_all":false,)?"file_path":"([^"\\]*)"|)|text","text":))'
+)
 _NOWHERE = b"\n\n"  # in no line
 _ROWS_THAT_DO_NOT = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
 
@@ -596,15 +636,21 @@ def _typed(content: object) -> str:
 
 def _is_human(row: dict[str, Any]) -> bool:
     origin = row.get("origin")
-    return not (row.get("isMeta") or row.get("isVisibleInTranscriptOnly") or row.get("promptSource") == "system"
-                or (origin and _object(origin).get("kind", "human") != "human"))
+    return not (
+        row.get("isMeta")
+        or row.get("isVisibleInTranscriptOnly")
+        or row.get("promptSource") == "system"
+        or (origin and _object(origin).get("kind", "human") != "human")
+    )
 
 
 def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
     """The user's reason for refusing a call (empty if they gave none), or None if the error is no refusal."""
     if output.startswith(_REFUSALS):
         reason = _pattern(r"(?:[Tt]he user said|reason for the rejection):").split(output, maxsplit=1)[1:]
-        return _text(row.get("userFeedback")) or _without_client_tags("".join(reason).partition("\n\nNote: The user")[0])
+        return _text(row.get("userFeedback")) or _without_client_tags(
+            "".join(reason).partition("\n\nNote: The user")[0]
+        )
     if _object(row.get("permissionDecision")).get("source") == "user_reject":
         return output  # through the SDK, the bare message
     return _text(row.get("userFeedback")) if row.get("toolDenialKind") == "user-rejected" else None
@@ -650,8 +696,10 @@ class Reader:
 
     def save(self) -> dict[str, Any]:
         """All that `resume` needs besides `seen`; it holds none of the user's words."""
-        return {**{name: getattr(self, name) for name in self._SAVED},
-                "calls": {name.decode("latin-1"): call[0] for name, call in list(self.calls.items())[-200:]}}
+        return {
+            **{name: getattr(self, name) for name in self._SAVED},
+            "calls": {name.decode("latin-1"): call[0] for name, call in list(self.calls.items())[-200:]},
+        }
 
     def resume(self, saved: dict[str, Any], seen: Iterable[int]) -> None:
         for name in self._SAVED:
@@ -665,7 +713,9 @@ class Reader:
         readline, usual_row, clock_at = self.file.readline, re.compile(_USUAL_ROW).match, self.offset + (1 << 20)
         while line := readline(MAX_LINE):
             usual = usual_row(line) if line[-2:] == b"}\n" else None
-            if usual and (self._skim_result(line, usual) if usual.lastindex == 1 else self._skim_assistant(line, usual)):
+            if usual and (
+                self._skim_result(line, usual) if usual.lastindex == 1 else self._skim_assistant(line, usual)
+            ):
                 self.offset += len(line)
             elif not self._take(line):
                 break  # still being written
@@ -683,13 +733,22 @@ class Reader:
                 size, whole = size + len(line), line[-1:] == b"\n"
             if whole:
                 self._emit("skipped")
-        elif not line.startswith(_ROWS_THAT_DO_NOT) and line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) < 0:
+        elif (
+            not line.startswith(_ROWS_THAT_DO_NOT) and line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) < 0
+        ):
             whole |= self._parse(line)
         self.offset += size * whole
         return whole
 
-    def _emit(self, kind: str, text: str = "", about: str = "", state: str = "", items: Sequence[Any] = (),
-              at: int | None = None) -> None:
+    def _emit(
+        self,
+        kind: str,
+        text: str = "",
+        about: str = "",
+        state: str = "",
+        items: Sequence[Any] = (),
+        at: int | None = None,
+    ) -> None:
         # In a third of the time of Event(…), which a large transcript feels.
         event = tuple.__new__(Event, (kind, self.offset if at is None else at, self.turn, text, about, state, items))
         if not self.keep or self.keep(event):
@@ -708,12 +767,14 @@ class Reader:
         if uuid < start or not (line.startswith(self.spelt, self.spelt_at) or self._is_here(line)):
             return False
         try:
-            value = {"file_path": path.decode()} if path and tool == "Edit" else self._decode(line[start:uuid].decode())[0]
+            value = (
+                {"file_path": path.decode()} if path and tool == "Edit" else self._decode(line[start:uuid].decode())[0]
+            )
         except (ValueError, RecursionError):
             return False
         if not tool and (self.turn < 2 or line.find(b"<s", 0, start) > 0):  # the model `<synthetic>` is the client
             return False
-        if not self._is_new(line[uuid:line.find(b'"', uuid)]):
+        if not self._is_new(line[uuid : line.find(b'"', uuid)]):
             return True
         if tool:
             self._called(call, tool, _object(value))
@@ -731,8 +792,11 @@ class Reader:
         _, tool, arguments = self.calls.get(call) or (0, "", None)
         if tool == "other" and (len(self.calls) == 1 or line.find(b'},{"', start) < 0):
             # Only a refusal matters, and it shows at one end of the row.
-            if line.find(b"er doesn't", start, start + 60) > 0 or line.find(b"Permission", start, start + 60) > 0 \
-                    or line.find(b"reject", -700) > 0:
+            if (
+                line.find(b"er doesn't", start, start + 60) > 0
+                or line.find(b"Permission", start, start + 60) > 0
+                or line.find(b"reject", -700) > 0
+            ):
                 return False
             del self.calls[call]
             return True
@@ -742,8 +806,13 @@ class Reader:
         if tool == "Bash":
             checks, alone = _checks(_text(arguments.get("command")))
             flags = line.rfind(b'"interrupted":false', end)
-            if self.keep or (checks and not alone) or flags < 0 or "run_in_background" in arguments \
-                    or line.find(b'"backgroundTaskId"', flags) > 0:
+            if (
+                self.keep
+                or (checks and not alone)
+                or flags < 0
+                or "run_in_background" in arguments
+                or line.find(b'"backgroundTaskId"', flags) > 0
+            ):
                 return False
             for check in checks:
                 self._emit("check", "", "", "", (check, None))
@@ -783,7 +852,9 @@ class Reader:
             row, aside = _object(_object(row.get("data")).get("message")), True
             kind = _text(row.get("type"))
         if kind == "queue-operation":
-            if self._is_new(_id(row.get("timestamp") and repr([row.get(key) for key in ("timestamp", "operation", "content")]))):
+            if self._is_new(
+                _id(row.get("timestamp") and repr([row.get(key) for key in ("timestamp", "operation", "content")]))
+            ):
                 self._queue(_text(row.get("operation")), row.get("content"))
         elif kind == "permission-mode":
             self._emit("mode", state=_text(row.get("permissionMode")))
@@ -803,7 +874,7 @@ class Reader:
         where = [_text(row.get("cwd")), _text(row.get("gitBranch"))]
         if where[0] and (where != self.where or self.spelt == _NOWHERE):
             keys = list(row)
-            span = keys[keys.index("cwd"):keys.index("gitBranch") + 1] if "gitBranch" in row else ["cwd"]
+            span = keys[keys.index("cwd") : keys.index("gitBranch") + 1] if "gitBranch" in row else ["cwd"]
             plain = {key: row[key] for key in span if not isinstance(row[key], (dict, list))}
             self.spelt = _id(json.dumps(plain, separators=(",", ":"), ensure_ascii=False)[1:-1]) or _NOWHERE
             if where != self.where:
@@ -837,7 +908,9 @@ class Reader:
 
     def _user(self, row: dict[str, Any], aside: bool) -> None:
         content = _object(row.get("message")).get("content")
-        approved = [self._result(row, block, aside) for block in _array(content) if _object(block).get("type") == "tool_result"]
+        approved = [
+            self._result(row, block, aside) for block in _array(content) if _object(block).get("type") == "tool_result"
+        ]
         if aside:
             return
         raw = _content_text(content).lstrip()
@@ -862,9 +935,12 @@ class Reader:
         self._locate(row)
         if mode := _text(row.get("permissionMode")):
             self._emit("mode", state=mode)
-        if text.startswith(_HANDOVER) and (row.get("planContent") or text[len(_HANDOVER):].startswith("\n\n#")
-                                           or "before exiting plan mode" in text):
-            self._emit("handover", text[len(_HANDOVER):].partition("If you need specific details from before")[0].strip())
+        if text.startswith(_HANDOVER) and (
+            row.get("planContent") or text[len(_HANDOVER) :].startswith("\n\n#") or "before exiting plan mode" in text
+        ):
+            self._emit(
+                "handover", text[len(_HANDOVER) :].partition("If you need specific details from before")[0].strip()
+            )
         else:
             self._emit("command" if text[0] == "/" and " " not in text and text.count("/") == 1 else "prompt", text)
 
@@ -896,7 +972,9 @@ class Reader:
         elif operation == "popAll":
             self._unsay([entry for entry in self.queue if entry[2] and (not content or entry[1] == _fingerprint(text))])
         elif text or not content:
-            for entry in [entry for entry in self.queue if entry[2] and (not text or entry[1] == _fingerprint(text))][:1]:
+            for entry in [entry for entry in self.queue if entry[2] and (not text or entry[1] == _fingerprint(text))][
+                :1
+            ]:
                 entry[2] = False
 
     def _delivered(self, text: str) -> None:
@@ -960,14 +1038,25 @@ class Reader:
             return tool in _TOOLS_THAT_MATTER
         if tool and (reason := _refusal_reason(row, output)) is not None:
             state = "stopped" if "stopped while running" in output[:400] else "refused"
-            target = next(filter(None, (_text(arguments.get(key)) for key in (
-                "command", "file_path", "notebook_path", "url", "description"))), "")
+            target = next(
+                filter(
+                    None,
+                    (
+                        _text(arguments.get(key))
+                        for key in ("command", "file_path", "notebook_path", "url", "description")
+                    ),
+                ),
+                "",
+            )
             if tool in _PLAN_TOOLS:
                 state = "plan"
                 self._emit("plan", state="rejected")
             self._emit("refusal", reason.strip(), target if tool == "Bash" else f"{tool} {target}".strip(), state)
-        elif tool in ("Bash", "PowerShell") and not output.startswith(("<tool_use_error>", "Permission", "PreToolUse")) \
-                and not row.get("toolDenialKind"):
+        elif (
+            tool in ("Bash", "PowerShell")
+            and not output.startswith(("<tool_use_error>", "Permission", "PreToolUse"))
+            and not row.get("toolDenialKind")
+        ):
             self._ran(_text(arguments.get("command")), output, True)
         elif tool in _JOB_TOOLS and ("not running" in output or "found with ID" in output):
             self._job_result(tool, arguments, {"status": "gone"}, "")
@@ -979,7 +1068,9 @@ class Reader:
         for verdict in _verdicts(command, output, failed):
             self._emit("check", items=verdict)
 
-    def _succeeded(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str, aside: bool) -> None:
+    def _succeeded(
+        self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str, aside: bool
+    ) -> None:
         if tool in _EDIT_TOOLS:
             self._edited(arguments, aside)
         elif tool in ("Bash", "PowerShell"):
@@ -989,7 +1080,9 @@ class Reader:
                 self._ran(_text(arguments.get("command")), output, False)
         elif tool in ("Agent", "Task"):
             if result.get("isAsync") or result.get("status") == "async_launched":
-                self._emit("job", "agent: " + _text(arguments.get("description")), _text(result.get("agentId")), "started")
+                self._emit(
+                    "job", "agent: " + _text(arguments.get("description")), _text(result.get("agentId")), "started"
+                )
             elif self.keep:
                 self._emit("output", output, "agent: " + _text(arguments.get("description")))
         elif tool in _JOB_TOOLS:
@@ -1012,7 +1105,9 @@ class Reader:
                 self._emit("plan", _text(arguments.get("content")), path, "draft" if "content" in arguments else "")
 
     def _job_result(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
-        job = next(filter(None, (_text(arguments.get(key)) for key in ("task_id", "shell_id", "bash_id", "agentId"))), "")
+        job = next(
+            filter(None, (_text(arguments.get(key)) for key in ("task_id", "shell_id", "bash_id", "agentId"))), ""
+        )
         status = _text(result.get("status")) or _between(output, "status") if "Output" in tool else "killed"
         self._job_status(job, "failed" if status == "completed" and result.get("exitCode") else status, output)
 
@@ -1020,9 +1115,14 @@ class Reader:
         subject = _text(arguments.get("subject"))
         if tool == "TodoWrite":
             todos = enumerate(map(_object, _array(arguments.get("todos", result.get("newTodos")))))
-            self._emit("todos", items=[(f"-{n}", _text(todo.get("content")), _text(todo.get("status"))) for n, todo in todos])
+            self._emit(
+                "todos", items=[(f"-{n}", _text(todo.get("content")), _text(todo.get("status"))) for n, todo in todos]
+            )
         elif tool == "TaskList" and "tasks" in result:
-            tasks = [[_text(_object(task).get(key)) for key in ("id", "subject", "status")] for task in _array(result["tasks"])]
+            tasks = [
+                [_text(_object(task).get(key)) for key in ("id", "subject", "status")]
+                for task in _array(result["tasks"])
+            ]
             self._emit("todos", items=sorted(tasks, key=lambda task: task[0].zfill(9)))
         elif tool == "TaskCreate":
             task = _object(result.get("task")).get("id") or output.partition("#")[2].partition(" ")[0]
@@ -1033,33 +1133,29 @@ class Reader:
 
 # ==== Instructions ====================================================================================================
 
-def _set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
 # Words that may stand before an imperative without ending the opening of its clause.
-_LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep no well so now just hey btw fyi actually again important
-    note remember rule reminder kindly ideally basically really simply definitely seriously still first lets let us
-    good great cool thanks hmm ah alright right sure absolutely generally otherwise instead bitte""")
+_LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep no well so now just hey btw fyi actually again
+    important note remember rule reminder kindly ideally basically really simply definitely seriously still first lets
+    let us good great cool thanks hmm ah alright right sure absolutely generally otherwise instead bitte""")
 _CLAUSE_STARTS = _set(", and but then so though however or und aber et mais y pero e mas и но а")
 _ADVERBS = _set("also really basically just absolutely definitely still probably actually simply all please now do")
 _POLITE = _set("can could would will")
 _ASKING = _set("""what why how where which who whats hows is are was does did has should shall am isnt arent doesnt
     didnt shouldnt wouldnt cant wont any anything""")
-_VERBS = _set("""add address answer apply ask assume back base branch build bump call change check clean comment commit
-    confirm continue convert copy create default define delete deploy describe do document double drop edit end ensure
-    explain fix flag focus follow format generate get give go handle implement import include indent install keep let
-    limit link lint list log look make mark match mention merge mock modify move name note open pass pause ping pin place
-    prefix print propose push put quote read rebase record refactor reference remove rename reply report respond restart
-    return reuse review rewrite run save say send set ship show sign skip sort speak spell split squash start stay stop
-    store summarise summarize tag take talk target tell test think touch track treat try type update use validate
-    verify wait warn work wrap write""")
+_VERBS = _set("""add address answer apply ask assume back base branch build bump call change check clean comment
+    commit confirm continue convert copy create default define delete deploy describe do document double drop edit end
+    ensure explain fix flag focus follow format generate get give go handle implement import include indent install
+    keep let limit link lint list log look make mark match mention merge mock modify move name note open pass pause
+    ping pin place prefix print propose push put quote read rebase record refactor reference remove rename reply
+    report respond restart return reuse review rewrite run save say send set ship show sign skip sort speak spell
+    split squash start stay stop store summarise summarize tag take talk target tell test think touch track treat try
+    type update use validate verify wait warn work wrap write""")
 _TYPOS = {"dnt": "dont", "donot": "dont", "dotn": "dont", "dint": "dont", "nver": "never", "nevr": "never",
           "neve": "never", "nevre": "never", "allways": "always", "alway": "always", "alwyas": "always",
           "alwasy": "always", "alwys": "always", "aways": "always", "shoudl": "should", "shuold": "should",
           "shoud": "should", "shoudlnt": "shouldnt", "onyl": "only", "olny": "only", "kepp": "keep", "u": "you",
           "ur": "your", "befor": "before", "plese": "please", "pleas": "please", "avoide": "avoid",
-          "evry": "every", "everytime": "whenever", "anytime": "whenever"}
+          "evry": "every", "everytime": "whenever", "anytime": "whenever"}  # fmt: skip
 
 # Where in its clause a cue's first word must stand.
 OPENING = "o"  # where an imperative would: after nothing but lead-ins or "can you"
@@ -1069,14 +1165,27 @@ THEIRS = "t"  # after another subject, such as "they" or "which"
 ELSEWHERE = "e"
 INSIDE = THEIRS + ELSEWHERE
 ANYWHERE = OPENING + OURS + MINE + INSIDE
-_PLACE_AFTER = {"you": OURS, "we": OURS, "i": MINE, "please": OPENING, "lets": OPENING,
-                **dict.fromkeys(("they", "that", "which", "who", "he", "she", "those", "these", "it", "everything"), THEIRS)}
+_PLACE_AFTER = {
+    "you": OURS,
+    "we": OURS,
+    "i": MINE,
+    "please": OPENING,
+    "lets": OPENING,
+    **dict.fromkeys(("they", "that", "which", "who", "he", "she", "those", "these", "it", "everything"), THEIRS),
+}
 
-_NOT_AN_OPINION = (r"(?!(?:know|think|see|understand|get it|remember|recall|like|have|really|even|seem|care|mind|believe"
-                   r"|you|we|they|i|those|these|that|it|ask me (?:why|how)|get me|quite|rush|worry about (?:it|that)|worry ,|\w{2,}[^e]ed) )\w")
-_NOT_A_DESCRIPTION = (r"(?!(?:mind|\w{2,}[^e]ed|\w{2,}[^su]s|been|seen|got|saw|had|was|is|has|heard|knew|thought|said|did"
-                      r"|ran|made|the|a|an|at|when|if|same|sure|fun|good|nice|true|false|null|\d+) )\w")
-_CHANGE = r"(?:touch|chang|modif|edit|commit|push|merg|add|delet|remov|renam|break|updat|upgrad|introduc|hard ?cod|us[ei])"
+_NOT_AN_OPINION = (
+    r"(?!(?:know|think|see|understand|get it|remember|recall|like|have|really|even|seem|care|mind|believe"
+    r"|you|we|they|i|those|these|that|it|ask me (?:why|how)|get me|quite|rush|worry about (?:it|that)|worry ,"
+    r"|\w{2,}[^e]ed) )\w"
+)
+_NOT_A_DESCRIPTION = (
+    r"(?!(?:mind|\w{2,}[^e]ed|\w{2,}[^su]s|been|seen|got|saw|had|was|is|has|heard|knew|thought|said|did"
+    r"|ran|made|the|a|an|at|when|if|same|sure|fun|good|nice|true|false|null|\d+) )\w"
+)
+_CHANGE = (
+    r"(?:touch|chang|modif|edit|commit|push|merg|add|delet|remov|renam|break|updat|upgrad|introduc|hard ?cod|us[ei])"
+)
 _SHIP = r"(?:commit|push|merg|deploy|releas|publish)"
 _SOON = r"(?:\w+ ){0,9}?"  # a few words of the same clause
 
@@ -1096,40 +1205,53 @@ _CUES = (
     Cue("prohibition", 3.5, OPENING, "never", _NOT_A_DESCRIPTION),
     Cue("prohibition", 3, OPENING, "avoid refrain"),
     Cue("prohibition", 2.5, ELSEWHERE, "dont never",
-        r"(?:touch|change|modify|edit|commit|push|add(?! up)|delete|remove|forget|ever|write|make(?! sense)|put|bother) "),
+        r"(?:touch|change|modify|edit|commit|push|add(?! up)|delete|remove|forget|ever|write|make(?! sense)|put"
+        r"|bother) "),
     Cue("prohibition", 2, OPENING, "stop quit", r"\w+ing "),
-    Cue("prohibition", 2, OPENING, "no", r"more |new |extra |force |changes to |(?!(?:\w+ )?(?:el|la|los|las|en|de|que|me|se|es|hay|nada) |no |idea|worr|problem|luck|thank|error|change"
+    Cue("prohibition", 2, OPENING, "no",
+        r"more |new |extra |force |changes to |(?!(?:\w+ )?(?:el|la|los|las|en|de|que|me|se|es|hay|nada) |no |idea|worr"
+        r"|problem|luck|thank|error|change"
         r"|diff|rush|th[aei]|its? |i |we |you |need|dice|good|go |way|wait|just|not|sorry|output|result|response|clue"
-        r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or |unless|until|please|\w+er than|any)"),
-    Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
+        r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or "
+        r"|unless|until|please|\w+er than|any)"),
+    Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant",
+        r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
     Cue("prohibition", 2, INSIDE, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:touch|chang|modif|break|end up)"),
-    Cue("prohibition", 2.5, MINE + OURS, "dont never", r"(?:ever |really )?(?:want|wanna) (?!to (?:know|bother|lose my))"),
+    Cue("prohibition", 2.5, MINE + OURS, "dont never",
+        r"(?:ever |really )?(?:want|wanna) (?!to (?:know|bother|lose my))"),
     Cue("prohibition", 2, OURS, "dont never", r"(?:use|do|allow|commit|push|merge|mock|ship) (?!the |it |that |this )"
         r"|" + _SOON + r"(?:here|in this (?:repo|project|codebase)) "),
-    Cue("prohibition", 3, ANYWHERE, "should must shall", r"never |(?:not |ever )(?:ever|(?:be )?" + _CHANGE + r"|be \w+ed (?:,|$|ever))"),
+    Cue("prohibition", 3, ANYWHERE, "should must shall",
+        r"never |(?:not |ever )(?:ever|(?:be )?" + _CHANGE + r"|be \w+ed (?:,|$|ever))"),
     Cue("prohibition", 3, OURS, "should are", r"not (?!have |see |get |need |sure |\w+ing )(?:to |be \w+ing |ever )"),
     Cue("prohibition", 2, MINE + OURS, "want like need", r"to (?:avoid|stay away|stick|keep (?!going|working))"),
     Cue("prohibition", 3, ANYWHERE, "off out", r"(?:of )?(?:limits|bounds|scope|the table) "),
     Cue("prohibition", 2.5, INSIDE, "forbidden banned prohibited untouchable frozen", r",|$|in |here|for |until"),
-    Cue("prohibition", 2.5, ANYWHERE, "not isnt arent", r"(?:allowed|permitted) to|to be \w+ed|yours|negotiable|an option"),
+    Cue("prohibition", 2.5, ANYWHERE, "not isnt arent",
+        r"(?:allowed|permitted) to|to be \w+ed|yours|negotiable|an option"),
     Cue("prohibition", 3, ANYWHERE, "under whatever", r"no circumstance|you do "),
     Cue("prohibition", 3, OPENING, "hands stay steer", r"(?:off|away|out|clear) "),
     Cue("prohibition", 1, ANYWHERE, "without", _CHANGE),
     Cue("prohibition", 1.5, ELSEWHERE + OPENING, "never", r"(?:on|in|to|from|directly|with) "),
-    Cue("keep", 2.5, OPENING, "keep", r"(?!(?:on|at it|in mind|up|it up|it coming|\w+[^h]ing|what|both|the (?:first|second|one)"
+    Cue("keep", 2.5, OPENING, "keep",
+        r"(?!(?:on|at it|in mind|up|it up|it coming|\w+[^h]ing|what|both|the (?:first|second|one)"
         r"|that one|an eye) |(?:it|them) (?:,|$))\w"),
     Cue("keep", 2, ANYWHERE, "keeping", r"(?:it|them|things|everything) "),
     Cue("keep", 2, ANYWHERE, "to", r"keep (?:it|them|things|everything|the|our|this|all) " + _SOON +
         r"(?:same|as is|as it|simple|unchanged|intact|small|compatib|free|separate)"),
-    Cue("keep", 3, OPENING, "leave", _SOON + r"(?:alone|as is|as it|as they|un\w+ed|intact|be |to me|for me|in place|where"
+    Cue("keep", 3, OPENING, "leave",
+        _SOON + r"(?:alone|as is|as it|as they|un\w+ed|intact|be |to me|for me|in place|where"
         r"|exactly|the others?|the rest|off |out )"),
     Cue("keep", 2.5, OPENING, "preserve maintain retain stick stay respect honor honour"),
     Cue("keep", 2, OURS, "stick stay"),
-    Cue("keep", 2, INSIDE + OURS, "must should to", r"stay|remain|survive|keep \w+ing|still work|be (?:preserved|kept)"),
-    Cue("keep", 2, INSIDE, "stays stay remains", r"(?:as|exactly|the same|untouched|unchanged|put|where|pinned|behind|on \d+) "),
+    Cue("keep", 2, INSIDE + OURS, "must should to",
+        r"stay|remain|survive|keep \w+ing|still work|be (?:preserved|kept)"),
+    Cue("keep", 2, INSIDE, "stays stay remains",
+        r"(?:as|exactly|the same|untouched|unchanged|put|where|pinned|behind|on \d+) "),
     Cue("keep", 1, INSIDE, "keeps stays remains"),
     Cue("keep", 1, OPENING, "ensure make", r"sure " + _SOON + r"(?:keeps?|stays?|remains?|never|always|still) "),
-    Cue("scope", 2.5, OPENING, "only", r"(?:ever|touch|change|edit|modify|work|use|do|add|commit|push|run|fix|write|read"
+    Cue("scope", 2.5, OPENING, "only",
+        r"(?:ever|touch|change|edit|modify|work|use|do|add|commit|push|run|fix|write|read"
         r"|look|update|make|test|stage|deploy|focus|create|comment|ask|install|import|refactor|target|support|talk) "),
     Cue("scope", 2, ANYWHERE, "should must were youre", r"only (?:ever |be |" + _CHANGE + "|work)"),
     Cue("scope", 2, OURS, "only", r"(?:ever|use|support|touch|target|deploy|work) "),
@@ -1150,56 +1272,70 @@ _CUES = (
     Cue("scope", 1, OPENING, "for", r"now "),
     Cue("scope", 1, ANYWHERE, "at", r"a time "),
     Cue("hold", 2.5, OPENING, "hold", r"(?:off|back|the) "),
-    Cue("gate", 2.5, OPENING, "wait pause stop", r"for (?:my|me|approval|confirm|review)|until|till|before|after|between"
+    Cue("gate", 2.5, OPENING, "wait pause stop",
+        r"for (?:my|me|approval|confirm|review)|until|till|before|after|between"
         r"|and (?:ask|wait|tell|let|check|show)|at (?:each|every)|there|when|if"),
     Cue("gate", 2, ANYWHERE, "ask asking check checking confirm tell show ping warn let run",
         r"(?:in )?(?:with |it by )?me " + _SOON + r"(?:first|before(?! and)|rather than|instead of) "),
     Cue("gate", 2, OPENING, "ask confirm", r"first|before"),
-    Cue("gate", 2, ANYWHERE, "until unless till", r"i (?!am)|ive |we (?:have )?(?:agree|decid)|told|asked|explicit|further"),
+    Cue("gate", 2, ANYWHERE, "until unless till",
+        r"i (?!am)|ive |we (?:have )?(?:agree|decid)|told|asked|explicit|further"),
     Cue("gate", 2, ANYWHERE, "my without", r"(?:explicit )?(?:approval|ok|okay|sign ?off|go ahead|permission|say so"
         r"|green light|confirmation|asking|checking with) "),
-    Cue("gate", 2, ANYWHERE, "to", r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
+    Cue("gate", 2, ANYWHERE, "to",
+        r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
     Cue("gate", 2, ANYWHERE, "approve", r"(?:\w+ ){0,3}(?:before|first) "),
     Cue("reserved", 2, ANYWHERE, "ill", r"be the one|handle|take care|deal with|(?:do the )?" + _SHIP),
     Cue("reserved", 2, MINE, "handle own manage", r"the |all "),
     Cue("reserved", 2, MINE, "will do", r"handle|take care|(?:do )?(?:all )?(?:the )?" + _SHIP),
-    Cue("reserved", 2, ANYWHERE, "ill will let", r"(?:\w+ ){1,9}?(?:myself|manually|by hand) |me (?:be the one|handle|do the|take care)"),
+    Cue("reserved", 2, ANYWHERE, "ill will let",
+        r"(?:\w+ ){1,9}?(?:myself|manually|by hand) |me (?:be the one|handle|do the|take care)"),
     Cue("reserved", 2, MINE, "commit push merge deploy review do run", _SOON + r"(?:myself|manually|by hand) "),
     Cue("reserved", 2, INSIDE, "is are thats only", r"(?:mine|my (?:job|call|decision)|by me) "),
     Cue("habit", 3.5, OPENING, "always", _NOT_A_DESCRIPTION),
-    Cue("habit", 2.5, OURS, "always", r"(?!(?:get|have|see|end|rush|forget|seem|say|do this|do that) )" + _NOT_A_DESCRIPTION),
-    Cue("habit", 2, ELSEWHERE, "always", r"(?:go|goes|belong) (?:in|to|through|under) |with |" + _SOON + r"in this (?:repo|proj|code)"),
+    Cue("habit", 2.5, OURS, "always",
+        r"(?!(?:get|have|see|end|rush|forget|seem|say|do this|do that) )" + _NOT_A_DESCRIPTION),
+    Cue("habit", 2, ELSEWHERE, "always",
+        r"(?:go|goes|belong) (?:in|to|through|under) |with |" + _SOON + r"in this (?:repo|proj|code)"),
     Cue("habit", 2.5, MINE, "always", r"(?:want|need) "),
     Cue("habit", 3, ANYWHERE, "should must", r"always "),
     Cue("habit", 3, ANYWHERE, "from going moving", r"(?:now|here on|this point|forward) "),
-    Cue("habit", 3, ANYWHERE, "for", r"the (?:rest|remainder) of (?:this|the) (?:session|conversation|work|task|day|project)"),
+    Cue("habit", 3, ANYWHERE, "for",
+        r"the (?:rest|remainder) of (?:this|the) (?:session|conversation|work|task|day|project)"),
     Cue("habit", 1.5, OPENING, "in next", r"(?:(?:the )?future|time|general|this (?:repo|project|codebase)) "),
     Cue("habit", 1, OPENING, "whenever"),
     Cue("habit", 2, ANYWHERE, "every each any whenever", r"(?:time )?(?:you|youre|possible) "),
-    Cue("habit", 2, OPENING, "when if before after", r"(?:you|youre) (?:ever |add|chang|touch|writ|creat|mak|commit|push"
+    Cue("habit", 2, OPENING, "when if before after",
+        r"(?:you|youre) (?:ever |add|chang|touch|writ|creat|mak|commit|push"
         r"|edit|finish|open|run|hit|find|notice|spot|cant|unsure|not sure|give|modif|updat|use|delet|remov|renam)"
         r"(?!\w*ed )|in doubt|unsure|" + _SHIP + r"\w*ing"),
     Cue("habit", 1, ANYWHERE, "before after", r"(?:you|every|each|any|committing|pushing|merging|moving on) "),
     Cue("habit", 1, OPENING, "if when", r"(?:somethings?|anything|any|\w+ing) "),
-    Cue("habit", 1, INSIDE, "every each any", r"(?:new|future|time|global|public) |(?:commit|change|step|edit|pr|pull request|task"
+    Cue("habit", 1, INSIDE, "every each any",
+        r"(?:new|future|time|global|public) |(?:commit|change|step|edit|pr|pull request|task"
         r"|phase|milestone|section|response|answer|reply|replies)s? "),
-    Cue("habit", 1, INSIDE, "all", r"(?:of )?(?:the )?(?:new|future|remaining|commits|prs|pull requests|responses|answers) "),
+    Cue("habit", 1, INSIDE, "all",
+        r"(?:of )?(?:the )?(?:new|future|remaining|commits|prs|pull requests|responses|answers) "),
     Cue("habit", 1, INSIDE, "everywhere throughout consistently atomically separately"),
     Cue("habit", 1, ANYWHERE, "as at", r"(?:you go|we go|all times) "),
     Cue("habit", 2, OPENING, "one", _SOON + r"per "),
     Cue("preference", 2.5, OPENING + MINE + OURS, "prefer favor favour"),
-    Cue("preference", 2, ANYWHERE, "id wed would", r"(?:really |much )?(?:rather|prefer) (?:you|we|not|to keep|if you)"),
+    Cue("preference", 2, ANYWHERE, "id wed would",
+        r"(?:really |much )?(?:rather|prefer) (?:you|we|not|to keep|if you)"),
     Cue("preference", 1, OPENING, "use follow", r"(?!(?:the|this|that|it|a|an|my|your|those|these|option|up|in) )\w+ "
         r"(?:\w+ )?(?:,|$|for |please|in |from |over )|" + _SOON + r"(?:spelling|style|conventions?|format|english) "),
     Cue("preference", 1, OPENING, "use reuse", _SOON + r"(?:, )?(?:not|instead of|rather than) "),
     Cue("preference", 1, OPENING, "reply respond answer speak treat be"),
-    Cue("preference", 1, INSIDE, "in", r"(?:english|german|french|spanish|portuguese|chinese|japanese|korean|russian) "),
+    Cue("preference", 1, INSIDE, "in",
+        r"(?:english|german|french|spanish|portuguese|chinese|japanese|korean|russian) "),
     Cue("preference", 2, OURS, "use", _SOON + r"(?:, )?(?:here|not|in this|for everything|everywhere) "),
-    Cue("preference", 2, INSIDE, "go goes belong belongs live", r"(?:in|under|into|next to) " + _SOON + r", (?:not|never) "),
+    Cue("preference", 2, INSIDE, "go goes belong belongs live",
+        r"(?:in|under|into|next to) " + _SOON + r", (?:not|never) "),
     Cue("preference", 2, OPENING, "british american conventional tabs spaces",
         r"spelling|english|commits|, not|not "),
     Cue("requirement", 2.5, OURS, "must", r"(?!have |be (?:\w+ing|right|wrong|on|in|close))"),
-    Cue("requirement", 2, OPENING + ELSEWHERE, "must", r"(?!(?:have (?:been|\w+ed|\w+en|got)|be (?:\w+s|a|an|the|some\w*|due"
+    Cue("requirement", 2, OPENING + ELSEWHERE, "must",
+        r"(?!(?:have (?:been|\w+ed|\w+en|got)|be (?:\w+s|a|an|the|some\w*|due"
         r"|because|why|that|wrong|broken|stale|\w+ing|in|from|it)|this|it|we|i) )"),
     Cue("requirement", 2, OPENING, "every each all any anything new",
         r"(?:\w+ ){1,7}?(?:should|needs?|(?:has|have) to|gets?|goes) (?!to (?:fail|break))"),
@@ -1214,12 +1350,13 @@ _CUES = (
     Cue("doubt", -2, OURS + MINE, "used", r"to "),
     # German, French, Spanish, Portuguese and Russian
     Cue("prohibition", 2.5, ANYWHERE, "niemals keinesfalls vermeide evite evita évite évitez избегай избегайте нельзя"),
-    Cue("prohibition", 2.5, OPENING, "ändere ändern fass fasse benutze verwende verwenden nutze lösche committe pushe füge "
-        "lass lasse mach mache schreib schreibe frag frage antworte halte führe",
+    Cue("prohibition", 2.5, OPENING, "ändere ändern fass fasse benutze verwende verwenden nutze lösche committe "
+        "pushe füge lass lasse mach mache schreib schreibe frag frage antworte halte führe",
         _SOON + r"(?:nicht|nichts|nie|kein\w*|immer|nur|vor|bevor|vorher|auf|in ruhe) "),
     Cue("prohibition", 2.5, OPENING, "nicht nichts nie kein keine keinen immer nur", _SOON + r"\w+(?:en|ern) (?:,|$)"),
     Cue("prohibition", 2.5, ANYWHERE, "darf darfst dürfen bitte", _SOON + r"(?:nicht|nichts|nie|kein\w*|nur|immer) "),
-    Cue("prohibition", 2.5, ANYWHERE, "ne", r"(?:\w+ez|touche|modifie|change|supprime|fais|commite?|pousse) (?:pas|jamais|rien|à) "),
+    Cue("prohibition", 2.5, ANYWHERE, "ne",
+        r"(?:\w+ez|touche|modifie|change|supprime|fais|commite?|pousse) (?:pas|jamais|rien|à) "),
     Cue("reserved", 2.5, ANYWHERE, "mache übernehme", r"ich (?:\w+ )?selbst "),
     Cue("prohibition", 2.5, OPENING, "ne nutilise nutilisez najoute najoutez nécris nefface ninstalle",
         _SOON + r"(?:pas|jamais|rien|aucune?|que) "),
@@ -1227,11 +1364,14 @@ _CUES = (
     Cue("habit", 2.5, OPENING, "utilise utilisez écris réponds lance fais demande garde gardez laisse usa use utiliza "
         "escribe escreva responde responda ejecuta rode execute haz faça actualiza atualize pregunta pergunte",
         _SOON + r"(?:toujours|uniquement|siempre|sempre|solo|apenas|chaque|cada|avant|antes) "),
-    Cue("prohibition", 2.5, ANYWHERE, "no nunca jamás", r"(?:me |lo |la )?(?:toques|cambies|modifiques|hagas|borres|añadas"
+    Cue("prohibition", 2.5, ANYWHERE, "no nunca jamás",
+        r"(?:me |lo |la )?(?:toques|cambies|modifiques|hagas|borres|añadas"
         r"|agregues|subas|edites|elimines|instales|crees|escribas|ejecutes|uses|utilices) "),
-    Cue("prohibition", 2.5, ANYWHERE, "não nao nunca jamais", r"(?:mexa|mexe|altere|mude|use|faça|faca|toque|apague|adicione"
+    Cue("prohibition", 2.5, ANYWHERE, "não nao nunca jamais",
+        r"(?:mexa|mexe|altere|mude|use|faça|faca|toque|apague|adicione"
         r"|edite|modifique|remova|crie|instale|rode|suba|escreva|commite) "),
-    Cue("habit", 2.5, OPENING, "siempre sempre", r"(?!(?:falla|falha|da|dá|es|é|se|sale|está|aparece|retorna|devuelve) )"),
+    Cue("habit", 2.5, OPENING, "siempre sempre",
+        r"(?!(?:falla|falha|da|dá|es|é|se|sale|está|aparece|retorna|devuelve) )"),
     Cue("keep", 2.5, OPENING, "mantén manten mantenha behalte conserve"),
     Cue("habit", 3, ANYWHERE, "désormais dorénavant впредь отныне"),
     Cue("habit", 3, ANYWHERE, "ab a à de", r"(?:jetzt|sofort|partir de (?:ahora|agora|maintenant)|ahora en adelante"
@@ -1240,66 +1380,92 @@ _CUES = (
         r"(?:\w+(?:ай|яй|уй|йте|ьте|ите)|пиши|вноси|коммить?|пушь?|мержи|смей|надо \w+ть) "),
     Cue("prohibition", 2.5, OPENING, "не никогда ничего", r"(?:не )?\w+ть "),
     Cue("habit", 2.5, OPENING, "используй пиши отвечай запускай делай спрашивай"),
-)
+)  # fmt: skip
 # Chinese, Japanese and Korean mark commands with fixed forms, so a pattern on the sentence is enough.
 _CJK_RULE = (
-    r"(?<!要)不要|(?<![特分区级类识性个告])别(?![的人])|不许|不准(?!确)|不得(?!不)|禁止|请勿|切勿|不能(?:改|动|删|用)|务必|必须|一律"
+    r"(?<!要)不要|(?<![特分区级类识性个告])别(?![的人])|不许|不准(?!确)|不得(?!不)|禁止|请勿|切勿|不能(?:改|动|删|用)"
+    r"|务必|必须|一律"
     r"|始终|以后|今后|从现在|只(?:能|准|改|修改|用)|保持|记得|之前先|每次[^，。]{0,20}(?:都要|先|请)"
-    r"|ないで(?!す)|ないこと|今後|これからは|(?:必ず|常に|だけ)[^。]{0,40}(?:ください|こと|[てで](?:ね|。|$))|ようにして|てはいけ|てはなら"
+    r"|ないで(?!す)|ないこと|今後|これからは|(?:必ず|常に|だけ)[^。]{0,40}(?:ください|こと|[てで](?:ね|。|$))"
+    r"|ようにして|てはいけ|てはなら"
     r"|のままに|지 ?마|지 ?말|금지|반드시|앞으로|면 안 ?[돼됩]|(?:항상|절대|꼭)[^.]{0,40}(?:세요|줘|것)|유지해"
 )
 
 # Sentences that take something back. A `permit` counts only when it concerns an earlier rule.
 _REVISIONS = (
     Cue("withdrawal", 1, OPENING, "scratch scrap forget disregard ignore cancel drop lift strike undo",
-        r"(?:about )?(?:that (?:,|$|last|rule)|what i|everything i|my (?:earlier|previous|last|rule|instruction|comment)"
-        r"|(?:the|that) " + _SOON + r"(?:rule|restriction|constraint|requirement|ban|freeze|instruction|bit about|part about))"),
+        r"(?:about )?(?:that (?:,|$|last|rule)|what i|everything i|my (?:earlier|previous|last|rule|instruction"
+        r"|comment)"
+        r"|(?:the|that) " + _SOON + r"(?:rule|restriction|constraint|requirement|ban|freeze|instruction|bit about"
+        r"|part about))"),
     Cue("withdrawal", 1, ANYWHERE, "changed take", r"(?:my mind|(?:that|it) back|back what)"),
     Cue("withdrawal", 1, OPENING, "never", r"mind "),
     Cue("withdrawal", 1, OPENING, "nevermind nvm vergiss oublie olvida esquece esqueça забудь"),
-    Cue("withdrawal", 1, ANYWHERE, "no doesnt", r"longer (?:appl|hold|stand|off|frozen|a rule|need to|have to)|apply any"),
+    Cue("withdrawal", 1, ANYWHERE, "no doesnt",
+        r"longer (?:appl|hold|stand|off|frozen|a rule|need to|have to)|apply any"),
     Cue("withdrawal", 1, ANYWHERE, "on change", r"second thought|reflection|of (?:plans?|heart) "),
     Cue("withdrawal", 1, MINE, "was", r"(?:wrong|too strict) about"),
-    Cue("withdrawal", 1, ANYWHERE, "rule restriction freeze ban", r"(?:is|has) (?:now )?(?:off|over|gone|dropped|ended) "),
-    Cue("withdrawal", 1, ELSEWHERE, "is are", r"(?:now (?:ok|okay|fine|allowed|in scope)|(?:ok|okay|fine|allowed|in scope"
+    Cue("withdrawal", 1, ANYWHERE, "rule restriction freeze ban",
+        r"(?:is|has) (?:now )?(?:off|over|gone|dropped|ended) "),
+    Cue("withdrawal", 1, ELSEWHERE, "is are",
+        r"(?:now (?:ok|okay|fine|allowed|in scope)|(?:ok|okay|fine|allowed|in scope"
         r"|acceptable|permitted) (?:now|again|after all|from now)) "),
     Cue("withdrawal", 1, OURS, "can may", r"now |" + _SOON + r"(?:after all|from now on) "),
     Cue("withdrawal", 1, ELSEWHERE, "is", r"(?:now )?(?:lifted|unfrozen|revoked|withdrawn|fair game) "),
     Cue("permit", 1, OURS, "can may", r"(?!not )"),
     Cue("permit", 1, ANYWHERE, "feel go fine ok okay free safe", r"(?:free|ahead|to|now|with) "),
     Cue("permit", 1, ELSEWHERE, "is are its thats", r"(?:now |actually |totally )?(?:fine|ok|okay|allowed|over|open) "),
-    Cue("permit", 1, ANYWHERE, "anymore instead actually allowed switch except exception darfst kannst peux puedes pode можно"),
+    Cue("permit", 1, ANYWHERE, "anymore instead actually allowed switch except exception"),
+    Cue("permit", 1, ANYWHERE, "darfst kannst peux puedes pode можно"),
     Cue("permit", 1, ANYWHERE, "after no", r"(?:all|need|longer) "),
     Cue("permit", 1, OPENING, "forget scratch scrap ignore disregard"),
-    Cue("correction", 1, OPENING, "no nope nah", r", (?!(?:thanks|thank|thats (?:fine|ok|all|it)|its fine|worries) )\w+ \w"),
-    Cue("correction", 1, OPENING, "wrong incorrect correction falsch faux incorrecto errado неверно", r"(?:\w+ )?(?:,|$)"),
+    Cue("correction", 1, OPENING, "no nope nah",
+        r", (?!(?:thanks|thank|thats (?:fine|ok|all|it)|its fine|worries) )\w+ \w"),
+    Cue("correction", 1, OPENING, "wrong incorrect correction falsch faux incorrecto errado неверно",
+        r"(?:\w+ )?(?:,|$)"),
     Cue("correction", 1, OPENING, "nope nein non não нет", r",|$"),
     Cue("correction", 1, OPENING, "switch", r"(?:back )?to "),
-    Cue("correction", 1, ANYWHERE, "thats that this youre it its", r"(?:is |was )?(?:the )?(?:wrong|incorrect|mistaken|backwards"
+    Cue("correction", 1, ANYWHERE, "thats that this youre it its",
+        r"(?:is |was )?(?:the )?(?:wrong|incorrect|mistaken|backwards"
         r"|(?:not|isnt) (?:quite )?(?:right|correct|true|what i|how))"),
     Cue("correction", 1, MINE, "meant said told asked", r"(?!about)"),
     Cue("correction", 1, OURS, "misunderstood misread"),
     Cue("correction", 1, OPENING, "actually not", r"(?:, )?(?:its|the|it|we|use|make|that|like|quite) "),
+)  # fmt: skip
+_CJK_WITHDRAWAL = (
+    r"算了|撤回|作废|取消(?:之前|刚才)|现在可以|可以.{0,20}了|撤回|忘れて|取り消|てもいい|ても大丈夫|취소|잊어|도 (?:돼"
+    r"|됩|괜찮)"
 )
-_CJK_WITHDRAWAL = r"算了|撤回|作废|取消(?:之前|刚才)|现在可以|可以.{0,20}了|撤回|忘れて|取り消|てもいい|ても大丈夫|취소|잊어|도 (?:돼|됩|괜찮)"
 
 # A message of these words alone agrees, thanks or greets: it asks for nothing by itself.
 _NOD_WORDS = _LEAD_INS | _set("""y n yup ya yea k kk nope nah go on ahead continue proceed carry keep going do it that
-    this them both all one the a b c d option with and for sounds looks seems is its thats was fine perfect nice awesome
-    excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers much very lot work job
-    done works worked try retry push ship commit merge apply next resume to me i like idea plan hi hello there claude yo
-    morning got indeed makes sense lovely love way second third last why not course of fix pls start wait thing where left off make by your recommendation suggestion
-    ja weiter danke oui merci vas sí si dale gracias sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい
-    続けて お願いします ありがとう 네 응 계속""")
-_STOP_WORDS = _LEAD_INS | _CLAUSE_STARTS | _set("""the a an any all some this that these those it its to of in on at for
-    from with by as about into is are was be been do does dont not never always only must should can could may will would
-    you your we our i me my im ill ive they them what when if until unless before after yet there here have has had get
-    make use using keep leave add new want need said fine go ahead up out one thing things anything else more than ever
-    forget scratch ignore rule earlier feel free anymore longer mind change file files code id like ask were youre lets which how""")
-_FIRM_WORDS = _set("should must need needs only keep don't dont not never always prefer use make want ensure stay without")
-_RULE_HEADING = (r"(?i)\b(?:rules?|constraints?|conventions?|guidelines|guardrails|requirements|in mind|remember|always"
-                 r"|from now on|going forward|preferences|non.negotiables?)\W{0,4}$")
-_NEGATIVE_HEADING = r"(?i)(?:\b(?:never|don.?ts?|do not|must not|avoid|off.limits|not allowed|forbidden|out of scope)\b[^.:]{0,40})\W{0,4}$"
+    this them both all one the a b c d option with and for sounds looks seems is its thats was fine perfect nice
+    awesome excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers much very
+    lot work job done works worked try retry push ship commit merge apply next resume to me i like idea plan hi hello
+    there claude yo morning got indeed makes sense lovely love way second third last why not course of fix pls start
+    wait thing where left off make by your recommendation suggestion ja weiter danke oui merci vas sí si dale gracias
+    sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい 続けて お願いします ありがとう 네 응 계속""")
+_STOP_WORDS = (
+    _LEAD_INS
+    | _CLAUSE_STARTS
+    | _set("""the a an any all some this that these those it its to of in on at
+    for from with by as about into is are was be been do does dont not never always only must should can could may
+    will would you your we our i me my im ill ive they them what when if until unless before after yet there here have
+    has had get make use using keep leave add new want need said fine go ahead up out one thing things anything else
+    more than ever forget scratch ignore rule earlier feel free anymore longer mind change file files code id like ask
+    were youre lets which how""")
+)
+_FIRM_WORDS = _set(
+    "should must need needs only keep don't dont not never always prefer use make want ensure stay without"
+)
+_RULE_HEADING = (
+    r"(?i)\b(?:rules?|constraints?|conventions?|guidelines|guardrails|requirements|in mind|remember|always"
+    r"|from now on|going forward|preferences|non.negotiables?)\W{0,4}$"
+)
+_NEGATIVE_HEADING = (
+    r"(?i)(?:\b(?:never|don.?ts?|do not|must not|avoid|off.limits|not allowed|forbidden"
+    r"|out of scope)\b[^.:]{0,40})\W{0,4}$"
+)
 
 
 @cache
@@ -1339,7 +1505,8 @@ def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
             continue
         for cue in index.get(word, ()):
             if place in cue.place and (
-                    not cue.then or _pattern(cue.then).match(" ".join([*words[position + 1:position + 15], ""]))):
+                not cue.then or _pattern(cue.then).match(" ".join([*words[position + 1 : position + 15], ""]))
+            ):
                 found.append((position, cue.kind, cue.weight))
                 commanding |= place == OPENING
         if place == OPENING and word in _VERBS:
@@ -1347,8 +1514,11 @@ def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
             commanding = True
         if (word == "and" and not commanding and place != OPENING) or (word in ("and", "but") and relative):
             place = THEIRS  # "it starts and never stops"
-        elif word in _CLAUSE_STARTS or (word in ("you", "we") and previous in _POLITE) or (
-                word == "to" and previous in ("you", "us", "sure", "remember", "try", "forget")):
+        elif (
+            word in _CLAUSE_STARTS
+            or (word in ("you", "we") and previous in _POLITE)
+            or (word == "to" and previous in ("you", "us", "sure", "remember", "try", "forget"))
+        ):
             place = OPENING
         elif word in _PLACE_AFTER:
             place = _PLACE_AFTER[word]
@@ -1376,19 +1546,24 @@ def _is_question(sentence: str, words: list[str]) -> bool:
     first = 0
     while first < len(words) and (words[first] in _LEAD_INS or words[first] == ","):
         first += 1
-    opening = words[first:first + 2]
-    if len(opening) == 2 and (opening[0] in _ASKING or (opening[0] in ("do", "dont") and opening[1] in ("you", "we", "i"))):
-        softened = words[first:first + 3] in (["is", "it", "ok"], ["is", "it", "okay"], ["is", "it", "possible"])
+    opening = words[first : first + 2]
+    if len(opening) == 2 and (
+        opening[0] in _ASKING or (opening[0] in ("do", "dont") and opening[1] in ("you", "we", "i"))
+    ):
+        softened = words[first : first + 3] in (["is", "it", "ok"], ["is", "it", "okay"], ["is", "it", "possible"])
         return not softened and (opening[0] not in ("any", "anything") or sentence.endswith("?"))
     if not sentence.rstrip("!) ").endswith(("?", "？")):
         return False
     polite = any(a in _POLITE and b in ("you", "we", "i") for a, b in zip(words, words[1:])) or not {
-        "please", "ok", "okay"}.isdisjoint(words[1:])
-    return not polite and words[first:first + 1] not in (["dont"], ["never"])
+        "please",
+        "ok",
+        "okay",
+    }.isdisjoint(words[1:])
+    return not polite and words[first : first + 1] not in (["dont"], ["never"])
 
 
 class Finding(NamedTuple):
-    """A sentence that may bind. Its kind is a rule's, or withdrawal, permit, correction, order (an imperative) or empty."""
+    """A sentence, judged. Its kind is a rule's, or withdrawal, permit, correction, order (an imperative) or empty."""
 
     text: str
     kind: str
@@ -1422,6 +1597,10 @@ def _judge(sentence: str, listed: bool) -> Finding:
     strongest = max((cue for cue in binding if cue[1] != "verb"), key=lambda cue: cue[2], default=(0, "requirement", 0))
     shouted = any(word in sentence for word in ("NEVER", "NOT ", "ALWAYS", "MUST", "IMPORTANT", "DON'T"))
     kind = strongest[1] if {"yet", "until", "till", "hold"}.isdisjoint(words) else "hold"  # a later order can end it
+    if len(sentence) > 400:  # a run-on: quote the part around the cue, which clipping would lose
+        parts = sentence.split()
+        start = max(0, strongest[0] * len(parts) // len(words) - 15)
+        sentence = "…" * (start > 0) + " ".join(parts[start : start + 55]) + "…" * (start + 55 < len(parts))
     return Finding(sentence, kind, min(weight, max(strongest[2], 2) + 0.5) + shouted, bool(revision))
 
 
@@ -1436,12 +1615,16 @@ def _findings(text: str) -> Iterator[Finding]:
         bullet = _is_bullet(line)
         if (index < len(lines) and line.rstrip("*").endswith(":")) or line.startswith("#"):
             end = index
-            while end < min(len(lines), index + 30) and (_is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())):
+            while end < min(len(lines), index + 30) and (
+                _is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())
+            ):
                 end += 1
             heading = _sentences(line)[-1]
             if end > index and len(heading) < 80 and _pattern(_NEGATIVE_HEADING).search(heading):
                 yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
-                yield Finding("\n".join([heading, *lines[index:end]]).strip(), "prohibition", 4)  # alone, items would invert
+                yield Finding(
+                    "\n".join([heading, *lines[index:end]]).strip(), "prohibition", 4
+                )  # alone, items would invert
                 index = end
                 continue
             if listed := bool(_pattern(_RULE_HEADING).search(heading[-80:])):
@@ -1455,8 +1638,11 @@ def _findings(text: str) -> Iterator[Finding]:
             quotes += sentence.count('"')
             if quoted and paired:
                 continue
-            for clause in _pattern(r"(?<=[,;]) (?=(?:and|but|also|so) )|(?<=;) ").split(sentence) \
-                    if len(sentence) > 400 else [sentence]:
+            for clause in (
+                _pattern(r"(?<=[,;]) (?=(?:and|but|also|so) )|(?<=;) ").split(sentence)
+                if len(sentence) > 400
+                else [sentence]
+            ):
                 yield _judge(clause, listed)
 
 
@@ -1471,7 +1657,7 @@ def _is_nod(text: str) -> bool:
 @lru_cache(20_000)
 def _word_stems(word: str) -> tuple[str, ...]:
     if word[-1] >= "\u3040":
-        return tuple(word[index:index + 2] for index in range(len(word) - 1))
+        return tuple(word[index : index + 2] for index in range(len(word) - 1))
     return () if word in _STOP_WORDS else (word.removesuffix("ing").removesuffix("ed").rstrip("se")[:6] or word,)
 
 
@@ -1533,11 +1719,14 @@ def _plan_steps(plan: str) -> str:
     lines = [line.rstrip() for line in "".join(plan[:50_000].split("```")[::2]).split("\n") if line.strip()]
     title = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
     headings = [line.lstrip("# ") for line in lines[1:] if line.startswith("#")]
-    body = "\n".join(lines[len(title):])
+    body = "\n".join(lines[len(title) :])
     listed = _pattern(r"(?im)^#{1,6} (?:verif|testing|test plan)").split(body)[0].split("\n")
-    steps = ([line for line in headings if _pattern(r"(?i)(?:step |phase |task |part )?\d").match(line)]
-             or [line for line in listed if _is_bullet(line) and line[0].isdigit()]
-             or [line[2:] for line in listed if _is_bullet(line)] or [line for line in lines[len(title):] if line[0] != "#"])
+    steps = (
+        [line for line in headings if _pattern(r"(?i)(?:step |phase |task |part )?\d").match(line)]
+        or [line for line in listed if _is_bullet(line) and line[0].isdigit()]
+        or [line[2:] for line in listed if _is_bullet(line)]
+        or [line for line in lines[len(title) :] if line[0] != "#"]
+    )
     return _clip(_quotable("; ".join(title + steps).replace("**", "")), 150)
 
 
@@ -1546,11 +1735,13 @@ def _next_steps(reply: str) -> tuple[int, str]:
     lower = reply.lower()
     if "\n" not in reply and "then" not in lower and "steps" not in lower:
         return int(lower.startswith(("next", "plan:", "remaining", "still to")) or ". next" in lower), reply
-    cue = _pattern(r"next steps?\b|\b(?:remaining|still to do|to-?dos?|left to do|what.s left|what remains|next|plan"
-                   r"|steps)\b[^\n.]{0,40}(?::|\n)|\b(?:next,? i|then i|i)(?:.ll| will|.m going to)\b").search(lower)
+    cue = _pattern(
+        r"next steps?\b|\b(?:remaining|still to do|to-?dos?|left to do|what.s left|what remains|next|plan"
+        r"|steps)\b[^\n.]{0,40}(?::|\n)|\b(?:next,? i|then i|i)(?:.ll| will|.m going to)\b"
+    ).search(lower)
     if not cue or len(lower) != len(reply):
         return int(bool(cue)), reply
-    steps = reply[max(reply.rfind("\n", 0, cue.start()), reply.rfind(". ", 0, cue.start())) + 1:].strip()
+    steps = reply[max(reply.rfind("\n", 0, cue.start()), reply.rfind(". ", 0, cue.start())) + 1 :].strip()
     if sum(_is_bullet(line.strip()) for line in steps.split("\n")[:8]) >= 2 or " then " in steps[:400].lower():
         return 2, steps
     return int(cue[0][0] != "i"), steps
@@ -1619,8 +1810,11 @@ class Session:
 
     @staticmethod
     def _best(messages: list[Message]) -> Message | None:
-        fallback = (m for m in messages if m.role == "rule" or m.kind == "command")
-        return next((m for m in messages if m.role == "request"), None) or next(fallback, messages[0] if messages else None)
+        """The first request; failing that, the first rule or bare command; failing that, anything."""
+        for message in messages:
+            if message.role == "request":
+                return message
+        return min(messages, key=lambda message: message.role == "nod" and message.kind != "command", default=None)
 
     @property
     def open_todos(self) -> list[list[str]]:
@@ -1631,16 +1825,17 @@ class Session:
         if own[:1] == "/" and own.partition(" ")[0].count("/") == 1:  # a slash command: the arguments are the sentence
             own = own.partition(" ")[2]
         safe = _redact(_both_ends(own, MAX_MESSAGE))
-        findings = self._take_notes(event, safe)
+        notes, asks_more = self._notes_in(safe, event, event.at)
+        self._keep(notes)
         text = _inert(safe if shown is own and len(own) <= 12_000 else _redact(_both_ends(shown, 12_000)))
         if event.kind == "command" or _is_nod(text):
             role = "nod"
         else:
-            binding = findings and len(text) < 120 and all(f.weight or f.kind == "withdrawal" for f in findings)
-            role = "rule" if binding else "request"
-        answers, firm = "", len(text) < 600 and (event.kind == "queued" or not _FIRM_WORDS.isdisjoint(text.lower().split()))
+            role = "rule" if notes and not asks_more and len(text) < 120 else "request"
+        answers = ""
         if not self.answered and event.kind == "prompt" and role != "rule" and (role == "nod" or _leans_on_reply(text)):
             answers = _inert(_redact(self.reply))[-700:]
+        firm = len(text) < 600 and (event.kind == "queued" or not _FIRM_WORDS.isdisjoint(text.lower().split()))
         if self.interrupted and self.messages and _is_retyped(self.messages[-1].text, text):
             self.messages.pop()
         self._add(Message(event.at, event.turn, event.kind, role, _both_ends(text, 2400), answers, firm))
@@ -1651,41 +1846,43 @@ class Session:
         self.messages.append(message)
         if len(self.messages) > MAX_MESSAGES:
             anchors = (self.goal, self.task)
-            older = self.messages[:MAX_MESSAGES // 4]
-            self.messages[:len(older)] = kept = [m for m in older if m in anchors]
+            older = self.messages[: MAX_MESSAGES // 4]
+            self.messages[: len(older)] = kept = [m for m in older if m in anchors]
             self.dropped_messages += len(older) - len(kept)
 
-    def _take_notes(self, event: Event, own: str) -> list[Finding]:
-        findings, read = list(_findings(own)), 0
-        for index, finding in enumerate(findings):
-            read += len(finding.text)
-            if not finding.text or (finding.kind == "correction" and len(findings) == 1 and _is_nod(finding.text)):
-                continue
-            lifts = self._lifted_by(finding, event) if finding.kind and self.notes else []
-            if lifts and finding.kind == "permit":
-                findings[index] = finding._replace(kind="withdrawal")
-            kind, text, weight = finding.kind, finding.text, finding.weight
-            if not weight:
-                if not (lifts or kind in ("withdrawal", "correction")):
-                    continue
+    def _notes_in(self, own: str, event: Event, first_id: int) -> tuple[list[Note], bool]:
+        """The notes in a message's own lines, and whether it says anything besides rules and their withdrawal."""
+        notes: list[Note] = []
+        asks_more, read = False, 0
+        waiting = list(_findings(own))[::-1]
+        while waiting:
+            finding = waiting.pop()
+            text, kind, weight, _ = finding
+            read += len(text)
+            lifts = self._lifted_by(finding, event) if kind and self.notes else []
+            asks_more |= not (weight or kind == "withdrawal" or (kind == "permit" and lifts))
+            if weight:
+                weight -= 1.5 if 600 < read < len(own) - 600 else 0  # deep in a long text, probably not the user's own
+            elif lifts or kind == "withdrawal" or (kind == "correction" and not _is_nod(own)):
                 bare = kind == "correction" or not (_stems(text) or len(text) > 20)  # "Never mind!" names no rule
                 kind, weight = ("correction", 2.5) if bare and not lifts else ("withdrawal", 5)
-                following = findings[index + 1:index + 2]
-                if following and not following[0].weight and len(text) < 60 and finding.kind != "order":
-                    text += " " + following[0].text  # "No, that's wrong." says nothing without what comes next
-                    explains = finding.kind == "withdrawal" and following[0].kind != "order" and len(following[0].text) < 50
-                    findings[index + 1] = Finding("", "withdrawal" if explains else "")
-                    lifts += self._lifted_by(Finding(following[0].text, "permit"), event)
-            elif 600 < read < len(own) - 600:
-                weight -= 1.5  # deep in a long text, which is probably not the user's own
-            self._note(Note(event.at + index, event.at, event.turn, kind, _inert(text)[:1200], weight, "", lifts))
-        return findings
+                if waiting and not waiting[-1].weight and len(text) < 60 and finding.kind != "order":
+                    reason = waiting.pop()  # "No, that's wrong." says nothing without what comes next
+                    text += " " + reason.text
+                    asks_more |= reason.kind == "order" or len(reason.text) >= 50
+                    lifts += self._lifted_by(reason._replace(kind="permit"), event)
+            else:
+                continue
+            text = _both_ends(_inert(text), 1200)
+            notes.append(Note(first_id + len(notes), event.at, event.turn, kind, text, weight, "", lifts))
+        return notes, asks_more
 
-    def _note(self, note: Note) -> None:
-        self.notes.append(note)
-        self._index(note)
+    def _keep(self, notes: list[Note]) -> None:
+        for note in notes:
+            self.notes.append(note)
+            self._index(note)
         if len(self.notes) > MAX_NOTES:
-            strongest = sorted(self.notes, key=lambda note: (not note.lifts, -note.weight))[:MAX_NOTES * 3 // 4]
+            strongest = sorted(self.notes, key=lambda note: (not note.lifts, -note.weight))[: MAX_NOTES * 3 // 4]
             self.dropped_notes += len(self.notes) - len(strongest)
             self.notes, self._subjects = sorted(strongest), None
 
@@ -1696,14 +1893,15 @@ class Session:
             for note in self.notes:
                 self._index(note)
         stems = _stems(finding.text)
-        if finding.kind == "withdrawal" and self._subjects.keys().isdisjoint(stems) and "about" not in _words(finding.text):
+        unmatched = finding.kind == "withdrawal" and self._subjects.keys().isdisjoint(stems)
+        if unmatched and "about" not in _words(finding.text):
             stems.update(f"turn {event.turn - back}" for back in (0, 1))  # "scratch that" means what was just said
         if not finding.weight and (not stems.isdisjoint(_GO_AHEAD) or "go ahead" in finding.text.lower()):
             stems.add("any hold")
         if self._subjects.keys().isdisjoint(stems):
             return []
         candidates = {note.at: (note, about) for stem in stems for note, about in self._subjects.get(stem, ())[-30:]}
-        lifted = [at for at, (note, about) in sorted(candidates.items()) if note.source != event.at and _lifts(finding, stems, note, about)]
+        lifted = [at for at, (note, about) in sorted(candidates.items()) if _lifts(finding, stems, note, about)]
         if lifted and not (finding.kind in ("withdrawal", "permit") or finding.revises):  # one such hint is enough
             taken = {at for note in self.notes for at in note.lifts}
             lifted = [at for at in lifted if at not in taken]
@@ -1712,7 +1910,8 @@ class Session:
     def _index(self, note: Note) -> None:
         if self._subjects is not None and note.kind not in _DECISIONS:
             about = _stems(note.text)
-            for stem in (*about, f"turn {note.turn}", *["any hold"] * (note.kind == "hold" and about.isdisjoint(_SHIPPING))):
+            holds_work = note.kind == "hold" and about.isdisjoint(_SHIPPING)
+            for stem in (*about, f"turn {note.turn}", *(["any hold"] if holds_work else [])):
                 self._subjects.setdefault(stem, []).append((note, about))
 
     def _unsaid(self, event: Event) -> None:
@@ -1722,25 +1921,27 @@ class Session:
 
     def _decided(self, event: Event) -> None:
         """A refusal or an answer: one note for the whole, and one for each rule in it."""
+        if event.state == "plan" and not event.text:
+            return
+        subject = event.about[:4000].replace(self.folder + "/", "") if self.folder else event.about[:4000]
+        subject = _clip(_quotable(subject), 40)
+        about = {
+            "plan": "sent the plan back",
+            "stopped": f"stopped `{subject}` while it ran",
+            "refused": f"refused `{subject}` (did not run)",
+        }.get(event.state, f'asked "{subject}", answered')
         shown, own = _without_pastes(event.text)
-        about = _clip(_quotable(event.about[:4000].replace(self.folder + "/", "") if self.folder else event.about[:4000]), 40)
-        about = {"plan": "sent the plan back", "stopped": f"stopped `{about}` while it ran",
-                 "refused": f"refused `{about}` (did not run)"}.get(event.state, f'asked "{about}", answered')
-        if event.text or event.state != "plan":
-            # The notes' ids start past those of a row's several answers.
-            self._take_notes(event._replace(at=event.at + 20), _redact(_both_ends(own, MAX_MESSAGE)))
-            inner = [note for note in self.notes if note.source == event.at + 20]
-            self.notes, self._subjects = [note._replace(source=event.at) if note in inner else note for note in self.notes
-                                          if note not in inner or note.kind not in _DECISIONS], None
-            asks = event.kind == "refusal" and own.rstrip().endswith("?")  # and so was settled at the time
-            weight = max([1.5 if asks else 2.6 if event.text else 0.5, *(note.weight for note in inner)])
-            self._note(Note(event.at, event.at, event.turn, event.kind, _quotable(_both_ends(shown, 12_000))[:1200], weight,
-                            about, [at for note in inner for at in note.lifts]))
+        inner, _ = self._notes_in(_redact(_both_ends(own, MAX_MESSAGE)), event, event.at + 20)  # past a row's answers
+        settled = event.kind == "refusal" and own.rstrip().endswith("?")  # a question, answered at the time
+        weight = max([1.5 if settled else 2.6 if event.text else 0.5, *(note.weight for note in inner)])
+        text, lifts = _both_ends(_quotable(_both_ends(shown, 12_000)), 1200), [at for n in inner for at in n.lifts]
+        whole = Note(event.at, event.at, event.turn, event.kind, text, weight, about, lifts)
+        self._keep([whole, *(note for note in inner if note.kind not in _DECISIONS)])
 
     def _handover(self, event: Event) -> None:
-        prose = [line for line in event.text[:3000].split("\n")[1:] if not line.startswith("#")]
-        title = event.text.partition("\n")[0].lstrip("# ")
-        self._add(Message(event.at, event.turn, "handover", "request", _clip(_quotable(f"{title}: {' '.join(prose)}"), 90)))
+        title, *lines = event.text[:3000].split("\n")
+        opening = f"{title.lstrip('# ')}: {' '.join(line for line in lines if not line.startswith('#'))}"
+        self._add(Message(event.at, event.turn, "handover", "request", _clip(_quotable(opening), 90)))
         self.plan = Plan(event.turn, "approved", "", _plan_steps(event.text))
 
     def _replied(self, event: Event) -> None:
@@ -1787,8 +1988,12 @@ class Session:
     def _planned(self, event: Event) -> None:
         revised = event.state != "draft" or self.plan.state in ("draft", "rejected")
         steps = _plan_steps(event.text) if event.text else self.plan.steps if revised else ""
-        self.plan = Plan(event.turn if event.state else self.plan.turn, event.state or self.plan.state or "draft",
-                         event.about or (self.plan.path if revised else ""), steps)
+        self.plan = Plan(
+            event.turn if event.state else self.plan.turn,
+            event.state or self.plan.state or "draft",
+            event.about or (self.plan.path if revised else ""),
+            steps,
+        )
         self.planning = {"approved": False, "rejected": True}.get(event.state, self.planning)
 
     def _noticed(self, event: Event) -> None:
@@ -1808,8 +2013,13 @@ _HANDLERS: dict[str, Callable[[Session, Event], None]] = {
     **dict.fromkeys(("refusal", "answer"), Session._decided),
     **dict.fromkeys(("todos", "todo"), Session._todos),
     **dict.fromkeys(("place", "mode", "compaction", "interrupt", "skipped"), Session._noticed),
-    "unsaid": Session._unsaid, "handover": Session._handover, "reply": Session._replied, "edit": Session._edited,
-    "check": Session._checked, "job": Session._job, "plan": Session._planned,
+    "unsaid": Session._unsaid,
+    "handover": Session._handover,
+    "reply": Session._replied,
+    "edit": Session._edited,
+    "check": Session._checked,
+    "job": Session._job,
+    "plan": Session._planned,
 }
 
 
@@ -1831,15 +2041,20 @@ def _both_ends(text: str, size: int) -> str:
     """`text`, or past `size` characters its start and its end, cut between words, around a count of the rest."""
     if len(text) <= size:
         return text
-    head, tail = text[:size * 2 // 3], text[-size // 3:]
+    head, tail = text[: size * 2 // 3], text[-size // 3 :]
     head, tail = head[:-100] + head[-100:].rpartition(" ")[0], tail[:100].partition(" ")[2] + tail[100:]
     return f"{head} [… {len(text) - len(head) - len(tail):,} characters left out …] {tail}"
 
 
 def _leans_on_reply(text: str) -> bool:
     """Whether a request picks from, or agrees to, what the assistant has just proposed."""
-    return len(text) < 160 and (text.lower().startswith(("yes", "yeah", "yep", "sure", "a)", "b)", "c)", "a.", "b.", "c.")) or (
-        len(text) < 60 and any(word.strip("#.,").isdigit() or word in ("option", "both", "those") for word in text.split())))
+    return len(text) < 160 and (
+        text.lower().startswith(("yes", "yeah", "yep", "sure", "a)", "b)", "c)", "a.", "b.", "c."))
+        or (
+            len(text) < 60
+            and any(word.strip("#.,").isdigit() or word in ("option", "both", "those") for word in text.split())
+        )
+    )
 
 
 def _is_retyped(old: str, new: str) -> bool:
@@ -1853,14 +2068,16 @@ _LANGUAGES = {
     extension: language for language, extensions in {
         "Python": "py pyi", "TypeScript": "ts tsx mts cts", "JavaScript": "js jsx mjs cjs", "Go": "go", "Rust": "rs",
         "Java": "java", "Kotlin": "kt kts", "Swift": "swift", "C": "c h", "C++": "cc cpp cxx hpp hh", "C#": "cs",
-        "Ruby": "rb", "PHP": "php", "Scala": "scala", "Elixir": "ex exs", "Erlang": "erl", "Haskell": "hs", "Lua": "lua",
-        "Dart": "dart", "Zig": "zig", "OCaml": "ml", "Clojure": "clj", "R": "r", "Julia": "jl", "Perl": "pl pm",
-        "Objective-C": "m mm", "Shell": "sh bash zsh", "SQL": "sql", "Vue": "vue", "Svelte": "svelte", "HTML": "html",
-        "CSS": "css scss less", "Terraform": "tf", "Jupyter": "ipynb"}.items() for extension in extensions.split()}
-_SIDE_FOLDERS = _set("""test tests testing __tests__ spec specs e2e testdata fixtures mocks doc docs www website site example
-    examples samples demo bench benches benchmark benchmarks scripts contrib third_party vendor""")
+        "Ruby": "rb", "PHP": "php", "Scala": "scala", "Elixir": "ex exs", "Erlang": "erl", "Haskell": "hs",
+        "Lua": "lua", "Dart": "dart", "Zig": "zig", "OCaml": "ml", "Clojure": "clj", "R": "r", "Julia": "jl",
+        "Perl": "pl pm", "Objective-C": "m mm", "Shell": "sh bash zsh", "SQL": "sql", "Vue": "vue", "Svelte": "svelte",
+        "HTML": "html", "CSS": "css scss less", "Terraform": "tf", "Jupyter": "ipynb",
+    }.items() for extension in extensions.split()}  # fmt: skip
+_SIDE_FOLDERS = _set("""test tests testing __tests__ spec specs e2e testdata fixtures mocks doc docs www website site
+    example examples samples demo bench benches benchmark benchmarks scripts contrib third_party vendor""")
 _MANIFESTS = ("pyproject.toml", "package.json", "Cargo.toml", "go.mod", "composer.json", "setup.cfg", "setup.py",
-              "requirements.txt", "Gemfile", "pom.xml", "build.gradle", "build.gradle.kts", "pubspec.yaml", "mix.exs")
+              "requirements.txt", "Gemfile", "pom.xml", "build.gradle", "build.gradle.kts",
+              "pubspec.yaml", "mix.exs")  # fmt: skip
 _DEPENDENCY_LINES = {  # for the manifests that are not JSON or TOML: a pattern whose group is one dependency
     "go.mod": r"(?m)^(?:require |\t)(?:github\.com/)?(\S{1,200}?)(?:/v\d{1,3})? v\S{1,99}$",
     "requirements.txt": r"(?m)^([A-Za-z][\w.-]{0,99})(?![\w.+:-])",
@@ -1899,18 +2116,33 @@ def _manifest(name: str, text: str) -> tuple[str, str, list[str]]:
             data = _object(json.loads(text))
         except (ValueError, RecursionError):
             return "", "", []
-        return _text(data.get("name")), _text(data.get("description")), [*_object(data.get("dependencies", data.get("require")))]
+        return (
+            _text(data.get("name")),
+            _text(data.get("description")),
+            [*_object(data.get("dependencies", data.get("require")))],
+        )
     if name in _DEPENDENCY_LINES:
         module = _pattern(r"(?m)^module \S{0,200}?([\w.-]{1,99})(?:/v\d{1,3})?$").search(text)
         return module[1] if module else "", "", _pattern(_DEPENDENCY_LINES[name]).findall(text)
     tables = ("project", "tool.poetry", "package", "workspace.package", "metadata")
     head = "\n".join(_toml_table(text, table) for table in tables) if name.endswith((".toml", ".cfg")) else text
     title, description = (
-        found[2].rstrip(",").strip("\"'") if (found := _pattern(
-            rf"(?m)^ {{0,4}}{key} ?[=:] ?(\"\"\"\n?)?(\"[^\"\n]{{1,300}}\"|'[^'\n]{{1,300}}'|(?!\w+[.(,])\w[^\n]{{0,300}})"
-        ).search(head)) else "" for key in ("name", "description"))
-    listed = _pattern(r"(?m)^ {0,4}(?:dependencies|install_requires) ?= ?\[((?:[^\]\"]|\"[^\"]{0,300}\"){0,9999})").search(head)
-    names = _pattern(r"[\"']([A-Za-z][\w.-]{0,99})[^\"\n]{0,300}?[\"'] ?(?:,|$|\n)").findall(listed[1] if listed else "")
+        found[2].rstrip(",").strip("\"'")
+        if (
+            found := _pattern(
+                rf"(?m)^ {{0,4}}{key} ?[=:] ?(\"\"\"\n?)?(\"[^\"\n]{{1,300}}\"|'[^'\n]{{1,300}}'"
+                rf"|(?!\w+[.(,])\w[^\n]{{0,300}})"
+            ).search(head)
+        )
+        else ""
+        for key in ("name", "description")
+    )
+    listed = _pattern(
+        r"(?m)^ {0,4}(?:dependencies|install_requires) ?= ?\[((?:[^\]\"]|\"[^\"]{0,300}\"){0,9999})"
+    ).search(head)
+    names = _pattern(r"[\"']([A-Za-z][\w.-]{0,99})[^\"\n]{0,300}?[\"'] ?(?:,|$|\n)").findall(
+        listed[1] if listed else ""
+    )
     for table in ("dependencies", "workspace.dependencies", "tool.poetry.dependencies"):
         names += _pattern(r"(?m)^(?!python\b)([\w-]{1,99})(?:\.\w{1,20})? ?=").findall(_toml_table(text, table))
     return title, description, names
@@ -1918,41 +2150,55 @@ def _manifest(name: str, text: str) -> tuple[str, str, list[str]]:
 
 def _first_sentence(readme: str) -> str:
     """A README's first real sentence: past logos, badges, headings, navigation and notices."""
-    text = _pattern(r"(?s)<!--.{0,2000}?-->|<h1.{0,500}?</h1>|!\[[^\[\]]{0,200}\][(\[][^()\[\]]{0,500}[)\]]").sub("", readme[:20_000])
+    text = _pattern(r"(?s)<!--.{0,2000}?-->|<h1.{0,500}?</h1>|!\[[^\[\]]{0,200}\][(\[][^()\[\]]{0,500}[)\]]").sub(
+        "", readme[:20_000]
+    )
     for paragraph in _pattern(r"\n[ \t]{0,40}\n").split("".join(text.split("```")[::2])):
         lines = [line.strip() for line in paragraph.strip().split("\n")]
         if len(lines) > 1 and set(lines[-1]) <= set("=-~"):
             continue
-        prose = " ".join(line.lstrip("> ") for line in lines if not line.startswith(("#", "..", ":", "|", "- ", "* ", "=")))
+        prose = " ".join(
+            line.lstrip("> ") for line in lines if not line.startswith(("#", "..", ":", "|", "- ", "* ", "="))
+        )
         link = r"\[([^\[\]]{0,200})\][(\[][^()\[\]]{0,500}[)\]]|<a [^<>]{0,500}>([^<>]{0,200})</a>"
         unlinked = _pattern(link + "|<[^<>]{1,500}>").sub("", prose)
         prose = " ".join(_pattern(r"<[^<>]{1,500}>|\*\*|__|&nbsp;").sub("", _pattern(link).sub(r"\1\2", prose)).split())
-        if (len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20) and not prose.startswith(("[", "Please ", "See ", "Visit ")):
+        if (len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20) and not prose.startswith(
+            ("[", "Please ", "See ", "Visit ")
+        ):
             return _sentences(prose)[0]
     return ""
 
 
 def _hard_rules(memory: str) -> list[str]:
     """The firmest rules of a CLAUDE.md, in its order."""
-    found = [f for f in _findings(_without_pastes(memory[:40_000].replace("**", ""))[1]) if f.weight >= 3 and len(f.text) < 300]
+    found = [
+        f
+        for f in _findings(_without_pastes(memory[:40_000].replace("**", ""))[1])
+        if f.weight >= 3 and len(f.text) < 300
+    ]
     firmest = sorted(found, key=lambda finding: -finding.weight)[:6]
     return [_quotable(finding.text) for finding in found if finding in firmest]
 
 
 def _language(path: str) -> str:
-    return _LANGUAGES.get(path[path.rfind(".") + 1:].lower(), "") if "." in path else ""
+    return _LANGUAGES.get(path[path.rfind(".") + 1 :].lower(), "") if "." in path else ""
 
 
 def _is_side_file(path: str) -> bool:
     """Whether a file is a test, a doc, an example or hidden, and not the product itself."""
     lower = path.lower()
-    return lower[0] == "." or not _SIDE_FOLDERS.isdisjoint(lower.split("/")[:-1]) or "test" in lower.rpartition("/")[2] \
+    return (
+        lower[0] == "."
+        or not _SIDE_FOLDERS.isdisjoint(lower.split("/")[:-1])
+        or "test" in lower.rpartition("/")[2]
         or ".spec." in lower
+    )
 
 
 def _size(files: Sequence[str], complete: bool) -> str:
     languages: Counter[str] = Counter()
-    for extension, number in Counter([path[path.rfind(".") + 1:] for path in files]).items():
+    for extension, number in Counter([path[path.rfind(".") + 1 :] for path in files]).items():
         languages[_LANGUAGES.get(extension.lower(), "")] += number
     del languages[""]
     leading = [name for name, number in languages.most_common(3) if number * 10 >= sum(languages.values())]
@@ -1962,12 +2208,14 @@ def _size(files: Sequence[str], complete: bool) -> str:
 def _domains(source: Sequence[str]) -> list[str]:
     """The folders that hold the source, opening any that holds much of it."""
     counts: Counter[str] = Counter()
-    for folder, number in Counter([path[:path.rfind("/") + 1] for path in source]).items():
+    for folder, number in Counter([path[: path.rfind("/") + 1] for path in source]).items():
         for end in [index for index, character in enumerate(folder) if character == "/"][:8]:
-            counts[folder[:end + 1]] += number
+            counts[folder[: end + 1]] += number
     large = {folder for folder, number in counts.items() if number * 10 > len(source) * 7}
-    parent = {folder: folder[:folder.rfind("/", 0, -1) + 1] for folder in counts}
-    shown = Counter({folder: number for folder, number in counts.items() if not parent[folder] or parent[folder] in large})
+    parent = {folder: folder[: folder.rfind("/", 0, -1) + 1] for folder in counts}
+    shown = Counter(
+        {folder: number for folder, number in counts.items() if not parent[folder] or parent[folder] in large}
+    )
     for folder in list(shown):
         if parent[folder]:
             shown[parent[folder]] -= counts[folder]
@@ -1978,13 +2226,19 @@ def _key_files(source: Sequence[str], history: Sequence[Sequence[str]]) -> list[
     """Source files that change most, with entry points and shallow paths to break ties."""
     churn = Counter(path for commit in history[:500] if len(commit) <= 30 for path in commit)
     entries = ("main", "index", "app", "lib", "cli", "server", "core", "__main__")
-    return sorted(source, key=lambda path: (
-        -churn.get(path, 0) - 3 * (path[path.rfind("/") + 1:path.rfind(".")] in entries), path.count("/")))[:10]
+    return sorted(
+        source,
+        key=lambda path: (
+            -churn.get(path, 0) - 3 * (path[path.rfind("/") + 1 : path.rfind(".")] in entries),
+            path.count("/"),
+        ),
+    )[:10]
 
 
 # A file's rank is the weighted sum of its signals, each from 0 to 1 (fitted as docs/measurements.md says).
 _SIGNAL_WEIGHTS = {"together": 0.5, "together_share": 2.0, "churn": 0.6, "recent": 1.2, "stem": 0.3, "folder": 0.6,
-                   "kind": 2.5, "test": 0.5, "path_words": 1.9, "content_words": 3.8, "mentions": 0.7, "names": 2.0}
+                   "kind": 2.5, "test": 0.5, "path_words": 1.9, "content_words": 3.8,
+                   "mentions": 0.7, "names": 2.0}  # fmt: skip
 MAX_READ = 1500  # files whose contents are searched: the best by the other signals
 
 Signal = dict[str, float]
@@ -2033,21 +2287,26 @@ def _name_signals(files: Sequence[str], edited: Sequence[str]) -> dict[str, Sign
     alike = {path for stem in stems for path in files if stem in path.lower() and _stem(path) == stem}
     beside = [path for path in files if path.rpartition("/")[0] in folders]
     namesakes, crowd = Counter(map(_stem, alike)), Counter(path.rpartition("/")[0] for path in beside)
-    return {"stem": {path: namesakes[_stem(path)] ** -0.4 for path in alike},
-            "folder": {path: crowd[path.rpartition("/")[0]] ** -0.25 for path in beside},
-            "kind": {path: 1 for path in files if path.endswith(kinds)},
-            "test": {path: 1 for path in files if "test" in path or "spec" in path}}
+    return {
+        "stem": {path: namesakes[_stem(path)] ** -0.4 for path in alike},
+        "folder": {path: crowd[path.rpartition("/")[0]] ** -0.25 for path in beside},
+        "kind": {path: 1 for path in files if path.endswith(kinds)},
+        "test": {path: 1 for path in files if "test" in path or "spec" in path},
+    }
 
 
 def _task_words(task: str) -> list[str]:
     parts = _pattern(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])").findall(task)
     words = [word.lower() for word in (*_pattern(r"[A-Za-z]\w{2,60}").findall(task), *parts)]
-    return list(dict.fromkeys(word.removesuffix("s") if len(word) > 4 else word for word in words if word not in _STOP_WORDS))[:40]
+    return list(
+        dict.fromkeys(word.removesuffix("s") if len(word) > 4 else word for word in words if word not in _STOP_WORDS)
+    )[:40]
 
 
 def _word_signal(texts: Iterable[tuple[str, str]], words: Sequence[str], by_length: bool = False) -> Signal:
     """How much of `words` each (path, lower-case text) holds, rare words counting most."""
     from math import log
+
     holders: dict[str, list[tuple[str, float]]] = {word: [] for word in words}
     total = 0
     for total, (path, text) in enumerate(texts, 1):  # noqa: B007
@@ -2068,8 +2327,12 @@ def _shared_names(texts: Iterable[tuple[str, str]], edited: str) -> Signal:
     own = {name: name for name in identifiers(edited)}
     shared = {path: (sorted(own[name] for name in own.keys() & identifiers(text)), len(text)) for path, text in texts}
     spread = Counter(name for names, _ in shared.values() for name in names)
-    return _scaled({path: sum(1 / spread[name] for name in names) / (1 + size / 20_000) ** 0.5
-                    for path, (names, size) in shared.items()})
+    return _scaled(
+        {
+            path: sum(1 / spread[name] for name in names) / (1 + size / 20_000) ** 0.5
+            for path, (names, size) in shared.items()
+        }
+    )
 
 
 def _ranked(signals: dict[str, Signal], candidates: Iterable[str]) -> list[str]:
@@ -2081,8 +2344,14 @@ def _ranked(signals: dict[str, Signal], candidates: Iterable[str]) -> list[str]:
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
 
-def _related(files: Sequence[str], history: Sequence[Sequence[str]], edited: Sequence[str], task: str,
-             read: Callable[[str], str], deadline: float) -> list[str]:
+def _related(
+    files: Sequence[str],
+    history: Sequence[Sequence[str]],
+    edited: Sequence[str],
+    task: str,
+    read: Callable[[str], str],
+    deadline: float,
+) -> list[str]:
     """The files likeliest to be needed next, from as many signals as the deadline allows."""
     words, signals = _task_words(task), _history_signals(history, edited)
     if not words and not edited:
@@ -2092,8 +2361,15 @@ def _related(files: Sequence[str], history: Sequence[Sequence[str]], edited: Seq
     if time.monotonic() + len(files) * 1e-7 * (4 + len(words)) < deadline:
         signals["path_words"] = _word_signal(((path, path.lower()) for path in files), words)
     done = set(edited)
-    pool = files if len(files) <= MAX_READ else sorted(set(files).intersection(
-        path for name, signal in signals.items() if name not in ("kind", "test") for path in signal))
+    pool = (
+        files
+        if len(files) <= MAX_READ
+        else sorted(
+            set(files).intersection(
+                path for name, signal in signals.items() if name not in ("kind", "test") for path in signal
+            )
+        )
+    )
     best = _ranked(signals, (path for path in pool if path not in done))[:MAX_READ]
     stems = [stem for stem in dict.fromkeys(map(_stem, edited)) if len(stem) > 2]
 
@@ -2126,15 +2402,29 @@ def _graph_map(result: dict[str, Any]) -> ProjectMap:
             uses[external[end]] += 1
         elif start != end and start in names["domain"] and end in names["domain"]:
             relations.append(f"{names['domain'][start]} → {names['domain'][end]}")
-    key_files = [_text(path) for rank in range(3) for domain in domains for path in _array(domain.get("keyFiles"))[rank:rank + 1]]
-    summaries = [": ".join(filter(None, (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1]))).rstrip(".")
-                 for domain in domains]
+    key_files = [
+        _text(path)
+        for rank in range(3)
+        for domain in domains
+        for path in _array(domain.get("keyFiles"))[rank : rank + 1]
+    ]
+    summaries = [
+        ": ".join(
+            filter(None, (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1]))
+        ).rstrip(".")
+        for domain in domains
+    ]
 
     def tidy(texts: Iterable[str], most: int) -> list[str]:
         return [_clip(_quotable(text[:2000]), 50) for text in list(dict.fromkeys(filter(None, texts)))[:most]]
 
-    return ProjectMap("", domains=tidy(summaries, 20), key_files=tidy(sorted(filter(None, key_files), key=_is_side_file), 15),
-                      dependencies=tidy((name for name, _ in uses.most_common()), 30), relations=tidy(relations, 20))
+    return ProjectMap(
+        "",
+        domains=tidy(summaries, 20),
+        key_files=tidy(sorted(filter(None, key_files), key=_is_side_file), 15),
+        dependencies=tidy((name for name, _ in uses.most_common()), 30),
+        relations=tidy(relations, 20),
+    )
 
 
 # ==== Brief ===========================================================================================================
@@ -2180,15 +2470,18 @@ class Layout(NamedTuple):
 
 
 def _live_notes(session: Session, unpinned: Sequence[int] = ()) -> list[Note]:
-    """The session's notes in the order said, with a repeated one standing once, at its last saying, and weighing more."""
+    """The notes in the order said. A repeated one stands once, at its last saying, and weighs more."""
     last: dict[tuple[str, str], Note] = {}
     for note in sorted(session.notes):
         key = (" ".join(word for word in _words(note.text) if word not in _LEAD_INS) or note.text, note.about)
         if note.kind == "withdrawal":  # the same words may lift a different rule each time
             key = (key[0], str(note.at))
         earlier = last.pop(key, None)
-        last[key] = note._replace(weight=max(note.weight, earlier.weight) + 0.75,
-                                  lifts=[*earlier.lifts, *note.lifts]) if earlier else note
+        last[key] = (
+            note._replace(weight=max(note.weight, earlier.weight) + 0.75, lifts=[*earlier.lifts, *note.lifts])
+            if earlier
+            else note
+        )
     return [note for note in last.values() if note.turn not in unpinned or note.lifts or note.kind == "withdrawal"]
 
 
@@ -2214,15 +2507,20 @@ class Facts:
         sections = self.layout.sections
         request = self._first_request() if "goal" in sections else []
         work = self._work() if "work" in sections else []
-        rules = self._rules(request)
-        return [*request, *rules, *work, *(self._history() if "said" in sections else [])]
+        history = self._history() if "said" in sections else []
+        return [*request, *self._pins(), *self._rules(request), *work, *history]
 
     def _needs(self, note: Note) -> list[int]:
         if note.kind in ("withdrawal", "correction"):
             return []
         own = [note] if note.kind not in _DECISIONS else self.by_message.get(note.source, [])
-        return [later.at for rule in own if rule.kind not in _DECISIONS
-                for later in (*self.lifted.get(rule.at, ()), *self.unsure) if later.source > note.source]
+        return [
+            later.at
+            for rule in own
+            if rule.kind not in _DECISIONS
+            for later in (*self.lifted.get(rule.at, ()), *self.unsure)
+            if later.source > note.source
+        ]
 
     def _but_see(self, notes: Iterable[Note]) -> str:
         turns = sorted({later.turn for note in notes for later in self.lifted.get(note.at, ())})[-3:]
@@ -2252,121 +2550,146 @@ class Facts:
         room = min(GOAL_REQUEST, self.layout.budget // (3 if len(self.layout.sections) > 1 else 2))
         return [self._quote("goal", 1, lead, goal, max(8, room - estimate_tokens(lead + marks) - 3))]
 
+    def _strength(self, note: Note) -> float:
+        if note.kind == "withdrawal" and note.lifts:
+            return 2.6  # it comes in with its rule, and matters little without it
+        age = self.session.turns - note.turn
+        return note.weight + (age <= 2) - (note.kind == "hold" and age > 20) - (note.at in self.lifted)
+
+    def _unquoted_notes(self) -> list[Note]:
+        """The notes that need a line: not those inside another quote, nor edits refused long ago without a word."""
+        wholes = {note.source: _clip(note.text, 110) for note in self.notes[-200:] if note.about}
+        edits = tuple(f"refused `{tool} " for tool in _EDIT_TOOLS)
+        return [
+            note
+            for note in self.notes
+            if note.at not in self.quoted
+            and (note.about or note.text not in wholes.get(note.source, ""))
+            and (note.text or note.turn >= self.session.turns - 1 or not note.about.startswith(edits))
+        ]
+
     def _rules(self, request: list[Item]) -> list[Item]:
-        """Pins and notes. The strongest rules that nothing withdraws join the first request in the goal block."""
-        sections, turns = self.layout.sections, self.session.turns
-        wholes = {note.source: note for note in self.notes if note.kind in ("refusal", "answer")}
-        notes = [note for note in self.notes if note.at not in self.quoted and (
-            wholes.get(note.source, note) is note or note.text not in _clip(wholes[note.source].text, 110))]
-        notes = [note for note in notes if note.text or note.turn >= turns - 1]
-
-        def strength(note: Note) -> float:
-            age = turns - note.turn
-            return note.weight + (age <= 2) - (note.kind == "hold" and age > 20) - (note.at in self.lifted) \
-                - (2.4 if note.kind == "withdrawal" and note.lifts else 0)
-
+        """The notes. The strongest rules that nothing withdraws join the first request in the goal block."""
         items = {}
-        room = min(GOAL_RULES, GOAL_BLOCK - 30 - sum(estimate_tokens(item.lead + item.text) for item in request))
-        for place, note in enumerate(sorted(notes, key=strength, reverse=True)):
-            later = self._but_see(self.by_message[note.source] if note.about else [note])
+        spent = sum(estimate_tokens(item.lead + item.text) for item in request)
+        room = min(GOAL_RULES, GOAL_BLOCK - 30 - spent) if request else 0
+        for place, note in enumerate(sorted(self._unquoted_notes(), key=self._strength, reverse=True)):
+            inside = self.by_message[note.source] if note.about else [note]
             words = note.text if place > 200 or len(note.text) < 100 else _clip(note.text, 110)
-            text = f'{note.about}: "{words}"' if note.about and words else note.about or f'"{words}"'
-            text = f"t{note.turn} {text}{later}"
-            section, is_rule = "rules", note.kind not in _DECISIONS
-            if request and is_rule and not (later or note.lifts) and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
+            text = ": ".join(filter(None, (note.about, words and f'"{words}"')))
+            text = f"t{note.turn} {text}{self._but_see(inside)}"
+            section, plain_rule = "rules", not (note.kind in _DECISIONS or note.lifts or note.at in self.lifted)
+            if plain_rule and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
                 section, room = "goal", room - cost
-            rank = 4 + place / 100 if place < 4 else min(10 + place / 2, 30 + place / 1000) + 15 * (strength(note) < 2)
-            counts = is_rule or any(n.kind not in _DECISIONS for n in self.by_message[note.source] if note.about)
-            items[note.at] = Item(section, rank, "- ", text, "", ("rule" if counts else "decision", 1), [note.at], self._needs(note))
-        pins = [Item("rules", 2 + place / 1000, "- pinned: ", f'"{_quotable(pin)}"', "", ("pin", 1))
-                for place, pin in enumerate(self.layout.pins) if "rules" in sections]
-        return pins + [items[at] for at in sorted(items)]
+            rank = 4 + place / 100 if place < 4 else min(10 + place / 2, 30 + place / 1000)
+            rank += 15 if self._strength(note) < 2 else 0
+            noun = "decision" if all(part.kind in _DECISIONS for part in inside) else "rule"
+            items[note.at] = Item(section, rank, "- ", text, "", (noun, 1), [note.at], self._needs(note))
+        return [items[at] for at in sorted(items)]
+
+    def _pins(self) -> Iterator[Item]:
+        for place, pin in enumerate(self.layout.pins):
+            yield Item("rules", 2 + place / 1000, "- pinned: ", f'"{_quotable(pin)}"', "", ("pin", 1))
 
     def _work(self) -> list[Item]:
-        return [*self._exchange(), *self._failures(), *self._todos(), *self._plan(), *self._jobs(), *self._edits()]
+        parts = (self._task, self._nods, self._failures, self._todos, self._plan, self._steps, self._jobs, self._edits)
+        return [item for part in parts for item in part()]
 
-    def _exchange(self) -> list[Item]:
-        """The task, what led to it, and what the user has said since."""
-        session, task, budget = self.session, self.task, self.layout.budget
+    def _task(self) -> Iterator[Item]:
+        """The task, after what led to it."""
+        task, budget = self.task, self.layout.budget
         if not task:
-            return []
-        place = session.messages.index(task)
-        items, after = [], session.messages[place + 1:]
-        opener = next((m for m in session.messages[place::-1] if m.kind != "queued"), task)
-        if opener is not task and opener.turn == task.turn and opener.at not in self.used:
-            items.append(self._quote("work", 6, f"This turn began (t{opener.turn}): ", opener, budget // 12))
-        items += self._proposal(task, 9)
+            return
+        opener = next((m for m in self.session.messages if m.turn == task.turn and m.kind != "queued"), task)
+        if opener is not task and opener.at not in self.used:
+            yield self._quote("work", 6, f"This turn began (t{opener.turn}): ", opener, budget // 12)
+        yield from self._proposal(task, 9)
         lead = f"Task (t{task.turn}{', typed mid-turn' if task.kind == 'queued' else ''}"
-        lead += ", replied to, may be done): " if session.replied else "): "
+        lead += ", replied to, may be done): " if self.session.replied else "): "
         if task.at not in self.used:
             lead += "carry out the approved plan " if task.kind == "handover" else ""
-            items.append(self._quote("work", 0, lead, task, max(12, min(budget // 4, 400))))
-        elif len(shown := self._first_request()[0].text.rpartition('"')[0]) - 1 < len(task.text) and task.turn not in self.layout.unpinned:
-            items.append(self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 2))
+            yield self._quote("work", 0, lead, task, max(12, min(budget // 4, 400)))
+            return
+        shown = self._first_request()[0].text[1:].rpartition('"')[0]
+        if len(shown) < len(task.text) and task.turn not in self.layout.unpinned:
+            yield self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 1)
         else:
-            items.append(Item("work", 3, lead, "the first request."))
-        nods = [message for message in after if message.role == "nod"]
-        telling = next((m for m in reversed(nods) if "?" in m.answers[-200:]), None) or next(iter(nods), None)
+            yield Item("work", 3, lead, "the first request.")
+
+    def _nods(self) -> Iterator[Item]:
+        """Of the nods since the task, the last that answered a question (else the first), and the very last."""
+        nods = [m for m in self.session.messages if m.role == "nod" and self.task and m.at > self.task.at]
+        telling = next((m for m in reversed(nods) if "?" in m.answers[-200:]), nods[0] if nods else None)
         for message in nods:
+            if message is telling:
+                yield from self._proposal(message, 7)
             if message is telling or message is nods[-1]:
-                proposal = self._proposal(message, 7) if message is telling and message.kind != "command" else []
-                items += [*proposal, self._quote("work", 7, f"Then the user said (t{message.turn}): ", message, 40)]
-        return items
+                yield self._quote("work", 7, f"Then the user said (t{message.turn}): ", message, 40)
 
-    def _proposal(self, message: Message, rank: float) -> list[Item]:
-        if not message.answers or (not {"thank", "thanks", "thx"}.isdisjoint(_words(message.text)) and "?" not in message.answers[-99:]):
-            return []
-        return [Item("work", rank, f"Before t{message.turn} you wrote: ", f'"{_clip_start(message.answers, self.layout.budget // 14)}"')]
+    def _proposal(self, message: Message, rank: float) -> Iterator[Item]:
+        mere_thanks = not {"thank", "thanks", "thx"}.isdisjoint(_words(message.text)) and "?" not in message.answers
+        if message.answers and not mere_thanks:
+            text = _clip_start(message.answers, self.layout.budget // 14)
+            yield Item("work", rank, f"Before t{message.turn} you wrote: ", f'"{text}"')
 
-    def _failures(self) -> list[Item]:
-        items = []
-        for place, failure in enumerate(reversed(self.session.failures)):
-            more = f" and {len(failure.names) - 6} more" if len(failure.names) > 6 else ""
-            names = ": " + _clip(", ".join(failure.names[:6]), 120) + more if failure.names else ""
-            lead = f"Failed when last run (t{failure.turn}{', files edited since' if failure.edited_since else ''}): "
-            items.append(Item("work", 8 + 6 * place, lead, f"`{_clip(failure.check.command, 40)}`{names}", "", ("failing check", 1)))
-        return items
+    def _failures(self) -> Iterator[Item]:
+        for place, (check, names, turn, edited_since) in enumerate(reversed(self.session.failures)):
+            lead = f"Failed when last run (t{turn}{', files edited since' if edited_since else ''}): "
+            text = f"`{_clip(check.command, 40)}`"
+            text += ": " + _clip(", ".join(names[:6]), 120) if names else ""
+            text += f" and {len(names) - 6} more" if len(names) > 6 else ""
+            yield Item("work", 8 + 6 * place, lead, text, "", ("failing check", 1))
 
-    def _todos(self) -> list[Item]:
-        session = self.session
-        age = session.turns - session.todos_turn
-        lead = f"Open todos (as of t{session.todos_turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}): "
-        return [Item("work", 5 if status == "in_progress" else 8.5 + place / 2, lead,
-                     f"[{'doing' if status == 'in_progress' else 'open'}] {_clip(text, 50)}", "; ", ("todo", 1))
-                for place, (text, status) in enumerate(session.open_todos)]
+    def _todos(self) -> Iterator[Item]:
+        age = self.session.turns - self.session.todos_turn
+        lead = f"Open todos (as of t{self.session.todos_turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}): "
+        for place, (text, status) in enumerate(self.session.open_todos):
+            rank, mark = (5, "doing") if status == "in_progress" else (8.5 + place / 2, "open")
+            yield Item("work", rank, lead, f"[{mark}] {_clip(text, 50)}", "; ", ("todo", 1))
 
-    def _plan(self) -> list[Item]:
-        session, plan = self.session, self.session.plan
-        items = [Item("work", 5, "", "Still in plan mode: change nothing until the user approves a plan.")] * session.planning
-        if plan.state and (plan.steps or plan.path):
-            state = {"approved": "approved", "draft": "draft, not approved", "rejected": "draft, sent back by the user"}
-            steps = _clip(plan.steps, 80 if plan.path else 150) if plan.state != "rejected" else ""
-            title = plan.steps.partition("; ")[0]
-            if self.goal and self.goal.kind == "handover" and self.goal.text.startswith(title) and self.goal.at in self.used:
-                steps = steps.partition("; ")[2] or steps
-            text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
-            items.append(Item("work", 12 if self.task and plan.turn + 3 >= self.task.turn else 32,
-                              f"Newest plan (t{plan.turn}, {state[plan.state]}): ", text))
-        current = self.task and session.steps and session.turns - STEPS_TURNS < session.steps_turn >= self.task.turn - (session.steps_rank > 1 and not session.replied)
-        repeats = any(_inert(session.steps)[-60:] == message.answers[-60:] for message in session.messages[-3:])
-        better = (session.open_todos and session.todos_turn >= session.steps_turn) or (plan.state and plan.turn >= session.steps_turn)
-        if current and not better and not (repeats and len(session.steps) < 400):
-            steps = _clip(_inert(session.steps[:3000]), self.layout.budget // 5)
+    def _plan(self) -> Iterator[Item]:
+        plan, goal = self.session.plan, self.goal
+        if self.session.planning:
+            yield Item("work", 5, "", "Still in plan mode: change nothing until the user approves a plan.")
+        if not (plan.steps or plan.path):
+            return
+        state = {"approved": "approved", "draft": "draft, not approved", "rejected": "draft, sent back by the user"}
+        steps = _clip(plan.steps, 80 if plan.path else 150) if plan.state != "rejected" else ""
+        title, _, rest = steps.partition("; ")
+        if rest and goal and goal.kind == "handover" and goal.at in self.used and goal.text.startswith(title):
+            steps = rest
+        text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
+        rank = 12 if self.task and plan.turn + 3 >= self.task.turn else 32
+        yield Item("work", rank, f"Newest plan (t{plan.turn}, {state[plan.state]}): ", text)
+
+    def _steps(self) -> Iterator[Item]:
+        """The assistant's own next steps, if they belong to the task and nothing newer says what comes next."""
+        session, turn = self.session, self.session.steps_turn
+        if not (self.task and session.steps) or turn <= session.turns - STEPS_TURNS:
+            return
+        led_to_task = turn == self.task.turn - 1 and session.steps_rank > 1 and not session.replied
+        outdone = (session.open_todos and session.todos_turn >= turn) or session.plan.turn >= turn
+        steps = _inert(session.steps[:3000])
+        quoted = len(steps) < 400 and any(message.answers.endswith(steps) for message in session.messages[-3:])
+        if (turn >= self.task.turn or led_to_task) and not (outdone or quoted):
+            steps = _clip(steps, self.layout.budget // 5)
             steps = steps if len(steps) <= 1500 else steps[:1499].rpartition(" ")[0] + "…"
-            items.append(Item("work", 13, f"Next steps as you put them (t{session.steps_turn}; some may be done): ", f'"{steps}"'))
-        return items
+            yield Item("work", 13, f"Next steps as you put them (t{turn}; some may be done): ", f'"{steps}"')
 
-    def _jobs(self) -> list[Item]:
-        return [Item("work", 11 + 3 * place, "In the background, no end seen: ",
-                     f"{_inert(name)[:40]} `{_clip(_inert(what), 24)}` (t{turn})", "; ", ("background job", 1))
-                for place, (name, (turn, what)) in enumerate(reversed(self.session.jobs.items()))]
+    def _jobs(self) -> Iterator[Item]:
+        for place, (name, (turn, what)) in enumerate(reversed(self.session.jobs.items())):
+            text = f"{_inert(name)[:40]} `{_clip(_inert(what), 24)}` (t{turn})"
+            yield Item("work", 11 + 3 * place, "In the background, no end seen: ", text, "; ", ("background job", 1))
 
-    def _edits(self) -> list[Item]:
+    def _edits(self) -> Iterator[Item]:
         """The newest files by their paths; older ones by folder, which costs a third as much."""
         session = self.session
         branch = f" on branch {session.branch}" if session.branch not in ("", "HEAD") else ""
-        items = [Item("work", 6, "In ", _clip(_inert(session.folder + branch), 120))] if session.folder else []
-        paths = [_inert(_relative(path, session.folder)) for path in reversed(session.edits) if path != session.plan.path]
+        if session.folder:
+            yield Item("work", 6, "In ", _clip(_inert(session.folder + branch), 120))
+        paths = [
+            _inert(_relative(path, session.folder)) for path in reversed(session.edits) if path != session.plan.path
+        ]
         folders: dict[str, list[list[str]]] = {}
         groups: list[tuple[str, list[str]]] = []
         for place, path in enumerate(paths):
@@ -2383,9 +2706,8 @@ class Facts:
         for folder, names in groups:
             rank = (9 if newer < 3 else 12 if newer < 60 else 100) + min(newer / 4, 15 + newer / 100)
             text = folder + (names[0] if len(names) == 1 else "{" + ", ".join(names) + "}")
-            items.append(Item("work", rank, "Edited, newest first: ", text, ", ", ("edited file", len(names))))
+            yield Item("work", rank, "Edited, newest first: ", text, ", ", ("edited file", len(names)))
             newer += len(names)
-        return items
 
     def _history(self) -> list[Item]:
         """The other messages, less the sentences that stand as notes. The newest come first for the budget."""
@@ -2398,11 +2720,14 @@ class Facts:
                 text = _without_notes(message.text, notes) if notes else message.text
                 if not notes or not _is_nod(text):
                     rest.append((message, text))
-        size = next((size for size in (250, 120) if sum(min(len(text) / 3, size) + 8 for _, text in rest) < self.layout.budget / 3), 60)
+        for size in (250, 120, 60):  # tokens for one message: the most at which all of them would fit
+            if sum(min(len(text) / 3, size) + 8 for _, text in rest) < self.layout.budget / 3:
+                break
         items = []
         for place, (message, text) in enumerate(rest):
             rank = 14 + 8 * place if place < 3 else (55 if message.firm else 60) + place / 100
-            text = text if len(text) < 100 or (place > 40 and not message.firm) else _clip(text, max(size, 100 * (place < 3)))
+            if len(text) >= 100 and (place <= 40 or message.firm):  # the others have no chance of a place
+                text = _clip(text, max(size, 100) if place < 3 else size)
             items.append(Item("said", rank, "", f't{message.turn} "{text}"', "", ("message", 1)))
         return items[::-1]
 
@@ -2422,21 +2747,26 @@ def _project_items(project: ProjectMap, edited: Iterable[str] = ()) -> list[Item
     """The first of each list ranks with the session's facts; the rest wait for spare room."""
     named = project.description.lower().startswith(project.name.lower())
     about = project.description if named else ": ".join(filter(None, (project.name, project.description)))
-    items = [Item("project", 9.5, "", " ".join(part + "." * (part[-1] not in ".!?。…") for part in (about, project.size) if part))]
+    line = " ".join(part if part[-1] in ".!?。…" else part + "." for part in (about, project.size) if part)
+    items = [Item("project", 9.5, "", line)]
     items += [Item("project", 9.5, "", project.notice)] if project.notice else []
     items += [Item("project", 15 + place, "", line) for place, line in enumerate(project.git)]
     said = {path.replace("\\", "/") for path in edited}
-    related, key_files = ([path for path in paths if path != ".gitignore" and not any(other.endswith("/" + path) for other in said)][:12]
-                          for paths in (project.related, project.key_files))
+    related, key_files = (
+        [path for path in paths if path != ".gitignore" and not any(other.endswith("/" + path) for other in said)][:12]
+        for paths in (project.related, project.key_files)
+    )
     for lead, texts, joint, start, step in (
-            ("Likely needed next: ", related, ", ", 16, 3),
-            ("Domains: ", project.domains, "; " if project.relations or ": " in "".join(project.domains) else ", ", 33, 3),
-            ("Domain relations: ", project.relations, ", ", 48, 2),
-            ("Key files: ", [path for path in key_files if path not in related], ", ", 36, 5),
-            ("Dependencies: ", project.dependencies, ", ", 42, 2),
-            ("From CLAUDE.md: ", [f'"{rule}"' for rule in project.rules], " ", 34, 6)):
-        ranks = (start + step * place for place in range(len(texts)))
-        items += [Item("project", rank if rank < 50 else 200 + rank, lead, text, joint) for rank, text in zip(ranks, texts)]
+        ("Likely needed next: ", related, ", ", 16, 3),
+        ("Domains: ", project.domains, "; " if project.relations or ": " in "".join(project.domains) else ", ", 33, 3),
+        ("Domain relations: ", project.relations, ", ", 48, 2),
+        ("Key files: ", [path for path in key_files if path not in related], ", ", 36, 5),
+        ("Dependencies: ", project.dependencies, ", ", 42, 2),
+        ("From CLAUDE.md: ", [f'"{rule}"' for rule in project.rules], " ", 34, 6),
+    ):
+        for place, text in enumerate(texts):
+            rank = start + step * place
+            items.append(Item("project", rank if rank < 50 else 200 + rank, lead, text, joint))
     return items
 
 
@@ -2474,9 +2804,18 @@ def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]
     misses: Counter[str] = Counter()
     for index in sorted(range(len(items)), key=lambda index: items[index].rank):
         item = items[index]
-        if index in taken or item.section not in sections or misses[item.section + item.lead] >= (1 if item.joint else 12):
+        if (
+            index in taken
+            or item.section not in sections
+            or misses[item.section + item.lead] >= (1 if item.joint else 12)
+        ):
             continue
-        if item.section == "goal" and item.lead == "- " and "rules" in sections and _cost(item.text) + 4 > limits["goal"]:
+        if (
+            item.section == "goal"
+            and item.lead == "- "
+            and "rules" in sections
+            and _cost(item.text) + 4 > limits["goal"]
+        ):
             item = items[index] = item._replace(section="rules")
         group = [index]
         for member in group:
@@ -2487,8 +2826,14 @@ def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]
             if items[member].section not in sections:  # a withdrawal goes wherever its rule does
                 items[member] = items[member]._replace(section=item.section)
             section, _, lead, text, joint, *_ = items[member]
-            frame = "" if section in opened or section in opens else f"{_HEADINGS[section]}\n{_CLOSE_GOAL * (section == 'goal')}"
-            costs[section] = costs.get(section, 0) + _cost(frame + (joint if joint and lead in opened else "\n" + lead) + text)
+            frame = (
+                ""
+                if section in opened or section in opens
+                else f"{_HEADINGS[section]}\n{_CLOSE_GOAL * (section == 'goal')}"
+            )
+            costs[section] = costs.get(section, 0) + _cost(
+                frame + (joint if joint and lead in opened else "\n" + lead) + text
+            )
             opens |= {section, lead}
         if sum(costs.values()) > room or any(cost > limits.get(section, room) for section, cost in costs.items()):
             misses[item.section + item.lead] += 1
@@ -2530,7 +2875,11 @@ def _brief(session: Session, project: ProjectMap | None, layout: Layout, warning
     if not session.turns and not session.notes and not session.edits:
         return _fit(items, layout._replace(recall=""), f"[Uncompact] About this project. {warning}".strip())
     header = f"[Uncompact] Quoted from {_count(session.turns, 'turn')}. Later words win. {warning}"
-    dropped = {"message": session.dropped_messages, "rule": session.dropped_notes, "oversize transcript line": session.skipped_lines}
+    dropped = {
+        "message": session.dropped_messages,
+        "rule": session.dropped_notes,
+        "oversize transcript line": session.skipped_lines,
+    }
     return _fit(items, layout, header.strip(), dropped)
 
 
@@ -2538,11 +2887,12 @@ def _brief(session: Session, project: ProjectMap | None, layout: Layout, warning
 
 # Who speaks in each kind of event, and how much a match there counts.
 _SPEAKERS = {
-    "prompt": ("user", 4.0), "queued": ("user", 4.0), "command": ("user", 4.0), "refusal": ("user, refusing a call", 4.0),
-    "answer": ("user, answering", 3.5), "handover": ("plan", 2.5), "plan": ("plan", 1.8), "todo": ("todo", 2.2),
+    "prompt": ("user", 4.0), "queued": ("user", 4.0), "command": ("user", 4.0),
+    "refusal": ("user, refusing a call", 4.0), "answer": ("user, answering", 3.5),
+    "handover": ("plan", 2.5), "plan": ("plan", 1.8), "todo": ("todo", 2.2),
     "todos": ("todo", 2.2), "edit": ("edited", 2.2), "reply": ("assistant", 1.5), "output": ("command", 1.0),
     "job": ("command", 1.0),
-}
+}  # fmt: skip
 
 
 class Hit(NamedTuple):
@@ -2564,13 +2914,13 @@ def _fold_case(text: str) -> str:
 
 
 def _terms(query: str) -> dict[str, float]:
-    """What to look for, and its worth: each word as typed, and for less, the parts of identifiers, paths and CJK runs."""
+    """What to look for, and its worth: each word as typed and, for less, its parts."""
     terms: dict[str, float] = {}
     for word in query.split()[:20]:
         word = word.strip("\"'`,;:!?()[]").rstrip(".") or word
         parts = _pattern(r"[A-Z]?[a-z]{3,}|[^\W_]{3,}").findall(word)
         if word[-1] >= "\u0e00":
-            parts = [word[index:index + 2] for index in range(min(len(word) - 1, 20))]
+            parts = [word[index : index + 2] for index in range(min(len(word) - 1, 20))]
         terms.update({_fold_case(part): 0.5 / len(parts) for part in parts[:20] if _fold_case(part) not in terms})
         terms[_fold_case(word)] = 1
     return terms
@@ -2584,6 +2934,7 @@ def _spoken(events: Sequence[Event]) -> list[Event]:
 def _search(events: Sequence[Event], query: str) -> Iterator[Hit]:
     """The best sentence of each event that matches, best first: all the words, rare words, the user's words."""
     from math import log
+
     terms, phrase = _terms(query), " ".join(_fold_case(query).split())
     texts = [(event, _fold_case(_passage(event))) for event in _spoken(events)]
     holds = [[term for term in terms if term in text] for _, text in texts]
@@ -2593,22 +2944,44 @@ def _search(events: Sequence[Event], query: str) -> Iterator[Hit]:
 
     def closeness(text: str) -> float:
         words = " ".join(["", *_pattern(r"[^\W_]+").findall(text), ""])
-        found = sum(value * (1 if f" {term} " in words or not term.isalnum() else 0.8) for term, value in worth.items() if term in text)
+        found = sum(
+            value * (1 if f" {term} " in words or not term.isalnum() else 0.8)
+            for term, value in worth.items()
+            if term in text
+        )
         return float((found / total) ** 3 * (1.3 if phrase in text else 1) * (1 + 0.1 / (1 + len(text) / 100)))
 
-    ceilings = [((sum(worth[term] for term in found) / total) ** 3 * _SPEAKERS[event.kind][1] * (1.3 if phrase in text else 1),
-                 event.at, event) for (event, text), found in zip(texts, holds) if found]
+    ceilings = [
+        (
+            (sum(worth[term] for term in found) / total) ** 3
+            * _SPEAKERS[event.kind][1]
+            * (1.3 if phrase in text else 1),
+            event.at,
+            event,
+        )
+        for (event, text), found in zip(texts, holds)
+        if found
+    ]
     hits = []
     for ceiling, _, event in sorted(ceilings, key=lambda entry: entry[:2], reverse=True)[:150]:
         sentences = [piece for sentence in _sentences(_redact(_passage(event))) for piece in _pieces(sentence, 600)]
-        scores = [(closeness(text), -index) for index, text in enumerate(map(_fold_case, sentences))
-                  if any(term in text for term in worth)]
+        scores = [
+            (closeness(text), -index)
+            for index, text in enumerate(map(_fold_case, sentences))
+            if any(term in text for term in worth)
+        ]
         if scores:
             score, index = max(scores)
-            before, after = " ".join(sentences[max(0, -index - 1):-index]), " ".join(sentences[1 - index:2 - index])
+            before, after = " ".join(sentences[max(0, -index - 1) : -index]), " ".join(sentences[1 - index : 2 - index])
             command = f"$ {_clip(_quotable(event.about[:2000]), 25)} →" if event.kind == "output" and -index > 1 else ""
             text = _inert(f"{command} {_clip_start(before, 35)} {sentences[-index]} {_clip(after, 35)}")
-            hits.append((score * _SPEAKERS[event.kind][1] + ceiling / 4, sentences[-index], Hit(event.turn, _SPEAKERS[event.kind][0], text)))
+            hits.append(
+                (
+                    score * _SPEAKERS[event.kind][1] + ceiling / 4,
+                    sentences[-index],
+                    Hit(event.turn, _SPEAKERS[event.kind][0], text),
+                )
+            )
     seen, floor = set(), max(hits, default=[0])[0] / 50  # far below the best, a match is noise
     for score, sentence, hit in sorted(hits, key=lambda entry: -entry[0]):
         if score >= floor and (sentence, hit.speaker) not in seen:
@@ -2633,7 +3006,7 @@ def _turn_lines(events: Sequence[Event], tokens: int) -> list[str]:
     for event in _spoken(events):
         lines.append(f"[{_SPEAKERS[event.kind][0]}]")
         for line in _redact(_passage(event)).splitlines():
-            indent = line[:len(line) - len(line.lstrip())][:40]
+            indent = line[: len(line) - len(line.lstrip())][:40]
             lines += ["| " + indent + _inert(piece) for piece in _pieces(line, max(10, tokens // 4))]
     return lines
 
@@ -2653,8 +3026,9 @@ def _pages(lines: Iterable[str], tokens: int) -> list[list[str]]:
 
 # ==== Audit ===========================================================================================================
 
+
 def _keeps(summary: str, fact: str) -> bool:
-    """Whether a summary holds a fact, perhaps paraphrased: two thirds of its stems within two neighbouring sentences."""
+    """Whether a summary holds a fact, perhaps paraphrased: two thirds of its stems in two neighbouring sentences."""
     wanted = _stems(fact)
     if len(wanted) < 2:
         return " ".join(_words(fact)) in " ".join(_words(summary))
@@ -2680,20 +3054,30 @@ def _compare(session: Session, summary: str, layout: Layout) -> dict[str, Any]:
         return any(_keeps(summary, part) for part in (text, *(c for c in text.split(", ") if _judge(c, False).weight)))
 
     def tally(facts: list[str], kept: Callable[[str], bool]) -> dict[str, int]:
-        return {"total": len(facts), "summary": sum(map(kept, facts)), "brief": sum(fact[:80] in brief.text for fact in facts)}
+        return {
+            "total": len(facts),
+            "summary": sum(map(kept, facts)),
+            "brief": sum(fact[:80] in brief.text for fact in facts),
+        }
 
-    return {"turn": session.turns,
-            "rules": tally([note.text for note in rules], rule_kept),
-            "todos": tally(todos, lambda text: _keeps(summary, text)),
-            "files": tally(files, summary.__contains__),
-            "lost_rules": [{"text": note.text, "turn": note.turn} for note in rules if not rule_kept(note.text)],
-            "questions_after": 0, "todos_completed_later": 0, **_fact_tokens(brief)}
+    return {
+        "turn": session.turns,
+        "rules": tally([note.text for note in rules], rule_kept),
+        "todos": tally(todos, lambda text: _keeps(summary, text)),
+        "files": tally(files, summary.__contains__),
+        "lost_rules": [{"text": note.text, "turn": note.turn} for note in rules if not rule_kept(note.text)],
+        "questions_after": 0,
+        "todos_completed_later": 0,
+        **_fact_tokens(brief),
+    }
 
 
 def _fact_tokens(brief: Brief) -> dict[str, int]:
     """A brief's size, and how much of it is fact: the items, and the turn and state in their labels' brackets."""
     labels = {item.lead for item in brief.shown}
-    facts = [item.text for item in brief.shown] + [label[label.find("("):label.find(")") + 1] for label in labels if "(" in label]
+    facts = [item.text for item in brief.shown] + [
+        label[label.find("(") : label.find(")") + 1] for label in labels if "(" in label
+    ]
     return {"brief_tokens": estimate_tokens(brief.text), "fact_tokens": round(sum(map(_cost, facts)))}
 
 
@@ -2710,8 +3094,10 @@ def _audit(events: Sequence[Event], layout: Layout) -> dict[str, Any]:
         elif listening and event.kind == "answer":
             reports[-1]["questions_after"] += 1
         session.fold([event])
-        if listening and session.reply and all(e.kind in ("prompt", "command") for e in events[index + 1:index + 2]):
-            reports[-1]["questions_after"] += sum(s.rstrip("*").endswith(("?", "？")) for s in _sentences(session.reply))
+        if listening and session.reply and all(e.kind in ("prompt", "command") for e in events[index + 1 : index + 2]):
+            reports[-1]["questions_after"] += sum(
+                s.rstrip("*").endswith(("?", "？")) for s in _sentences(session.reply)
+            )
             listening = False
         if event.kind in ("todo", "todos"):
             done = {text for text, status in session.todos.values() if status == "completed"}
@@ -2745,6 +3131,7 @@ def _our_arguments(hook: object) -> list[str]:
     if "uncompact" not in command + "".join(arguments):
         return []
     import shlex
+
     try:
         words = [command, *arguments] if arguments else shlex.split(command.replace("\\", "/"))
         if words[:2] == ["bash", "-c"] and len(words) == 3 and words[2].startswith("export PATH="):
@@ -2753,11 +3140,11 @@ def _our_arguments(hook: object) -> list[str]:
         return []
     if any(word in ("&&", "|") or word.endswith(";") for word in words):
         return []
-    first = words[:words.index("||")] if "||" in words else words
+    first = words[: words.index("||")] if "||" in words else words
     names = [word.replace("\\", "/").rpartition("/")[2].removesuffix(".exe") for word in first]
     for place, name in enumerate(names):
         if name in ("uncompact", "uncompact.pyz", "uncompact.py"):
-            rest = names[place + 1:]
+            rest = names[place + 1 :]
             return first[place:] if "run" in rest or (rest and rest[0] in _GO_COMMANDS) else []
         if not (name.startswith(("python", "pypy", "-")) or name in ("py", "env") or "=" in first[place]):
             break
@@ -2775,12 +3162,19 @@ def _our_hooks(settings: dict[str, Any]) -> Iterator[tuple[str, int, int, dict[s
 
 def _working_hooks(settings: dict[str, Any], event: str) -> list[dict[str, Any]]:
     """Our hooks that the client would run for this event of a compaction, and wait for."""
+
     def fires(group: dict[str, Any]) -> bool:
         matcher = _text(group.get("matcher"))
         return event != "SessionStart" or matcher in ("", "*", ".*") or "compact" in matcher
 
-    return [hook for name, group, _, hook in _our_hooks(settings) if name == event and not hook.get("async")
-            and "run" in _our_arguments(hook) and fires(settings["hooks"][name][group])]
+    return [
+        hook
+        for name, group, _, hook in _our_hooks(settings)
+        if name == event
+        and not hook.get("async")
+        and "run" in _our_arguments(hook)
+        and fires(settings["hooks"][name][group])
+    ]
 
 
 def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
@@ -2789,8 +3183,10 @@ def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
         text = text.lstrip("\ufeff") if isinstance(text, str) else text.removeprefix(b"\xef\xbb\xbf")
         value = json.loads(text) if text.strip() else {}
     except json.JSONDecodeError as error:
-        raise Problem(f"{name} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
-                      "comments and trailing commas are not allowed") from None
+        raise Problem(
+            f"{name} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+            "comments and trailing commas are not allowed"
+        ) from None
     except (ValueError, RecursionError):
         raise Problem(f"{name} is not JSON in UTF-8") from None
     if not isinstance(value, dict):
@@ -2800,6 +3196,7 @@ def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
 
 def _members(text: str, start: int) -> tuple[list[Span], int]:
     """The members of the object or array that opens at `start` in valid JSON, and where it closes."""
+
     def skip(position: int) -> int:
         while text[position] in " \t\r\n,:":
             position += 1
@@ -2829,12 +3226,14 @@ def _appended(text: str, path: Sequence[str], key: str, value: object) -> str:
     indented = _pattern(r"\n([ \t]+)\"").search(text)
     unit = indented[1] if indented else "  "
     outer = newline + unit * len(path)
-    gap = text[start + 1:spans[0].start] if spans else outer + unit if indented or not path else ""
+    gap = text[start + 1 : spans[0].start] if spans else outer + unit if indented or not path else ""
     gap = newline + gap.rpartition("\n")[2] if "\n" in gap else ""
-    member = f'"{key}": ' * bool(key) + json.dumps(value, indent=unit if gap else None, ensure_ascii=False).replace("\n", gap)
+    member = f'"{key}": ' * bool(key) + json.dumps(value, indent=unit if gap else None, ensure_ascii=False).replace(
+        "\n", gap
+    )
     if spans:
-        return f"{text[:spans[-1].end]},{gap or ' '}{member}{text[spans[-1].end:]}"
-    return f"{text[:start + 1]}{gap}{member}{outer if gap else ''}{text[close:]}"
+        return f"{text[: spans[-1].end]},{gap or ' '}{member}{text[spans[-1].end :]}"
+    return f"{text[: start + 1]}{gap}{member}{outer if gap else ''}{text[close:]}"
 
 
 def _removed(text: str, path: Sequence[str | int]) -> str:
@@ -2842,8 +3241,12 @@ def _removed(text: str, path: Sequence[str | int]) -> str:
     spans, close = _members(text, start)
     index = max(index for index, span in enumerate(spans) if span.key == path[-1])
     if len(spans) == 1:
-        return text[:start + 1] + text[close:]
-    return text[:spans[index - 1].end] + text[spans[index].end:] if index else text[:spans[0].start] + text[spans[1].start:]
+        return text[: start + 1] + text[close:]
+    return (
+        text[: spans[index - 1].end] + text[spans[index].end :]
+        if index
+        else text[: spans[0].start] + text[spans[1].start :]
+    )
 
 
 def _without_hooks(text: str, name: str) -> str:
@@ -2861,10 +3264,12 @@ def _without_hooks(text: str, name: str) -> str:
 
 
 def _with_hooks(text: str, name: str, commands: dict[str, str]) -> str:
-    """Settings with exactly our hooks for `commands`; unchanged if they are there, whatever timeout the user gave them."""
+    """Settings with exactly our hooks for `commands`; unchanged if they are there, whatever their timeout."""
     settings = _parse_object(text, name)
     working = {event: [hook.get("command") for hook in _working_hooks(settings, event)] for event in commands}
-    if len(list(_our_hooks(settings))) == len(commands) and all(working[event] == [commands[event]] for event in commands):
+    if len(list(_our_hooks(settings))) == len(commands) and all(
+        working[event] == [commands[event]] for event in commands
+    ):
         return text
     text = _without_hooks(text, name) if settings or "{" in text else "{}\n"
     for event, command in commands.items():
@@ -2883,6 +3288,7 @@ def _with_hooks(text: str, name: str, commands: dict[str, str]) -> str:
 
 # ==== System ==========================================================================================================
 
+
 def _home() -> str:
     return os.path.expanduser("~")
 
@@ -2893,8 +3299,9 @@ def _user_folder(kind: str) -> str:
     if not os.path.isabs(base):
         usual = {"config": ".config", "cache": ".cache", "data": ".local/share"}[kind]
         usual = "Library/Application Support" if (kind, sys.platform) == ("data", "darwin") else usual
-        base = (os.name == "nt" and os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA")) \
-            or os.path.join(os.path.abspath(_home()), usual)
+        base = (os.name == "nt" and os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA")) or os.path.join(
+            os.path.abspath(_home()), usual
+        )
     return os.path.normpath(os.path.join(base, "uncompact"))
 
 
@@ -2955,9 +3362,11 @@ def _editing(path: str, read: Callable[[], dict[str, Any]]) -> Iterator[dict[str
     with open(path + ".lock", "ab") as lock:  # the system releases the lock of a killed process
         if sys.platform == "win32":
             import msvcrt
+
             msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
         else:
             import fcntl
+
             fcntl.flock(lock, fcntl.LOCK_EX)
         data = read()
         yield data
@@ -2980,7 +3389,9 @@ def _setting(key: str, value: object) -> Any:
             raise ValueError("a whole number above 0")
         return int(word)
     if key in ("mode", "strict"):
-        choices: dict[str, Any] = {"true": True, "false": False} if key == "strict" else {m: m for m in ("auto", "api", "local")}
+        choices: dict[str, Any] = (
+            {"true": True, "false": False} if key == "strict" else {m: m for m in ("auto", "api", "local")}
+        )
         if word not in choices:
             raise ValueError(" or ".join(choices))
         return choices[word]
@@ -2993,7 +3404,9 @@ def _setting(key: str, value: object) -> Any:
     parts = value.split(",") if isinstance(value, str) else value
     if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
         raise ValueError("a list of strings")
-    names = tuple(dict.fromkeys(part.strip().lower() if key == "sections" else part.strip() for part in parts if part.strip()))
+    names = tuple(
+        dict.fromkeys(part.strip().lower() if key == "sections" else part.strip() for part in parts if part.strip())
+    )
     if key == "sections" and not (names and set(names) <= set(SECTIONS)):
         raise ValueError("a list out of " + ",".join(SECTIONS))
     return names
@@ -3023,6 +3436,7 @@ def _load_config() -> tuple[Config, list[str]]:
 
 def _nearest(word: str, known: Iterable[str]) -> str:
     import difflib
+
     return "".join(difflib.get_close_matches(word[:40], list(known), 1, 0.7))
 
 
@@ -3037,14 +3451,20 @@ def _pins_file() -> dict[str, Any]:
         raise Problem(f"{_pins_path()} is from a newer Uncompact; upgrade to use it")
     for key, kind in (("projects", str), ("unpinned", int)):
         if not isinstance(data[key], dict) or not all(
-                isinstance(entries, list) and all(isinstance(entry, kind) for entry in entries) for entries in data[key].values()):
+            isinstance(entries, list) and all(isinstance(entry, kind) for entry in entries)
+            for entries in data[key].values()
+        ):
             raise Problem(f'{_pins_path()}: "{key}" is damaged; mend the file or remove it')
     return data
 
 
 def _python() -> str:
     """This interpreter, outside any virtual environment, which may be deleted."""
-    return sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    return (
+        sys.executable
+        if sys.prefix == sys.base_prefix
+        else os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    )
 
 
 def _entry() -> str:
@@ -3054,12 +3474,16 @@ def _entry() -> str:
 
 def _shell_word(word: str) -> str:
     word = word.replace("\\", "/") if os.name == "nt" else word  # the client runs commands in Git Bash
-    return word if word.replace("/", "").replace(".", "").replace("-", "").replace("_", "").isalnum() \
+    return (
+        word
+        if word.replace("/", "").replace(".", "").replace("-", "").replace("_", "").isalnum()
         else "'" + word.replace("'", "'\"'\"'") + "'"
+    )
 
 
 def _own_command() -> str:
     """A shell command that runs this very program from any folder."""
+
     def short(path: str, name: str) -> str:
         found = (os.path.join(folder, name) for folder in os.get_exec_path() if os.path.isabs(folder))
         first = next(filter(os.path.exists, found), "")
@@ -3076,18 +3500,33 @@ def _detach(arguments: list[str], variables: dict[str, str]) -> None:
     with suppress(OSError):
         if sys.platform == "win32":
             import subprocess
+
             subprocess.Popen(command, env=environment, stdin=-3, stdout=-3, stderr=-3, creationflags=0x08000200)
         else:  # a tenth of the cost of importing subprocess
-            os.posix_spawn(sys.executable, command, environment, setpgroup=0,
-                           file_actions=[(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)])
+            os.posix_spawn(
+                sys.executable,
+                command,
+                environment,
+                setpgroup=0,
+                file_actions=[(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)],
+            )
 
 
-def _execute(command: list[str], seconds: float, environment: dict[str, str], given: bytes = b"") -> tuple[int, bytes, bytes]:
-    """A program's exit status, output and errors; -1 if it cannot start or runs out of time, when all it started is killed."""
+def _execute(
+    command: list[str], seconds: float, environment: dict[str, str], given: bytes = b""
+) -> tuple[int, bytes, bytes]:
+    """A program's exit status, output and errors; -1 if it cannot start or times out. Its children are killed."""
     import subprocess
+
     try:
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-                                   stderr=subprocess.PIPE, start_new_session=True)
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
     except OSError as error:
         return -1, b"", str(error).encode()
     with process:
@@ -3106,6 +3545,7 @@ def _execute(command: list[str], seconds: float, environment: dict[str, str], gi
 def _read_input(patience: float, enough: Callable[[bytes], bool]) -> bytes:
     """Standard input, until it ends, holds `enough`, or has been open for `patience` seconds. A terminal has none."""
     import _thread
+
     try:
         if sys.stdin is None or sys.stdin.isatty():
             return b""
@@ -3134,8 +3574,9 @@ def _read_input(patience: float, enough: Callable[[bytes], bool]) -> bytes:
 
 MAX_FILES = 200_000  # listed in a project
 GIT_SECONDS = 20  # for one call
-_DEPENDENCY_FOLDERS = _set("""node_modules bower_components vendor third_party .venv venv site-packages __pycache__ .git .hg
-    .svn .tox .nox .mypy_cache .pytest_cache .ruff_cache .gradle .next .nuxt .terraform .yarn Pods .papercuts""")
+_DEPENDENCY_FOLDERS = _set("""node_modules bower_components vendor third_party .venv venv site-packages __pycache__
+    .git .hg .svn .tox .nox .mypy_cache .pytest_cache .ruff_cache .gradle .next .nuxt .terraform .yarn Pods
+    .papercuts""")
 _OUTPUT_FOLDERS = _set("build dist target out coverage")  # at the top only: src/build/ is source
 
 
@@ -3150,7 +3591,9 @@ def _git_root(folder: str) -> str:
 
 def _is_too_wide(folder: str) -> bool:
     """Whether a folder is a drive's root, the home folder or above it; those are never walked."""
-    return os.path.dirname(folder) == folder or os.path.join(os.path.realpath(_home()), "").startswith(os.path.join(folder, ""))
+    return os.path.dirname(folder) == folder or os.path.join(os.path.realpath(_home()), "").startswith(
+        os.path.join(folder, "")
+    )
 
 
 def _project_root(folder: str = "") -> str:
@@ -3189,21 +3632,33 @@ def _git(root: str, deadline: float, *arguments: str) -> str | None:
         return None
     if os.name == "nt":  # or a git.exe in the project would be the one that runs
         os.environ.setdefault("NoDefaultCurrentDirectoryInExePath", "1")
-    environment = {name: value for name, value in os.environ.items()
-                   if name.startswith("GIT_CONFIG") or not name.startswith(("GIT_", "SUPERMODEL_"))}
-    environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", GIT_TERMINAL_PROMPT="0")
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("GIT_CONFIG") or not name.startswith(("GIT_", "SUPERMODEL_"))
+    }
+    environment.update(
+        GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", GIT_TERMINAL_PROMPT="0"
+    )
     off = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "log.showSignature=false", "color.ui=false")
-    status, output, _ = _execute(["git", "--no-pager", "-C", root, *(w for setting in off for w in ("-c", setting)), *arguments],
-                                 seconds, environment)
+    status, output, _ = _execute(
+        ["git", "--no-pager", "-C", root, *(w for setting in off for w in ("-c", setting)), *arguments],
+        seconds,
+        environment,
+    )
     return output.decode("utf-8", "surrogateescape") if status == 0 else None
 
 
 def _matches(parts: Sequence[str], globs: Sequence[str]) -> bool:
     from fnmatch import fnmatchcase
+
     reach = {0}  # how many of the path's parts the globs so far can account for
     for glob in globs:
-        reach = set(range(min(reach), len(parts) + 1)) if glob == "**" else {
-            done + 1 for done in reach if done < len(parts) and fnmatchcase(parts[done], glob)}
+        reach = (
+            set(range(min(reach), len(parts) + 1))
+            if glob == "**"
+            else {done + 1 for done in reach if done < len(parts) and fnmatchcase(parts[done], glob)}
+        )
         if not reach:
             return False
     return len(parts) in reach
@@ -3229,7 +3684,7 @@ def _ignores(lines: Iterable[str], depth: int = 0) -> list[Ignore]:
 
 def _is_ignored(parts: Sequence[str], is_folder: bool, rules: Sequence[Ignore]) -> bool:
     for rule in reversed(rules):
-        if (is_folder or not rule.folders_only) and _matches(parts[rule.depth:], rule.globs):
+        if (is_folder or not rule.folders_only) and _matches(parts[rule.depth :], rule.globs):
             return not rule.negated
     return False
 
@@ -3237,7 +3692,9 @@ def _is_ignored(parts: Sequence[str], is_folder: bool, rules: Sequence[Ignore]) 
 def _walk(root: str, deadline: float) -> tuple[list[str], bool]:
     """The files under a folder, shallowest first, honouring .gitignore; and whether that is all of them."""
     files: list[str] = []
-    folders: list[tuple[tuple[str, ...], list[Ignore]]] = [((), _ignores(_peek(f"{root}/.git/info/exclude").split("\n")))]
+    folders: list[tuple[tuple[str, ...], list[Ignore]]] = [
+        ((), _ignores(_peek(f"{root}/.git/info/exclude").split("\n")))
+    ]
     for parts, rules in folders:
         folder = os.path.join(root, *parts)
         rules = rules + _ignores(_peek(os.path.join(folder, ".gitignore")).split("\n"), len(parts))
@@ -3262,15 +3719,33 @@ def _list_files(root: str, deadline: float, untracked: bool = True) -> tuple[lis
     if not listing:
         return _walk(root, min(deadline, time.monotonic() + GIT_SECONDS))
     files = list(dict.fromkeys(listing.split("\0")[:-1]))
-    foreign = {folder for folder in {path[:path.rfind("/") + 1] for path in files} if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))}
-    files = [path for path in files if path[:path.rfind("/") + 1] not in foreign] if foreign else files
+    foreign = {
+        folder
+        for folder in {path[: path.rfind("/") + 1] for path in files}
+        if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))
+    }
+    files = [path for path in files if path[: path.rfind("/") + 1] not in foreign] if foreign else files
     return files[:MAX_FILES], len(files) <= MAX_FILES
 
 
 def _history(root: str, deadline: float, commits: int) -> list[list[str]]:
     """The files of each recent commit, newest first."""
-    log = _git(root, deadline, "log", f"-{commits}", "-z", "--no-merges", "--no-renames", "--no-ext-diff", "--name-only",
-               "--relative", "--format=%x01") or ""
+    log = (
+        _git(
+            root,
+            deadline,
+            "log",
+            f"-{commits}",
+            "-z",
+            "--no-merges",
+            "--no-renames",
+            "--no-ext-diff",
+            "--name-only",
+            "--relative",
+            "--format=%x01",
+        )
+        or ""
+    )
     return [commit.lstrip("\0\n").split("\0")[:-1] for commit in log.split("\x01")[1:]]
 
 
@@ -3280,8 +3755,12 @@ def _uncommitted(root: str, deadline: float) -> list[str]:
     names = {key.rpartition(".")[0] for key in filters if key.startswith("filter.")}
     if filters == [""] or any("=" in name for name in names):
         return []
-    off = [word for name in names for key in ("clean=", "process=", "required=false") for word in ("-c", f"{name}.{key}")]
-    status = _git(root, deadline, *off, "status", "--porcelain", "-z", "--no-renames", "--ignore-submodules=all", ".") or ""
+    off = [
+        word for name in names for key in ("clean=", "process=", "required=false") for word in ("-c", f"{name}.{key}")
+    ]
+    status = (
+        _git(root, deadline, *off, "status", "--porcelain", "-z", "--no-renames", "--ignore-submodules=all", ".") or ""
+    )
     inside = _relative(root + "/", _git_root(root))
     return [f"{entry[:2].strip()} {entry[3:].removeprefix(inside)}" for entry in status.split("\0") if entry]
 
@@ -3290,8 +3769,11 @@ def _git_state(root: str, changes: Sequence[str], deadline: float) -> list[str]:
     more = f" and {len(changes) - 15:,} more" if len(changes) > 15 else ""
     commits = (_git(root, deadline, "log", "-5", "--no-merges", "--format=%h %s") or "").splitlines()
     branch = _branch(root)
-    lines = [branch and f"Branch: {branch}", changes and f"Uncommitted: {', '.join(changes[:15])}{more}",
-             commits and "Recent commits: " + "; ".join(_clip(_quotable(commit), 40) for commit in commits)]
+    lines = [
+        branch and f"Branch: {branch}",
+        changes and f"Uncommitted: {', '.join(changes[:15])}{more}",
+        commits and "Recent commits: " + "; ".join(_clip(_quotable(commit), 40) for commit in commits),
+    ]
     return [_inert(line) for line in lines if isinstance(line, str) and line]
 
 
@@ -3301,14 +3783,23 @@ def _overview(root: str) -> ProjectMap:
     with suppress(OSError):
         names = {name.lower(): os.path.join(root, name) for name in sorted(os.listdir(root))}
     manifests = [_manifest(name, _peek(names[name.lower()])) for name in _MANIFESTS if name.lower() in names]
-    readme = next((names[name] for name in ("readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc") if name in names), "")
-    description = next((text for _, text, _ in manifests if text), "") or (readme and _first_sentence(_peek(os.path.realpath(readme))
-                  if os.path.realpath(readme).startswith(os.path.join(root, "")) else ""))
+    readme = next(
+        (names[name] for name in ("readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc") if name in names),
+        "",
+    )
+    description = next((text for _, text, _ in manifests if text), "") or (
+        readme
+        and _first_sentence(
+            _peek(os.path.realpath(readme)) if os.path.realpath(readme).startswith(os.path.join(root, "")) else ""
+        )
+    )
     memory = os.path.realpath(names.get("claude.md") or os.path.join(root, ".claude", "CLAUDE.md"))
-    return ProjectMap(_clip(_quotable(next((name for name, _, _ in manifests if name), os.path.basename(root))), 30),
-                      _clip(_quotable(description[:2000]), 60),
-                      dependencies=list(dict.fromkeys(_inert(name)[:80] for _, _, listed in manifests for name in listed))[:30],
-                      rules=_hard_rules(_peek(memory)) if memory.startswith(os.path.join(root, "")) else [])
+    return ProjectMap(
+        _clip(_quotable(next((name for name, _, _ in manifests if name), os.path.basename(root))), 30),
+        _clip(_quotable(description[:2000]), 60),
+        dependencies=list(dict.fromkeys(_inert(name)[:80] for _, _, listed in manifests for name in listed))[:30],
+        rules=_hard_rules(_peek(memory)) if memory.startswith(os.path.join(root, "")) else [],
+    )
 
 
 def _offline_map(root: str, session: Session, deadline: float = NEVER) -> ProjectMap | None:
@@ -3335,8 +3826,11 @@ def _offline_map(root: str, session: Session, deadline: float = NEVER) -> Projec
         return project._replace(related=related)
     source = [path for path in files if _language(path)]
     own = [path for path in source if not _is_side_file(path)]
-    return project._replace(related=related, domains=list(map(_inert, _domains(own))),
-                            key_files=list(map(_inert, _key_files(own or source, history))))
+    return project._replace(
+        related=related,
+        domains=list(map(_inert, _domains(own))),
+        key_files=list(map(_inert, _key_files(own or source, history))),
+    )
 
 
 # ==== Store ===========================================================================================================
@@ -3345,17 +3839,20 @@ STORE_VERSION = 1
 GRAPH_FRESH, GRAPH_KEPT = 15 * MINUTE, 30 * DAY
 _SCHEMA = f"""
     BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS state (kind TEXT, key TEXT, expires REAL, value TEXT, data BLOB, PRIMARY KEY (kind, key));
-    CREATE TABLE IF NOT EXISTS graphs (project TEXT, branch TEXT, version INTEGER, fetched REAL, digest TEXT, graph TEXT,
-                                       PRIMARY KEY (project, branch, version));
-    CREATE TABLE IF NOT EXISTS log (id INTEGER PRIMARY KEY, at REAL, event TEXT, project TEXT, tokens INTEGER, ms INTEGER,
-                                    detail TEXT);
+    CREATE TABLE IF NOT EXISTS state
+        (kind TEXT, key TEXT, expires REAL, value TEXT, data BLOB, PRIMARY KEY (kind, key));
+    CREATE TABLE IF NOT EXISTS graphs
+        (project TEXT, branch TEXT, version INTEGER, fetched REAL, digest TEXT, graph TEXT,
+         PRIMARY KEY (project, branch, version));
+    CREATE TABLE IF NOT EXISTS log
+        (id INTEGER PRIMARY KEY, at REAL, event TEXT, project TEXT, tokens INTEGER, ms INTEGER, detail TEXT);
     PRAGMA user_version = {STORE_VERSION};
     COMMIT;
 """
 _PRUNING = (
     "DELETE FROM state WHERE expires < :now",
-    "DELETE FROM state WHERE kind = 'scan' AND key NOT IN (SELECT key FROM state WHERE kind = 'scan' ORDER BY expires DESC LIMIT 50)",
+    "DELETE FROM state WHERE kind = 'scan' AND key NOT IN "
+    "(SELECT key FROM state WHERE kind = 'scan' ORDER BY expires DESC LIMIT 50)",
     f"DELETE FROM graphs WHERE fetched < :now - {GRAPH_KEPT}",
     "DELETE FROM log WHERE id <= (SELECT max(id) FROM log) - 5000",
 )
@@ -3405,21 +3902,29 @@ class Store:
 
     def _run(self, *statements: str, **values: object) -> list[Any]:
         """Run statements as one transaction; the rows that the last one reads, or a row for each that it changes."""
-        if self.trouble or (statements[0].startswith("SELECT") and not self._database and not os.path.exists(self.path)):
+        if self.trouble or (
+            statements[0].startswith("SELECT") and not self._database and not os.path.exists(self.path)
+        ):
             return []
         try:
             import sqlite3
         except ImportError:
             self.trouble = "this Python has no sqlite3"
             return []
-        values = {name: value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) and not value.isascii()
-                  else value for name, value in values.items()}
+        values = {
+            name: value.encode("utf-8", "backslashreplace").decode()
+            if isinstance(value, str) and not value.isascii()
+            else value
+            for name, value in values.items()
+        }
         for _ in range(2):
             try:
                 if not self._database:
                     self._open(sqlite3)
                 with self._database:
-                    cursor = [self._database.execute(statement, {"now": time.time(), **values}) for statement in statements][-1]
+                    cursor = [
+                        self._database.execute(statement, {"now": time.time(), **values}) for statement in statements
+                    ][-1]
                     return list(cursor) or [()] * cursor.rowcount
             except (sqlite3.Error, OSError) as error:
                 self.close()
@@ -3432,38 +3937,60 @@ class Store:
         return []
 
     def get(self, kind: str, key: str) -> tuple[Any, bytes]:
-        for value, data in self._run("SELECT value, data FROM state WHERE kind = :kind AND key = :key AND expires > :now",
-                                     kind=kind, key=key):
+        for value, data in self._run(
+            "SELECT value, data FROM state WHERE kind = :kind AND key = :key AND expires > :now", kind=kind, key=key
+        ):
             with suppress(ValueError, TypeError):
                 return json.loads(value), data
         return None, b""
 
     def put(self, kind: str, key: str, value: object, seconds: float, data: bytes = b"") -> None:
-        self._run("REPLACE INTO state VALUES (:kind, :key, :now + :seconds, :value, :data)",
-                  kind=kind, key=key, seconds=seconds, value=json.dumps(value), data=data)
+        self._run(
+            "REPLACE INTO state VALUES (:kind, :key, :now + :seconds, :value, :data)",
+            kind=kind,
+            key=key,
+            seconds=seconds,
+            value=json.dumps(value),
+            data=data,
+        )
 
     def claim(self, kind: str, key: str, seconds: float) -> bool:
         """True for just one caller, until `seconds` have passed."""
-        return bool(self._run("DELETE FROM state WHERE kind = :kind AND key = :key AND expires <= :now",
-                              "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, 'true', NULL)",
-                              kind=kind, key=key, seconds=seconds))
+        return bool(
+            self._run(
+                "DELETE FROM state WHERE kind = :kind AND key = :key AND expires <= :now",
+                "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, 'true', NULL)",
+                kind=kind,
+                key=key,
+                seconds=seconds,
+            )
+        )
 
     def forget(self, kind: str, key: str | None = None) -> None:
         self._run("DELETE FROM state WHERE kind = :kind AND key = coalesce(:key, key)", kind=kind, key=key)
 
     def graph(self, project: str, branch: str) -> Graph | None:
-        for *row, graph in self._run(f"SELECT version, fetched, digest, graph FROM graphs WHERE project = :project AND branch = "
-                                     f":branch AND fetched > :now - {GRAPH_KEPT} ORDER BY version DESC LIMIT 1",
-                                     project=project, branch=branch):
+        for *row, graph in self._run(
+            f"SELECT version, fetched, digest, graph FROM graphs WHERE project = :project AND branch = "
+            f":branch AND fetched > :now - {GRAPH_KEPT} ORDER BY version DESC LIMIT 1",
+            project=project,
+            branch=branch,
+        ):
             with suppress(ValueError, TypeError):
                 return Graph._make([*row, ProjectMap(**json.loads(graph))])
         return None
 
     def put_graph(self, project: str, branch: str, graph: Graph) -> None:
-        self._run("REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :graph)",
-                  "DELETE FROM graphs WHERE project = :project AND branch = :branch AND version <= :version - 3",
-                  project=project, branch=branch, version=graph.version, fetched=graph.fetched, digest=graph.digest,
-                  graph=json.dumps(graph.map._asdict()))
+        self._run(
+            "REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :graph)",
+            "DELETE FROM graphs WHERE project = :project AND branch = :branch AND version <= :version - 3",
+            project=project,
+            branch=branch,
+            version=graph.version,
+            fetched=graph.fetched,
+            digest=graph.digest,
+            graph=json.dumps(graph.map._asdict()),
+        )
 
     def clear(self, project: str | None) -> int:
         """Remove one project's graphs, or all graphs and all else that can be made again; how many graphs went."""
@@ -3472,12 +3999,25 @@ class Store:
         return len(self._run("DELETE FROM graphs WHERE project = coalesce(:project, project)", project=project))
 
     def log(self, event: str, project: str, tokens: int = 0, ms: int = 0, detail: str = "") -> None:
-        self._run("INSERT INTO log VALUES (NULL, :now, :event, :project, :tokens, :ms, :detail)", *_PRUNING,
-                  event=event, project=project, tokens=tokens, ms=ms, detail=detail[:500])
+        self._run(
+            "INSERT INTO log VALUES (NULL, :now, :event, :project, :tokens, :ms, :detail)",
+            *_PRUNING,
+            event=event,
+            project=project,
+            tokens=tokens,
+            ms=ms,
+            detail=detail[:500],
+        )
 
     def entries(self, since: float = 0) -> list[Entry]:
-        return list(map(Entry._make, self._run(
-            "SELECT at, event, project, tokens, ms, detail FROM log WHERE at >= :since ORDER BY id", since=since)))
+        return list(
+            map(
+                Entry._make,
+                self._run(
+                    "SELECT at, event, project, tokens, ms, detail FROM log WHERE at >= :since ORDER BY id", since=since
+                ),
+            )
+        )
 
 
 # ==== Snapshots =======================================================================================================
@@ -3485,8 +4025,12 @@ class Store:
 SNAPSHOTS_KEPT = 5
 _SNAPSHOT_MARK = "<!-- uncompact snapshot, format 1 -->"
 _SNAPSHOT_PARTS = {  # heading: its section and rank when a snapshot has to stand in for the transcript
-    "Current task": ("work", 0), "Active todos": ("work", 8), "Files edited": ("work", 20),
-    "Last assistant message": ("work", 40), "Goal": ("goal", 1), "Rules and decisions": ("rules", 4),
+    "Current task": ("work", 0),
+    "Active todos": ("work", 8),
+    "Files edited": ("work", 20),
+    "Last assistant message": ("work", 40),
+    "Goal": ("goal", 1),
+    "Rules and decisions": ("rules", 4),
 }
 
 
@@ -3509,10 +4053,20 @@ def _snapshot_text(session: Session, unpinned: Sequence[int], when: float, trigg
         [_inert(path) for path in reversed(session.edits)],
         [f'"{reply if len(reply) <= 1498 else "…" + reply[-1497:].partition(" ")[2]}"'] if reply else [],
         [f'"{session.goal.text}"'] if session.goal else [],
-        [f't{note.turn} {note.about}{": " * bool(note.about)}"{note.text}"' for note in notes if note.about or note.source not in wholes],
+        [
+            f't{note.turn} {note.about}{": " * bool(note.about)}"{note.text}"'
+            for note in notes
+            if note.about or note.source not in wholes
+        ],
     )
-    lines = [_SNAPSHOT_MARK, "# Compact snapshot", "", f"- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}",
-             f"- Trigger: {_inert(trigger)[:40] or 'unknown'}", f"- Session: {_inert(name)[:200]}"]
+    lines = [
+        _SNAPSHOT_MARK,
+        "# Compact snapshot",
+        "",
+        f"- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}",
+        f"- Trigger: {_inert(trigger)[:40] or 'unknown'}",
+        f"- Session: {_inert(name)[:200]}",
+    ]
     for heading, entries in zip(_SNAPSHOT_PARTS, parts):
         lines += ["", f"## {heading}", *(f"- {entry}" for entry in entries)] if entries else []
     return "\n".join(lines) + "\n"
@@ -3526,8 +4080,11 @@ def _snapshot_items(text: str) -> list[Item]:
         section, rank = _SNAPSHOT_PARTS.get(heading, ("work", 50))
         for place, line in enumerate(lines[-60:] if section == "rules" else lines):
             line = _clip(_inert(line.removeprefix("- ")), 110)
-            items.append(Item(section, rank + (len(lines) - place) / 10, "- ", line, "", ("rule", 1), [place], range(place, 60))
-                         if section == "rules" else Item(section, rank + place, f"{heading}: ", line, "; ", ("line", 1)))
+            items.append(
+                Item(section, rank + (len(lines) - place) / 10, "- ", line, "", ("rule", 1), [place], range(place, 60))
+                if section == "rules"
+                else Item(section, rank + place, f"{heading}: ", line, "; ", ("line", 1))
+            )
     return items
 
 
@@ -3545,9 +4102,15 @@ def _snapshots(root: str, config: Config) -> list[Snapshot]:
     for folder in _snapshot_folders(root, config):
         for name in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
             path = os.path.join(folder, name)
-            if name[:4].isdigit() and name.endswith("Z.md") and (text := _peek(path, 4 << 20)).startswith(_SNAPSHOT_MARK):
-                when, trigger, session, task = (text.partition(label)[2].partition("\n")[0] for label in (
-                    "\n- When: ", "\n- Trigger: ", "\n- Session: ", "\n## Current task\n- "))
+            if (
+                name[:4].isdigit()
+                and name.endswith("Z.md")
+                and (text := _peek(path, 4 << 20)).startswith(_SNAPSHOT_MARK)
+            ):
+                when, trigger, session, task = (
+                    text.partition(label)[2].partition("\n")[0]
+                    for label in ("\n- When: ", "\n- Trigger: ", "\n- Session: ", "\n## Current task\n- ")
+                )
                 found.append(Snapshot(path, when, trigger, session, task, text))
     return sorted(found, key=lambda snapshot: os.path.basename(snapshot.path), reverse=True)
 
@@ -3569,7 +4132,9 @@ def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
         except Problem:
             if folder is folders[-1]:
                 raise
-    for old in [snapshot for snapshot in _snapshots(root, config) if not snapshot.path.endswith(name)][SNAPSHOTS_KEPT - 1:]:
+    for old in [snapshot for snapshot in _snapshots(root, config) if not snapshot.path.endswith(name)][
+        SNAPSHOTS_KEPT - 1 :
+    ]:
         with suppress(OSError):
             os.remove(old.path)
 
@@ -3579,22 +4144,37 @@ def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
 KEY_PAGE = "https://dashboard.supermodeltools.com/api-keys/"
 MAX_UPLOAD, MAX_UPLOAD_FILE, MAX_REPLY = 50 << 20, 1 << 20, 200 << 20  # bytes: all source, one file, one reply
 JOB_SECONDS = 15 * MINUTE
-_SECRET_FILE = (r"(?i)(?:^|/)(?:\.(?:ssh|aws|gnupg|kube|docker|claude)/|\.?secrets?/(?![^/]*\.(?:py|go|rs|[jt]sx?|java|rb)$)"
-                r"|(?:\.env[^/]*|[^/]*\.env|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*|\.(?:npmrc|pypirc|netrc|pgpass|htpasswd"
-                r"|git-credentials|mcp\.json|dev\.vars)|kubeconfig|\.?(?:credentials?|secrets?|token)(?:\.(?:json|ya?ml|toml|ini"
-                r"|txt|xml|properties|csv))?|[^/]*\.(?:pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|gpg|asc|ovpn|tfvars|tfstate"
-                r"|tfstate\.backup|secret))$)")
-_NOT_SOURCE = tuple(".zip .tar .gz .tgz .bz2 .xz .zst .7z .rar .jar .war .whl .pyz .pdf .min.js .map .log .csv .tsv .local.md".split())
-_API_ERRORS = {401: "the API key was refused; run `uncompact auth login`", 403: "the API key may not make graphs",
-               402: "the account needs a subscription", 413: 'the upload is too large; add patterns to "exclude" in the config'}
+_SECRET_FILE = (
+    r"(?i)(?:^|/)(?:\.(?:ssh|aws|gnupg|kube|docker|claude)/|\.?secrets?/(?![^/]*\.(?:py|go|rs|[jt]sx?|java|rb)$)"
+    r"|(?:\.env[^/]*|[^/]*\.env|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*|\.(?:npmrc|pypirc|netrc|pgpass|htpasswd"
+    r"|git-credentials|mcp\.json|dev\.vars)|kubeconfig|\.?(?:credentials?|secrets?|token)(?:\.(?:json|ya?ml|toml|ini"
+    r"|txt|xml|properties|csv))?|[^/]*\.(?:pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|gpg|asc|ovpn|tfvars|tfstate"
+    r"|tfstate\.backup|secret))$)"
+)
+_NOT_SOURCE = tuple(
+    ".zip .tar .gz .tgz .bz2 .xz .zst .7z .rar .jar .war .whl .pyz .pdf .min.js .map .log .csv .tsv .local.md".split()
+)
+_API_ERRORS = {
+    401: "the API key was refused; run `uncompact auth login`",
+    403: "the API key may not make graphs",
+    402: "the account needs a subscription",
+    413: 'the upload is too large; add patterns to "exclude" in the config',
+}
 
 
 def _holds_secret(text: str) -> bool:
     """Stricter than redaction: in source code, `token=token` is no secret, but a literal of mixed characters is."""
     return _redact_forms(text) != text or any(
-        match[2] != " " and " is" not in match[2] and len(value := match[3].strip("\"'`,;")) >= 8 and " " not in value
-        and (match[3][0] in "\"'" or "_" not in value) and not value.isdigit() and any(map(str.isdigit, value))
-        and _is_secret_value(match) for match in _pattern(_NAMED_SECRET).finditer(text))
+        match[2] != " "
+        and " is" not in match[2]
+        and len(value := match[3].strip("\"'`,;")) >= 8
+        and " " not in value
+        and (match[3][0] in "\"'" or "_" not in value)
+        and not value.isdigit()
+        and any(map(str.isdigit, value))
+        and _is_secret_value(match)
+        for match in _pattern(_NAMED_SECRET).finditer(text)
+    )
 
 
 def _upload_files(root: str, config: Config) -> dict[str, bytes]:
@@ -3604,20 +4184,31 @@ def _upload_files(root: str, config: Config) -> dict[str, bytes]:
     files, complete = _list_files(root, NEVER)
     if not complete:
         raise Problem(f"the project has over {MAX_FILES:,} files, or listing them took too long")
-    ignored = set((_git(root, NEVER, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard") or "").split("\0"))
+    ignored = set(
+        (_git(root, NEVER, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard") or "").split("\0")
+    )
     rules, sizes = _ignores(config.exclude), {}
     snapshots = os.path.join(_snapshot_folders(root, config)[0], "")
     for path in files:
         parts, full = path.split("/"), os.path.normpath(os.path.join(root, path))
-        if path in ignored or path != _printable(path) or path.lower().endswith(_NOT_SOURCE) or full.startswith(snapshots) \
-                or _pattern(_SECRET_FILE).search(path) or os.path.realpath(full) != full or not os.path.isfile(full) \
-                or any(_is_ignored(parts[:end], end < len(parts), rules) for end in range(1, len(parts) + 1)):
+        if (
+            path in ignored
+            or path != _printable(path)
+            or path.lower().endswith(_NOT_SOURCE)
+            or full.startswith(snapshots)
+            or _pattern(_SECRET_FILE).search(path)
+            or os.path.realpath(full) != full
+            or not os.path.isfile(full)
+            or any(_is_ignored(parts[:end], end < len(parts), rules) for end in range(1, len(parts) + 1))
+        ):
             continue
         if (size := os.path.getsize(full)) <= MAX_UPLOAD_FILE and (not size or _peek(full, 8000)):
             sizes[path] = size
     if sum(sizes.values()) > MAX_UPLOAD:
-        raise Problem(f"the source is {sum(sizes.values()) >> 20} MB, over the upload limit of {MAX_UPLOAD >> 20} MB; "
-                      f'add patterns to "exclude" in {_config_path()}')
+        raise Problem(
+            f"the source is {sum(sizes.values()) >> 20} MB, over the upload limit of {MAX_UPLOAD >> 20} MB; "
+            f'add patterns to "exclude" in {_config_path()}'
+        )
     contents = ((path, _read_bytes(os.path.join(root, path))) for path in sorted(sizes))
     return {path: data for path, data in contents if not _holds_secret(data.decode("utf-8", "replace"))}
 
@@ -3626,6 +4217,7 @@ def _zip(files: dict[str, bytes], compress: bool) -> bytes:
     """The same bytes for the same files, on any system."""
     import io
     import zipfile
+
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, data in files.items():
@@ -3639,6 +4231,7 @@ def _endpoint(config: Config) -> tuple[str, bool]:
     """The graph endpoint and whether it is on loopback, once it is known that the key may go there."""
     import ipaddress
     from urllib.parse import urlsplit
+
     if not (config.api_key.isascii() and config.api_key.isprintable()) or " " in config.api_key:
         raise Problem("the API key holds a space or a character that no key has; copy it again")
     scheme, local = "", False
@@ -3651,20 +4244,32 @@ def _endpoint(config: Config) -> tuple[str, bool]:
     return config.base_url.rstrip("/") + "/v1/graphs/supermodel", local
 
 
-def _request(config: Config, job: str, archive: bytes | None, seconds: float) -> tuple[int, dict[str, str], dict[str, Any]]:
+def _request(
+    config: Config, job: str, archive: bytes | None, seconds: float
+) -> tuple[int, dict[str, str], dict[str, Any]]:
     """One exchange with the API as (status, headers, JSON body); status 0 if none came. No redirect is followed."""
     import http.client
     import threading
     import urllib.request as web
+
     url, local = _endpoint(config)
     headers = {"X-Api-Key": config.api_key, "Idempotency-Key": job, "User-Agent": f"uncompact/{__version__}"}
     if archive is not None:
         boundary = os.urandom(16).hex()
         headers["Content-Type"] = f"multipart/form-data; boundary={boundary}"
-        archive = (f'--{boundary}\r\nContent-Disposition: form-data; name="file"; filename="source.zip"\r\n'
-                   "Content-Type: application/zip\r\n\r\n").encode() + archive + f"\r\n--{boundary}--\r\n".encode()
+        archive = (
+            (
+                f'--{boundary}\r\nContent-Disposition: form-data; name="file"; filename="source.zip"\r\n'
+                "Content-Type: application/zip\r\n\r\n"
+            ).encode()
+            + archive
+            + f"\r\n--{boundary}--\r\n".encode()
+        )
     opener = web.OpenerDirector()
-    for handler in (web.ProxyHandler({} if local else None), web.HTTPHandler() if url[4] == ":" else web.HTTPSHandler()):
+    for handler in (
+        web.ProxyHandler({} if local else None),
+        web.HTTPHandler() if url[4] == ":" else web.HTTPSHandler(),
+    ):
         opener.add_handler(handler)
     outcome: list[tuple[int, dict[str, str], dict[str, Any]]] = [(0, {}, {"message": "no answer in time"})]
 
@@ -3686,7 +4291,9 @@ def _request(config: Config, job: str, archive: bytes | None, seconds: float) ->
 
 def _key_validity(config: Config) -> str:
     """valid, invalid or unknown. The API has no call for this, but it checks the key before it refuses a GET."""
-    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(_request(config, os.urandom(16).hex(), None, 10)[0], "unknown")
+    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(
+        _request(config, os.urandom(16).hex(), None, 10)[0], "unknown"
+    )
 
 
 def _pause(status: int, headers: dict[str, str], body: dict[str, Any], failures: int) -> float:
@@ -3703,18 +4310,24 @@ class Pending(Problem):
     """The API has the job and is still working on it."""
 
 
-def _fetch_graph(config: Config, job: str, archive: bytes, deadline: float, report: Callable[[int, str], None]) -> ProjectMap:
+def _fetch_graph(
+    config: Config, job: str, archive: bytes, deadline: float, report: Callable[[int, str], None]
+) -> ProjectMap:
     """Post the same job until it ends. `report` hears each reply's status and what it means."""
     failures, accepted, news = 0, False, "no time was left"
     while (seconds := deadline - time.monotonic()) > 0:
         status, headers, body = _request(config, job, archive, seconds)
         state = _text(body.get("status")).lower()
-        said = _clip(_quotable(_text(body.get("error") or body.get("message"))[:2000].replace(config.api_key, REDACTED)), 60)
+        said = _clip(
+            _quotable(_text(body.get("error") or body.get("message"))[:2000].replace(config.api_key, REDACTED)), 60
+        )
         working = status == 202 or (status == 200 and state in ("pending", "processing"))
         if working or (status == 200 and state in ("completed", "failed")):
             news = "the job is still running" if working else f"the job has {state}"
         else:
-            news = {0: "no connection", 200: "HTTP 200, but not the expected JSON"}.get(status, f"HTTP {status}") + f" {said}".rstrip()
+            news = {0: "no connection", 200: "HTTP 200, but not the expected JSON"}.get(
+                status, f"HTTP {status}"
+            ) + f" {said}".rstrip()
         report(status, news)
         if status == 200 and state == "completed" and isinstance(body.get("result"), dict):
             return _graph_map(body["result"])
@@ -3732,14 +4345,19 @@ def _fetch_graph(config: Config, job: str, archive: bytes, deadline: float, repo
     raise (Pending if accepted else Problem)(f"Supermodel gave no graph in time: {news}")
 
 
-def _refresh_graph(root: str, config: Config, store: Store, force: bool, deadline: float, tell: Callable[[str], None]) -> Graph:
+def _refresh_graph(
+    root: str, config: Config, store: Store, force: bool, deadline: float, tell: Callable[[str], None]
+) -> Graph:
     """Bring a project's graph up to date. Unchanged source is not sent again, and an unfinished job is taken up."""
     import hashlib
+
     _endpoint(config)
     branch, files = _branch(root), _upload_files(root, config)
     if not any(map(_language, files)):
         raise Problem(f"{root} holds no source code, so nothing was uploaded")
-    digest = hashlib.sha256(repr([(path, hashlib.sha256(data).digest()) for path, data in files.items()]).encode()).hexdigest()
+    digest = hashlib.sha256(
+        repr([(path, hashlib.sha256(data).digest()) for path, data in files.items()]).encode()
+    ).hexdigest()
     old = store.graph(root, branch)
     if old and old.digest == digest and not force:
         graph = old._replace(fetched=time.time())
@@ -3776,6 +4394,7 @@ SCOPES = ("local", "project", "user", "plugin")  # the most specific first
 # be read-only.
 LAUNCHER = '''\
 """Start Uncompact from bytecode cached for this user, this Python and this source. A damaged cache is written again."""
+
 import gc
 import marshal
 import os
@@ -3793,7 +4412,8 @@ base = os.environ.get("XDG_CACHE_HOME", "")
 if not os.path.isabs(base):
     base = (os.name == "nt" and os.environ.get("LOCALAPPDATA")) or os.path.expanduser("~/.cache")
 folder = os.path.join(base, "uncompact", "bytecode")
-cached = os.path.join(folder, "-".join(map(str, (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source)))))
+key = (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source))
+cached = os.path.join(folder, "-".join(map(str, key)))
 try:
     with open(cached, "rb") as file:
         checksum, data = file.read(4), file.read()
@@ -3822,7 +4442,9 @@ os._exit(module.main(sys.argv[1:]))  # all is flushed and closed; freeing each o
 def _zipapp() -> bytes:
     """This program as an executable zip, the same wherever it is made."""
     source = globals()["__loader__"].get_data(__file__).replace(b"\r\n", b"\n")
-    return b"#!/usr/bin/env python3\n" + _zip({"__main__.py": LAUNCHER.encode(), "uncompact.py": source}, compress=False)
+    return b"#!/usr/bin/env python3\n" + _zip(
+        {"__main__.py": LAUNCHER.encode(), "uncompact.py": source}, compress=False
+    )
 
 
 def _settings_path(scope: str, root: str) -> str:
@@ -3851,21 +4473,28 @@ def _copy_path(scope: str, root: str) -> str:
 def _backup_path(scope: str, root: str) -> str:
     if scope == "user":
         return _settings_path(scope, root) + ".uncompact-backup"
-    return os.path.join(_user_folder("data"), "backups", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}-{scope}.json")
+    return os.path.join(
+        _user_folder("data"), "backups", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}-{scope}.json"
+    )
 
 
 def _hook_commands(scope: str, root: str, flags: str = "") -> dict[str, str]:
     """Each event's shell command. Python exits 2 for a missing file, which would block compaction, hence the `||`."""
-    shared = {"project": '"$CLAUDE_PROJECT_DIR/.claude/uncompact.pyz"', "plugin": '"${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py"'}
+    shared = {
+        "project": '"$CLAUDE_PROJECT_DIR/.claude/uncompact.pyz"',
+        "plugin": '"${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py"',
+    }
     pythons = ("python3", "python") if scope in shared else (_shell_word(_python()),)
     program = shared.get(scope) or _shell_word(_copy_path(scope, root))
     start = " || ".join(f"{python} -IS {program} run --scope {scope}{flags}" for python in pythons)
-    notice = json.dumps({"systemMessage": "Uncompact could not start: its file or Python 3.9+ is missing. Install it again."})
+    notice = json.dumps(
+        {"systemMessage": "Uncompact could not start: its file or Python 3.9+ is missing. Install it again."}
+    )
     return {"SessionStart": f"{start} || echo '{notice}'", "PreCompact": f"{start} || exit 0"}
 
 
 def _is_outranked(scope: str, event: str, root: str) -> bool:
-    """Whether a more specific install will answer this event. A hook written by hand is known by having no `--scope`."""
+    """Whether a more specific install will answer this event. A hook written by hand has no `--scope`."""
     installs = []
     for other in _settings_scopes(root):
         if other == scope:
@@ -3901,10 +4530,14 @@ def _installs(root: str) -> list[Install]:
         path = _settings_path(scope, root)
         try:
             settings = _parse_object(_settings_text(path), path)
-            found.append(Install(scope, path, settings, {event: _working_hooks(settings, event) for event in HOOK_EVENTS}))
+            found.append(
+                Install(scope, path, settings, {event: _working_hooks(settings, event) for event in HOOK_EVENTS})
+            )
         except Problem as problem:
             found.append(Install(scope, path, {}, {}, str(problem)))
-    enabled = {name: on for install in reversed(found) for name, on in _object(install.settings.get("enabledPlugins")).items()}
+    enabled = {
+        name: on for install in reversed(found) for name, on in _object(install.settings.get("enabledPlugins")).items()
+    }
     for name in [name for name, on in enabled.items() if on and name.startswith("uncompact@")][:1]:
         path = os.path.join(_claude_folder(), "plugins", "installed_plugins.json")
         try:
@@ -3914,8 +4547,19 @@ def _installs(root: str) -> list[Install]:
             events = _object(_parse_object(_read_bytes(path), path).get("hooks")) if folder else {}
             if not events:
                 raise Problem(f"the plugin is enabled but its files are gone; run `claude plugin install {name}`")
-            found.append(Install("plugin", path, {}, {event: [hook for group in _array(events.get(event)) for hook in _array(
-                _object(group).get("hooks"))] for event in HOOK_EVENTS}))
+            found.append(
+                Install(
+                    "plugin",
+                    path,
+                    {},
+                    {
+                        event: [
+                            hook for group in _array(events.get(event)) for hook in _array(_object(group).get("hooks"))
+                        ]
+                        for event in HOOK_EVENTS
+                    },
+                )
+            )
         except Problem as problem:
             found.append(Install("plugin", path, {}, {}, str(problem)))
     return found
@@ -3924,6 +4568,7 @@ def _installs(root: str) -> list[Install]:
 def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> str:
     """Run an installed hook on a sample transcript, as the client would; what went wrong, or empty."""
     import tempfile
+
     rule = "Never rename the sample folder."
     variables = {"CLAUDE_PROJECT_DIR": root, "CLAUDE_PLUGIN_ROOT": os.path.dirname(os.path.dirname(install.path))}
     command = [_text(hook.get("command")), *map(_text, _array(hook.get("args")))]
@@ -3932,10 +4577,21 @@ def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> 
     with tempfile.TemporaryDirectory() as folder:
         transcript = os.path.join(folder, "sample.jsonl")
         _write(transcript, json.dumps({"type": "user", "message": {"role": "user", "content": rule}}).encode())
-        payload = {"hook_event_name": event, "source": "compact", "trigger": "auto", "session_id": "sample",
-                   "transcript_path": transcript, "cwd": root, "uncompact_trial": True}
-        status, output, errors = _execute(command if command[1:] else ["bash" if os.name == "nt" else "/bin/sh", "-c", *command],
-                                          HOOK_TIMEOUT, {**os.environ, **variables, "UNCOMPACT_DISABLE": ""}, json.dumps(payload).encode())
+        payload = {
+            "hook_event_name": event,
+            "source": "compact",
+            "trigger": "auto",
+            "session_id": "sample",
+            "transcript_path": transcript,
+            "cwd": root,
+            "uncompact_trial": True,
+        }
+        status, output, errors = _execute(
+            command if command[1:] else ["bash" if os.name == "nt" else "/bin/sh", "-c", *command],
+            HOOK_TIMEOUT,
+            {**os.environ, **variables, "UNCOMPACT_DISABLE": ""},
+            json.dumps(payload).encode(),
+        )
     if status == 0 and (rule if event == "SessionStart" else "word for word").encode() in output:
         return ""
     said = _clip(_quotable(errors.decode("utf-8", "replace").strip().rpartition("\n")[2]), 80)
@@ -3945,7 +4601,8 @@ def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> 
 def _disablers(installs: Sequence[Install]) -> Iterator[str]:
     """What would keep installed hooks from running, each with its mend."""
     managed = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}.get(
-        sys.platform, "/etc/claude-code") + "/managed-settings.json"
+        sys.platform, "/etc/claude-code"
+    ) + "/managed-settings.json"
     with suppress(Problem):
         policy = _parse_object(_read_bytes(managed), managed)
         if policy.get("disableAllHooks") or policy.get("allowManagedHooksOnly"):
@@ -3962,10 +4619,18 @@ def _disablers(installs: Sequence[Install]) -> Iterator[str]:
 
 def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
     """Each check of one install as (passed, what was found and its mend)."""
-    mend = "run `claude plugin update uncompact@uncompact`" if install.scope == "plugin" else f"run `uncompact install --scope {install.scope}`"
+    mend = (
+        "run `claude plugin update uncompact@uncompact`"
+        if install.scope == "plugin"
+        else f"run `uncompact install --scope {install.scope}`"
+    )
     ours = list(_our_hooks(install.settings))
     if install.problem:
-        yield False, install.problem + ("" if install.scope == "plugin" else ". The client runs no hook from it until that is mended")
+        yield (
+            False,
+            install.problem
+            + ("" if install.scope == "plugin" else ". The client runs no hook from it until that is mended"),
+        )
     elif ours or install.scope == "plugin":
         if any(event not in HOOK_EVENTS or "run" not in _our_arguments(hook) for event, _, _, hook in ours):
             yield False, f"{install.path} has hooks of the Go Uncompact, which do nothing now; {mend}"
@@ -3974,7 +4639,11 @@ def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
                 yield False, f"{install.path} has no {event} hook that runs at a compaction; {mend}"
             for hook in hooks:
                 fault = _try_hook(install, event, hook, root)
-                yield not fault, f"the {install.scope} {event} hook " + (f"{fault}; {mend}" if fault else "works on a sample transcript")
+                yield (
+                    not fault,
+                    f"the {install.scope} {event} hook "
+                    + (f"{fault}; {mend}" if fault else "works on a sample transcript"),
+                )
         copy = _copy_path(install.scope, root)
         if _is_managed(install) and _read_bytes(copy) not in (b"", _zipapp()):
             yield False, f"{copy} is stale: it is not the program that you are running; {mend}"
@@ -3994,11 +4663,16 @@ class Context:
         self.flags, self.words, self.started = flags, words, started
         config, self.config_problems = _load_config()
         self.problems = problems
-        keys = (("--api-key", flags.get("api_key", "")), ("SUPERMODEL_API_KEY", os.environ.get("SUPERMODEL_API_KEY", "").strip()),
-                (_config_path(), config.api_key * config.api_key.startswith("smsk_")))
+        keys = (
+            ("--api-key", flags.get("api_key", "")),
+            ("SUPERMODEL_API_KEY", os.environ.get("SUPERMODEL_API_KEY", "").strip()),
+            (_config_path(), config.api_key * config.api_key.startswith("smsk_")),
+        )
         self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
         self.foreign_key = bool(config.api_key) and not key  # the Go tool stored it encrypted
-        self.config = config._replace(**{**{name: flags[name] for name in Config._fields if name in flags}, "api_key": key})
+        self.config = config._replace(
+            **{**{name: flags[name] for name in Config._fields if name in flags}, "api_key": key}
+        )
         self.root = _project_root()
         self.store = Store()
         self.served = "none"  # the step that gave the project's map, for the log
@@ -4046,14 +4720,19 @@ def _signature(file: BinaryIO, size: int) -> list[int]:
     """Tells whether a file is still the one whose first `size` bytes were read: its identity, and samples of those."""
     checksum = 0
     for start in (*range(0, size, size // 16 + 1), max(0, size - 4096)):
-        checksum = zlib.crc32(os.pread(file.fileno(), min(4096, size - start), start) if hasattr(os, "pread")
-                              else (file.seek(start), file.read(min(4096, size - start)))[1], checksum)
+        checksum = zlib.crc32(
+            os.pread(file.fileno(), min(4096, size - start), start)
+            if hasattr(os, "pread")
+            else (file.seek(start), file.read(min(4096, size - start)))[1],
+            checksum,
+        )
     return [os.fstat(file.fileno()).st_ino, checksum]
 
 
 def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) -> tuple[Session, bool]:
     """A transcript's session, continued from the saved offset if that still holds; and whether all of it was read."""
     from array import array
+
     with _transcript(path) as file:
         saved, seen = store.get("scan", f"{SCAN_FORMAT} {path}")
         reader, session, complete = Reader(file), None, False
@@ -4088,8 +4767,10 @@ def _layout(context: Context, transcript: str) -> Layout:
     layout = Layout(context.config.max_tokens, sections, recall=f"{_own_command()} recall")
     try:
         pins = _pins_file()
-        return layout._replace(pins=pins["projects"].get(_pin_key(context.root), []),
-                               unpinned=pins["unpinned"].get(_session_name(transcript), []))
+        return layout._replace(
+            pins=pins["projects"].get(_pin_key(context.root), []),
+            unpinned=pins["unpinned"].get(_session_name(transcript), []),
+        )
     except Problem as problem:
         context.problems.append(str(problem))
         return layout
@@ -4100,7 +4781,12 @@ def _upload_policy(context: Context) -> tuple[bool, str]:
     if context.config.mode == "local":
         return False, "the mode is local"
     if not context.config.api_key:
-        return False, "the stored API key is not usable; run `uncompact auth login`" if context.foreign_key else "there is no API key"
+        return (
+            False,
+            "the stored API key is not usable; run `uncompact auth login`"
+            if context.foreign_key
+            else "there is no API key",
+        )
     if context.config.mode == "api":
         return True, "the mode is api"
     if _is_on("CLAUDE_CODE_REMOTE"):
@@ -4113,16 +4799,23 @@ def _upload_policy(context: Context) -> tuple[bool, str]:
 def _cached_graph(context: Context) -> tuple[Graph | None, bool]:
     """The last graph for this project and branch, if the mode uses graphs, and whether it is fresh."""
     config = context.config
-    graph = context.store.graph(context.root, _branch(context.root)) if config.mode == "api" or (
-        config.mode == "auto" and config.api_key) else None
-    return graph, bool(graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and not context.flags.get("force_refresh"))
+    graph = (
+        context.store.graph(context.root, _branch(context.root))
+        if config.mode == "api" or (config.mode == "auto" and config.api_key)
+        else None
+    )
+    return graph, bool(
+        graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and not context.flags.get("force_refresh")
+    )
 
 
 def _fetch_by_hand(context: Context) -> Graph | None:
     """Refresh the graph while the user waits. From then on, hooks may upload this project too."""
     graph, deadline = None, time.monotonic() + context.flags.get("timeout", JOB_SECONDS)
     try:
-        graph = _refresh_graph(context.root, context.config, context.store, "force_refresh" in context.flags, deadline, _warn)
+        graph = _refresh_graph(
+            context.root, context.config, context.store, "force_refresh" in context.flags, deadline, _warn
+        )
     except Problem as problem:
         context.problems.append(str(problem))
         if not isinstance(problem, Pending):
@@ -4134,10 +4827,18 @@ def _fetch_by_hand(context: Context) -> Graph | None:
 def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: bool = False) -> ProjectMap | None:
     """The fallback chain: a fresh graph, a stale one, the offline map, a minimal one, nothing."""
     config, (graph, fresh) = context.config, _cached_graph(context)
-    why = "cached" if fresh else _upload_policy(context)[1] if config.mode == "local" or not config.api_key else "no refresh has finished"
+    why = (
+        "cached"
+        if fresh
+        else _upload_policy(context)[1]
+        if config.mode == "local" or not config.api_key
+        else "no refresh has finished"
+    )
     if fetch and not fresh and config.mode != "local" and config.api_key:
         new = _fetch_by_hand(context)
-        graph, fresh, why = (new, True, "just fetched") if new else (graph, False, "the refresh failed or is still running")
+        graph, fresh, why = (
+            (new, True, "just fetched") if new else (graph, False, "the refresh failed or is still running")
+        )
     elif fetch and config.mode != "local" and not config.api_key and (config.mode == "api" or context.foreign_key):
         context.problems.append(f"no graph was fetched: {why}")
     project = offline() if graph or config.mode != "api" else None
@@ -4149,7 +4850,10 @@ def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: 
     elif project:
         step = "offline map"
     elif context.flags.get("fallback") or _is_on("CLAUDE_CODE_REMOTE"):
-        step, project = "minimal map", minimal._replace(notice="No map is available; read the README and list the files.")
+        step, project = (
+            "minimal map",
+            minimal._replace(notice="No map is available; read the README and list the files."),
+        )
     else:
         step = "no map"
     context.served = step
@@ -4157,7 +4861,9 @@ def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: 
     return project
 
 
-def _compose(context: Context, session: Session, transcript: str, project: ProjectMap | None, warning: str = "") -> Brief:
+def _compose(
+    context: Context, session: Session, transcript: str, project: ProjectMap | None, warning: str = ""
+) -> Brief:
     brief = _brief(session, project, _layout(context, transcript), warning)
     if lost := sum(item.counts_as[0] == "pin" for item in brief.left_out):
         context.problems.append(f"{_count(lost, 'pin')} did not fit; raise max_tokens or `uncompact unpin` some")
@@ -4166,11 +4872,14 @@ def _compose(context: Context, session: Session, transcript: str, project: Proje
 
 # ==== Hooks ===========================================================================================================
 
-_TO_SUMMARISER = "Keep the user's standing instructions, and any later withdrawal of them, word for word in the summary."
+_TO_SUMMARISER = (
+    "Keep the user's standing instructions, and any later withdrawal of them, word for word in the summary."
+)
 
 
 def _payload(context: Context) -> dict[str, Any] | None:
     """The hook's payload; None in a terminal or CI, where there is none."""
+
     def whole(data: bytes) -> bool:
         with suppress(ValueError, RecursionError):
             return data.rstrip().endswith(b"}") and json.loads(data) is not None
@@ -4179,7 +4888,9 @@ def _payload(context: Context) -> dict[str, Any] | None:
     hooked = "scope" in context.flags or (_is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ)
     data = _read_input(5 if hooked else 1, whole)
     try:
-        return _parse_object(data.decode("utf-8", "replace"), "the hook's payload") or ({} if "scope" in context.flags else None)
+        return _parse_object(data.decode("utf-8", "replace"), "the hook's payload") or (
+            {} if "scope" in context.flags else None
+        )
     except Problem as problem:
         context.problems.append(str(problem))
         return {}
@@ -4200,7 +4911,11 @@ def _hook(context: Context, payload: dict[str, Any]) -> None:
     if event == "SessionStart" and payload.get("source") == "startup":
         _start_background(context)
     elif event == "Stop" and context.store.claim("told", _text(payload.get("session_id")), 30 * DAY):
-        _say(json.dumps({"systemMessage": "A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up."}))
+        _say(
+            json.dumps(
+                {"systemMessage": "A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up."}
+            )
+        )
     elif not event and context.problems:
         _say(json.dumps({"systemMessage": f"Uncompact: {_quotable(context.problems[0])}"}))
     return None
@@ -4210,11 +4925,20 @@ def _start_background(context: Context, transcript: str = "") -> None:
     """Have the map ranked for a transcript, and the graph refreshed if that is due, allowed and not under way."""
     if "project" not in context.config.sections or _is_too_wide(context.root):
         return
-    refresh = _upload_policy(context)[0] and not _cached_graph(context)[1] \
+    refresh = (
+        _upload_policy(context)[0]
+        and not _cached_graph(context)[1]
         and context.store.claim("refresh", context.root, JOB_SECONDS + 2 * MINUTE)
+    )
     if (refresh or transcript) and not context.store.trouble:
-        arguments = ["background", "--mode", context.config.mode if refresh else "local", "--transcript", transcript,
-                     *["--force-refresh"] * ("force_refresh" in context.flags)]
+        arguments = [
+            "background",
+            "--mode",
+            context.config.mode if refresh else "local",
+            "--transcript",
+            transcript,
+            *["--force-refresh"] * ("force_refresh" in context.flags),
+        ]
         _detach(arguments, {"CLAUDE_PROJECT_DIR": context.root, "SUPERMODEL_API_KEY": context.config.api_key * refresh})
 
 
@@ -4229,12 +4953,19 @@ def _background(context: Context) -> int:
         context.log("error", detail=str(problem))
     if _upload_policy(context)[0]:
         try:
-            _refresh_graph(root, context.config, store, "force_refresh" in context.flags, time.monotonic() + JOB_SECONDS, context.debug)
+            _refresh_graph(
+                root,
+                context.config,
+                store,
+                "force_refresh" in context.flags,
+                time.monotonic() + JOB_SECONDS,
+                context.debug,
+            )
             store.forget("refresh", root)
         except Problem as problem:
             failures = store.get("failures", root)[0] or 0
             store.put("failures", root, failures + 1, DAY)
-            store.put("refresh", root, True, min(5 * MINUTE * 2 ** failures, 6 * HOUR))
+            store.put("refresh", root, True, min(5 * MINUTE * 2**failures, 6 * HOUR))
             context.log("error", detail=str(problem))
     return 0
 
@@ -4243,7 +4974,11 @@ def _before_compaction(context: Context, payload: dict[str, Any], transcript: st
     session = Session()
     with suppress(Problem):  # an empty session has no transcript yet; SessionStart reports any other cause
         session, _ = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
-    if context.config.strict and payload.get("trigger") == "manual" and (reason := _strict_refusal(context, session, transcript)):
+    if (
+        context.config.strict
+        and payload.get("trigger") == "manual"
+        and (reason := _strict_refusal(context, session, transcript))
+    ):
         context.log("blocked")
         return _say(json.dumps({"decision": "block", "reason": reason}))
     _say(_TO_SUMMARISER)
@@ -4260,12 +4995,20 @@ def _before_compaction(context: Context, payload: dict[str, Any], transcript: st
 def _strict_refusal(context: Context, session: Session, transcript: str) -> str:
     """Why to refuse this /compact, or empty. Only a refusal that is on record is made, so the next try goes through."""
     reserve = ProjectMap("project " * 40)  # the map is not made yet
-    lost = [item.text for item in _brief(session, reserve, _layout(context, transcript)).left_out if item.counts_as[0] in ("rule", "pin")]
+    lost = [
+        item.text
+        for item in _brief(session, reserve, _layout(context, transcript)).left_out
+        if item.counts_as[0] in ("rule", "pin")
+    ]
     if not lost or not context.store.claim("refused", f"{session.compactions} {transcript}", 30 * DAY):
         return ""
-    named = "; ".join(_clip(text, 40) for text in lost[:10]) + (f"; and {len(lost) - 10} more" if len(lost) > 10 else "")
-    return (f"Uncompact (strict): {_count(len(lost), 'rule')} would not fit in the brief: {named}. Raise max_tokens in "
-            f"{_config_path()}, or drop old rules with `uncompact unpin --turn N`. Run /compact again to go ahead anyway.")
+    named = "; ".join(_clip(text, 40) for text in lost[:10]) + (
+        f"; and {len(lost) - 10} more" if len(lost) > 10 else ""
+    )
+    return (
+        f"Uncompact (strict): {_count(len(lost), 'rule')} would not fit in the brief: {named}. Raise max_tokens in "
+        f"{_config_path()}, or drop old rules with `uncompact unpin --turn N`. Run /compact again to go ahead anyway."
+    )
 
 
 def _ready_map(context: Context, session: Session, transcript: str) -> ProjectMap | None:
@@ -4291,12 +5034,19 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
             layout = _layout(context, transcript)
             layout = layout._replace(recall="", sections=("rules",) if payload.get("agent_id") else layout.sections)
             context.served = "snapshot"
-            return _fit(Facts(session, layout).items() + _snapshot_items(own.text), layout,
-                        f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win.")
+            return _fit(
+                Facts(session, layout).items() + _snapshot_items(own.text),
+                layout,
+                f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win.",
+            )
     if payload.get("agent_id"):  # a subagent has its own task
         session.notes = [note for note in session.notes if note.kind not in ("answer", "correction") and note.text]
         layout = _layout(context, transcript)._replace(sections=("rules",), recall="")
-        return _fit(Facts(session, layout).items(), layout, "[Uncompact] The user's rules, quoted from the main session. Later words win.")
+        return _fit(
+            Facts(session, layout).items(),
+            layout,
+            "[Uncompact] The user's rules, quoted from the main session. Later words win.",
+        )
     project = None
     if "project" in context.config.sections:
         try:
@@ -4312,13 +5062,21 @@ def _after_compaction(context: Context, payload: dict[str, Any], transcript: str
     for noun, number in (item.counts_as for item in brief.shown):
         counts[noun] += number
     restored = ["your task"] * any(item.lead.startswith(("Task", "Current task")) for item in brief.shown)
-    restored += [_count(counts[noun], noun) for noun in ("pin", "rule", "todo", "failing check", "edited file") if counts[noun]]
+    restored += [
+        _count(counts[noun], noun) for noun in ("pin", "rule", "todo", "failing check", "edited file") if counts[noun]
+    ]
     restored += ["the project map"] * any(item.section == "project" for item in brief.shown)
     lost = sum(item.counts_as[0] == "rule" for item in brief.left_out)
-    message = f"Uncompact restored {', '.join(restored) or 'your first request'} ({tokens:,} tokens)." if brief.text else "Uncompact:"
+    message = (
+        f"Uncompact restored {', '.join(restored) or 'your first request'} ({tokens:,} tokens)."
+        if brief.text
+        else "Uncompact:"
+    )
     message += f" {_count(lost, 'rule')} did not fit." * bool(lost)
     message += "".join(f" Problem: {_quotable(problem)}." for problem in context.problems[:2])
-    output = {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": brief.text}} if brief.text else {}
+    output = (
+        {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": brief.text}} if brief.text else {}
+    )
     if brief.text or context.problems:
         _say(json.dumps({**output, "systemMessage": message}))
     if brief.text:
@@ -4376,9 +5134,13 @@ def _confirm(context: Context, question: str) -> bool:
 def _sessions(folder: str) -> list[str]:
     """The transcripts in the project folders whose names match a glob, newest first."""
     import glob
+
     found = glob.glob(os.path.join(glob.escape(_claude_folder()), "projects", folder))
-    return sorted((path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)),
-                  key=os.path.getmtime, reverse=True)
+    return sorted(
+        (path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)),
+        key=os.path.getmtime,
+        reverse=True,
+    )
 
 
 def _find_transcript(context: Context, needed: bool = True) -> str:
@@ -4415,13 +5177,23 @@ def _print_brief(context: Context, session: Session, transcript: str, fetch: boo
     notes = _live_notes(session, _layout(context, transcript).unpinned)
 
     def listed(decisions: bool) -> list[dict[str, object]]:
-        return [{"text": note.text, "turn": note.turn, "kind": note.kind} for note in notes
-                if (note.kind in _DECISIONS) == decisions and note.text]
+        return [
+            {"text": note.text, "turn": note.turn, "kind": note.kind}
+            for note in notes
+            if (note.kind in _DECISIONS) == decisions and note.text
+        ]
 
-    data = {"text": brief.text, "tokens": estimate_tokens(brief.text), "goal": session.goal and session.goal.text,
-            "task": session.task and session.task.text, "rules": listed(False), "decisions": listed(True),
-            "todos": [{"text": text, "status": status} for text, status in session.open_todos],
-            "edited_files": list(reversed(session.edits)), "related_files": list(project.related) if project else []}
+    data = {
+        "text": brief.text,
+        "tokens": estimate_tokens(brief.text),
+        "goal": session.goal and session.goal.text,
+        "task": session.task and session.task.text,
+        "rules": listed(False),
+        "decisions": listed(True),
+        "todos": [{"text": text, "status": status} for text, status in session.open_todos],
+        "edited_files": list(reversed(session.edits)),
+        "related_files": list(project.related) if project else [],
+    }
     return _report(context, data, brief.text) if brief.text or context.flags.get("json") else 0
 
 
@@ -4456,6 +5228,7 @@ def _dry_run(context: Context) -> int:
 
 def _show_diff(path: str, old: str, new: str) -> None:
     import difflib
+
     lines = difflib.unified_diff(old.splitlines(), new.splitlines(), path, path, lineterm="", n=2)
     _say(*(_paint(_redact(line), {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")) for line in lines))
 
@@ -4463,7 +5236,11 @@ def _show_diff(path: str, old: str, new: str) -> None:
 def _scope(context: Context) -> str:
     scope = str(context.flags.get("scope", "user"))
     if scope not in _settings_scopes(context.root):
-        raise Problem("the plugin is managed by `claude plugin`" if scope == "plugin" else "run this in a project, not in the home folder")
+        raise Problem(
+            "the plugin is managed by `claude plugin`"
+            if scope == "plugin"
+            else "run this in a project, not in the home folder"
+        )
     return scope
 
 
@@ -4471,7 +5248,11 @@ def _install(context: Context) -> int:
     scope, root = _scope(context), context.root
     path, copy, program = _settings_path(scope, root), _copy_path(scope, root), _zipapp()
     old = _settings_text(path)
-    given = {"mode": context.config.mode, "max_tokens": context.config.max_tokens, "sections": ",".join(context.config.sections)}
+    given = {
+        "mode": context.config.mode,
+        "max_tokens": context.config.max_tokens,
+        "sections": ",".join(context.config.sections),
+    }
     flags = "".join(f" --{name.replace('_', '-')} {value}" for name, value in given.items() if name in context.flags)
     new = _with_hooks(old, path, _hook_commands(scope, root, flags + " --fallback" * ("fallback" in context.flags)))
     if "api_key" in context.flags:
@@ -4515,6 +5296,7 @@ def _uninstalled(scope: str, root: str) -> tuple[str, str | None]:
 
 def _uninstall(context: Context) -> int:
     import shutil
+
     root, total = context.root, context.flags.get("total")
     scopes = [_scope(context)] if "scope" in context.flags else _settings_scopes(root)
     changes = {scope: texts for scope in scopes if (texts := _uninstalled(scope, root))[0] != texts[1]}
@@ -4525,12 +5307,18 @@ def _uninstall(context: Context) -> int:
     doomed += [*map(_user_folder, ("config", "data", "cache")), _backup_path("user", root)] if total else []
     doomed = [path for path in dict.fromkeys(doomed) if os.path.lexists(path)]
     if not changes and not doomed:
-        _say("No Uncompact hooks are set here. The plugin is removed with `claude plugin uninstall uncompact@uncompact`.")
+        _say(
+            "No Uncompact hooks are set here. The plugin is removed with `claude plugin uninstall uncompact@uncompact`."
+        )
         return 0
     for scope, (old, new) in changes.items():
         _show_diff(_settings_path(scope, root), old, new or "")
     if doomed:
-        also = ", with your API key, pins, cache, logs and the program that any `--scope local` install runs" if total else ""
+        also = (
+            ", with your API key, pins, cache, logs and the program that any `--scope local` install runs"
+            if total
+            else ""
+        )
         _say(f"To be deleted{also}:", *(f"  {path}" for path in doomed))
     if context.flags.get("dry_run"):
         return 0
@@ -4561,33 +5349,76 @@ def _verify_install(context: Context) -> int:
         context.config_problems.append(str(problem))
     checks += [(False, problem) for problem in (*_disablers(installs), *context.config_problems)]
     working = all(passed for passed, _ in checks)
-    _report(context, {"ok": working, "checks": [{"ok": passed, "message": message} for passed, message in checks]},
-            *(f"{_paint('ok  ', 'green') if passed else _paint('FAIL', 'red')}  {_printable(message)}" for passed, message in checks))
+    _report(
+        context,
+        {"ok": working, "checks": [{"ok": passed, "message": message} for passed, message in checks]},
+        *(
+            f"{_paint('ok  ', 'green') if passed else _paint('FAIL', 'red')}  {_printable(message)}"
+            for passed, message in checks
+        ),
+    )
     return 0 if working else 1
 
 
 def _status(context: Context) -> int:
     now, entries, installs = time.time(), context.store.entries(), _installs(context.root)
-    hooks = {install.scope: [event for event, found in install.hooks.items() if found] for install in installs if any(install.hooks.values())}
-    injection, error = (next((e for e in reversed(entries) if e.event == event), None) for event in ("injection", "error"))
+    hooks = {
+        install.scope: [event for event, found in install.hooks.items() if found]
+        for install in installs
+        if any(install.hooks.values())
+    }
+    injection, error = (
+        next((e for e in reversed(entries) if e.event == event), None) for event in ("injection", "error")
+    )
     graph, (uploads, why) = context.store.graph(context.root, _branch(context.root)), _upload_policy(context)
-    problems = [*context.config_problems, *filter(None, (context.store.trouble, *(i.problem for i in installs))), *_disablers(installs)]
-    problems += [f"{path} is missing; run `uncompact install --scope {install.scope}`" for install in installs
-                 if _is_managed(install) and not os.path.exists(path := _copy_path(install.scope, context.root))]
-    data = {"version": __version__, "project": context.root, "hooks": hooks, "mode": context.config.mode,
-            "last_injection": injection and injection._asdict(), "last_error": error and error._asdict(),
-            "cache_age": graph and round(now - graph.fetched), "key_source": context.key_source or None,
-            "hooks_upload": uploads, "upload_reason": why, "problems": problems}
-    return _report(context, data, *_table([
-        ("Project", context.root),
-        ("Hooks", "; ".join(f"{scope} ({', '.join(events)})" for scope, events in hooks.items()) or "none; run `uncompact install`"),
-        ("Last injection", f"{_age(now - injection.at)} ago, {injection.tokens:,} tokens in {injection.ms} ms, in {injection.project}"
-         if injection else "none yet; one follows each compaction"),
-        ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
-        ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
-        ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
-        ("Last error", f"{_age(now - error.at)} ago: {error.detail} (in {error.project})" if error else "none"),
-        *(("Problem", problem) for problem in problems)]))
+    problems = [
+        *context.config_problems,
+        *filter(None, (context.store.trouble, *(i.problem for i in installs))),
+        *_disablers(installs),
+    ]
+    problems += [
+        f"{path} is missing; run `uncompact install --scope {install.scope}`"
+        for install in installs
+        if _is_managed(install) and not os.path.exists(path := _copy_path(install.scope, context.root))
+    ]
+    data = {
+        "version": __version__,
+        "project": context.root,
+        "hooks": hooks,
+        "mode": context.config.mode,
+        "last_injection": injection and injection._asdict(),
+        "last_error": error and error._asdict(),
+        "cache_age": graph and round(now - graph.fetched),
+        "key_source": context.key_source or None,
+        "hooks_upload": uploads,
+        "upload_reason": why,
+        "problems": problems,
+    }
+    return _report(
+        context,
+        data,
+        *_table(
+            [
+                ("Project", context.root),
+                (
+                    "Hooks",
+                    "; ".join(f"{scope} ({', '.join(events)})" for scope, events in hooks.items())
+                    or "none; run `uncompact install`",
+                ),
+                (
+                    "Last injection",
+                    f"{_age(now - injection.at)} ago, {injection.tokens:,} tokens in {injection.ms} ms"
+                    if injection
+                    else "none yet; one follows each compaction",
+                ),
+                ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
+                ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
+                ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
+                ("Last error", f"{_age(now - error.at)} ago: {error.detail} (in {error.project})" if error else "none"),
+                *(("Problem", problem) for problem in problems),
+            ]
+        ),
+    )
 
 
 def _log_entries(context: Context, since: float = 0) -> list[Entry]:
@@ -4598,30 +5429,73 @@ def _log_entries(context: Context, since: float = 0) -> list[Entry]:
 
 
 def _logs(context: Context) -> int:
-    entries = _log_entries(context)[-context.flags.get("tail", 20):]
-    rows = [(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(e.at)), e.event, e.tokens or "", e.ms or "",
-             os.path.basename(e.project), e.detail) for e in entries]
-    return _report(context, [entry._asdict() for entry in entries], *(
-        _table([("Time", "Event", "Tokens", "ms", "Project", "Detail"), *rows]) if rows
-        else ["Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."]))
+    entries = _log_entries(context)[-context.flags.get("tail", 20) :]
+    rows = [
+        (
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(e.at)),
+            e.event,
+            e.tokens or "",
+            e.ms or "",
+            os.path.basename(e.project),
+            e.detail,
+        )
+        for e in entries
+    ]
+    return _report(
+        context,
+        [entry._asdict() for entry in entries],
+        *(
+            _table([("Time", "Event", "Tokens", "ms", "Project", "Detail"), *rows])
+            if rows
+            else ["Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."]
+        ),
+    )
 
 
 def _stats(context: Context) -> int:
     from statistics import median
+
     entries = _log_entries(context, context.flags.get("since", 0))
     injections = [entry for entry in entries if entry.event == "injection"]
-    steps, events, times = Counter(e.detail for e in injections), Counter(e.event for e in entries), [e.ms for e in injections]
+    steps, events, times = (
+        Counter(e.detail for e in injections),
+        Counter(e.event for e in entries),
+        [e.ms for e in injections],
+    )
     lookups = steps["fresh graph"] + steps["stale graph"]
     lookups += steps["offline map"] if lookups or events["api"] else 0
-    data = {"injections": len(injections), "tokens": sum(entry.tokens for entry in injections),
-            "cache_hit_rate": steps["fresh graph"] / lookups if lookups else None, "api_calls": events["api"],
-            "errors": events["error"], "median_ms": median(times) if times else None, "worst_ms": max(times, default=None)}
-    return _report(context, data, *(_table([
-        ("Injections", f"{len(injections):,}"), ("Tokens", f"{data['tokens']:,}"),
-        ("Cache hit rate", f"{steps['fresh graph'] / lookups:.0%} of maps came from a fresh graph" if lookups else "no graph is in use"),
-        ("API calls", events["api"]), ("Errors", events["error"]),
-        ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured")])
-        if entries else ["Nothing is logged for this period. Each compaction adds to these figures."]))
+    data = {
+        "injections": len(injections),
+        "tokens": sum(entry.tokens for entry in injections),
+        "cache_hit_rate": steps["fresh graph"] / lookups if lookups else None,
+        "api_calls": events["api"],
+        "errors": events["error"],
+        "median_ms": median(times) if times else None,
+        "worst_ms": max(times, default=None),
+    }
+    return _report(
+        context,
+        data,
+        *(
+            _table(
+                [
+                    ("Injections", f"{len(injections):,}"),
+                    ("Tokens", f"{data['tokens']:,}"),
+                    (
+                        "Cache hit rate",
+                        f"{steps['fresh graph'] / lookups:.0%} of maps came from a fresh graph"
+                        if lookups
+                        else "no graph is in use",
+                    ),
+                    ("API calls", events["api"]),
+                    ("Errors", events["error"]),
+                    ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured"),
+                ]
+            )
+            if entries
+            else ["Nothing is logged for this period. Each compaction adds to these figures."]
+        ),
+    )
 
 
 def _cache_clear(context: Context) -> int:
@@ -4634,7 +5508,11 @@ def _cache_clear(context: Context) -> int:
     removed = context.store.clear(project)
     if context.store.trouble:
         raise Problem(context.store.trouble)
-    return _report(context, {"removed": removed}, f"Removed {_count(removed, 'graph')}{f' of {project}' if project else ''}. Pins are kept.")
+    return _report(
+        context,
+        {"removed": removed},
+        f"Removed {_count(removed, 'graph')}{f' of {project}' if project else ''}. Pins are kept.",
+    )
 
 
 def _store_key(key: str) -> None:
@@ -4645,16 +5523,24 @@ def _store_key(key: str) -> None:
 
 
 def _auth_login(context: Context) -> int:
-    _say("With a key, Uncompact uploads a project's source code to Supermodel to have it mapped.",
-         "`uncompact dry-run --list-upload` shows which files. Hooks upload only a project that you have fetched once.")
+    _say(
+        "With a key, Uncompact uploads a project's source code to Supermodel to have it mapped.",
+        "`uncompact dry-run --list-upload` shows which files. Hooks upload only a project that you have fetched once.",
+    )
     key, terminal = context.flags.get("api_key"), bool(sys.stdin and sys.stdin.isatty())
     if not key:
         _say(f"Get a key at {KEY_PAGE}")
         if terminal and not context.flags.get("no_browser"):
             import webbrowser
+
             webbrowser.open(KEY_PAGE)
         import getpass
-        key = getpass.getpass("API key (not shown): ") if terminal else _read_input(30, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
+
+        key = (
+            getpass.getpass("API key (not shown): ")
+            if terminal
+            else _read_input(30, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
+        )
     if not (key := key.strip()).startswith("smsk_"):
         raise Problem("a Supermodel key starts with smsk_; nothing was saved")
     context.config = context.config._replace(api_key=key)
@@ -4663,7 +5549,9 @@ def _auth_login(context: Context) -> int:
         raise Problem("Supermodel refused that key; nothing was saved")
     _store_key(key)
     _say(f"Saved in {_config_path()}" + ("." if validity == "valid" else ", but it could not be checked."))
-    offered = context.config.mode != "local" and not _is_too_wide(context.root) and (terminal or context.flags.get("yes"))
+    offered = (
+        context.config.mode != "local" and not _is_too_wide(context.root) and (terminal or context.flags.get("yes"))
+    )
     if offered and _confirm(context, f"Upload {context.root} now, and let hooks refresh its map from then on?"):
         if not _fetch_by_hand(context):
             return 1
@@ -4675,13 +5563,22 @@ def _auth_login(context: Context) -> int:
 
 def _auth_status(context: Context) -> int:
     if not context.config.api_key:
-        reason = "The stored key is not usable (the Go Uncompact encrypted it)." if context.foreign_key else "No API key; the offline map needs none."
+        reason = (
+            "The stored key is not usable (the Go Uncompact encrypted it)."
+            if context.foreign_key
+            else "No API key; the offline map needs none."
+        )
         return _report(context, {"source": None, "status": "none"}, f"{reason} To log in: uncompact auth login")
     validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
-    why = {"unknown": "not checked in local mode" if context.config.mode == "local" else "the API gave no clear answer",
-           "invalid": "run `uncompact auth login`"}.get(validity)
-    _report(context, {"source": context.key_source, "status": validity},
-            *_table([("API key", f"from {context.key_source}"), ("Status", validity + (f" ({why})" if why else ""))]))
+    why = {
+        "unknown": "not checked in local mode" if context.config.mode == "local" else "the API gave no clear answer",
+        "invalid": "run `uncompact auth login`",
+    }.get(validity)
+    _report(
+        context,
+        {"source": context.key_source, "status": validity},
+        *_table([("API key", f"from {context.key_source}"), ("Status", validity + (f" ({why})" if why else ""))]),
+    )
     return int(validity == "invalid")
 
 
@@ -4696,16 +5593,27 @@ def _auth_logout(context: Context) -> int:
 def _list_snapshots(context: Context) -> int:
     found = _snapshots(context.root, context.config)
     rows = [(number, s.when, s.trigger, s.session[:8], _clip(s.task, 24)) for number, s in enumerate(found, 1)]
-    return _report(context, [{"number": number, **{k: v for k, v in s._asdict().items() if k != "text"}} for number, s in enumerate(found, 1)],
-                   *(_table([("N", "When", "Trigger", "Session", "Task"), *rows]) if rows
-                     else [f"There are no snapshots for {context.root}. One is saved at each compaction."]))
+    return _report(
+        context,
+        [
+            {"number": number, **{k: v for k, v in s._asdict().items() if k != "text"}}
+            for number, s in enumerate(found, 1)
+        ],
+        *(
+            _table([("N", "When", "Trigger", "Session", "Task"), *rows])
+            if rows
+            else [f"There are no snapshots for {context.root}. One is saved at each compaction."]
+        ),
+    )
 
 
 def _chosen(words: Sequence[str], count: int, noun: str, listing: str) -> int:
     """The index of the thing that a number on the command line picks; the first by default."""
     number = "".join(words) or "1"
     if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= count):
-        raise Problem(f"there is no {noun} {number}; `uncompact {listing}` lists them" if count else f"there are no {noun}s here")
+        raise Problem(
+            f"there is no {noun} {number}; `uncompact {listing}` lists them" if count else f"there are no {noun}s here"
+        )
     return int(number) - 1
 
 
@@ -4740,12 +5648,21 @@ def _recall(context: Context) -> int:
         raise Problem(f"this session has no turn {turn}")
     if page > max(1, len(pages)):
         raise Problem(f"there is no page {page}; the last is {max(1, len(pages))}")
-    start, shown = sum(map(len, pages[:page - 1])), pages[page - 1] if pages else []
+    start, shown = sum(map(len, pages[: page - 1])), pages[page - 1] if pages else []
     data: dict[str, object] = {"page": page, "pages": len(pages)}
-    data.update({"results": [hit._asdict() for hit in hits[start:start + len(shown)]]} if query else {"turn": turn, "text": "\n".join(shown)})
+    data.update(
+        {"results": [hit._asdict() for hit in hits[start : start + len(shown)]]}
+        if query
+        else {"turn": turn, "text": "\n".join(shown)}
+    )
     more = f"Page {page} of {len(pages)}; add `--page {page + 1}` for more. " * (page < len(pages))
     more += "`recall --turn N` prints a whole turn." * bool(query)
-    return _report(context, data, *shown, *filter(None, [more.strip() if pages else "No match in this session. Try fewer or other words."]))
+    return _report(
+        context,
+        data,
+        *shown,
+        *filter(None, [more.strip() if pages else "No match in this session. Try fewer or other words."]),
+    )
 
 
 MAX_PIN = 1000  # characters
@@ -4762,9 +5679,15 @@ def _pin(context: Context) -> int:
                 data["projects"][key].append(text)
     pins = _pins_file()["projects"].get(key, [])
     _compose(context, Session(), "", None)  # reports the pins that do not fit
-    return _report(context, [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)],
-                   *([f"Pinned for {key}:", *_table([(f"{number:3}", pin) for number, pin in enumerate(pins, 1)])] if pins
-                     else [f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"']))
+    return _report(
+        context,
+        [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)],
+        *(
+            [f"Pinned for {key}:", *_table([(f"{number:3}", pin) for number, pin in enumerate(pins, 1)])]
+            if pins
+            else [f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"']
+        ),
+    )
 
 
 def _unpin(context: Context) -> int:
@@ -4781,7 +5704,10 @@ def _unpin(context: Context) -> int:
             raise Problem(f"turn {turn} holds no rule; `uncompact dry-run` shows each rule's turn")
         with _editing(_pins_path(), _pins_file) as data:
             turns = data["unpinned"].pop(_session_name(transcript), [])
-            data["unpinned"] = {**dict(list(data["unpinned"].items())[-499:]), _session_name(transcript): sorted({*turns, turn})}
+            data["unpinned"] = {
+                **dict(list(data["unpinned"].items())[-499:]),
+                _session_name(transcript): sorted({*turns, turn}),
+            }
     return _report(context, {"removed": gone}, *(f'Unpinned: "{text}"' for text in dict.fromkeys(gone)))
 
 
@@ -4789,16 +5715,28 @@ def _audit_totals(sessions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     reports = [report for session in sessions for report in session["compactions"]]
     briefs = reports + list(sessions)
     tokens = sum(brief["brief_tokens"] for brief in briefs)
-    return {"sessions": len(sessions), "compactions": len(reports),
-            **{kind: {column: sum(report[kind][column] for report in reports) for column in ("total", "summary", "brief")}
-               for kind in ("rules", "todos", "files")},
-            **{name: sum(report[name] for report in reports) for name in ("questions_after", "todos_completed_later")},
-            "fact_share": round(sum(brief["fact_tokens"] for brief in briefs) / tokens, 3) if tokens else None}
+    return {
+        "sessions": len(sessions),
+        "compactions": len(reports),
+        **{
+            kind: {column: sum(report[kind][column] for report in reports) for column in ("total", "summary", "brief")}
+            for kind in ("rules", "todos", "files")
+        },
+        **{name: sum(report[name] for report in reports) for name in ("questions_after", "todos_completed_later")},
+        "fact_share": round(sum(brief["fact_tokens"] for brief in briefs) / tokens, 3) if tokens else None,
+    }
 
 
 def _audit_table(report: dict[str, Any]) -> list[str]:
-    return _table([("", "Before it", "Summary kept", "Brief holds"), *((f"  {name}", *report[kind].values()) for kind, name in (
-        ("rules", "Rules"), ("todos", "Open todos"), ("files", "Edited files")))])
+    return _table(
+        [
+            ("", "Before it", "Summary kept", "Brief holds"),
+            *(
+                (f"  {name}", *report[kind].values())
+                for kind, name in (("rules", "Rules"), ("todos", "Open todos"), ("files", "Edited files"))
+            ),
+        ]
+    )
 
 
 def _audit_command(context: Context) -> int:
@@ -4809,7 +5747,11 @@ def _audit_command(context: Context) -> int:
     layout = Layout(context.config.max_tokens, context.config.sections, recall="uncompact recall")
     for number, path in enumerate(paths, 1):
         if every:
-            _put(sys.stderr, f"Reading session {number} of {len(paths)}" + ("\r" if sys.stderr.isatty() and number < len(paths) else "\n"))
+            _put(
+                sys.stderr,
+                f"Reading session {number} of {len(paths)}"
+                + ("\r" if sys.stderr.isatty() and number < len(paths) else "\n"),
+            )
         try:
             sessions.append({"transcript": path, **_audit(_events(path, lambda event: event.kind != "output"), layout)})
         except Problem as problem:
@@ -4818,20 +5760,34 @@ def _audit_command(context: Context) -> int:
             context.problems.append(f"skipped: {problem}")
             continue
         for index, report in enumerate(sessions[-1]["compactions"], 1):
-            lines += [f"{path}: compaction {index}, after turn {report['turn']}", *_audit_table(report),
-                      *(f"  The summary lost t{rule['turn']}: \"{_clip(rule['text'], 80)}\"" for rule in report["lost_rules"]), ""]
+            lines += [
+                f"{path}: compaction {index}, after turn {report['turn']}",
+                *_audit_table(report),
+                *(f'  The summary lost t{rule["turn"]}: "{_clip(rule["text"], 80)}"' for rule in report["lost_rules"]),
+                "",
+            ]
     totals = _audit_totals(sessions)
     lines += [f"Totals: {_count(totals['compactions'], 'compaction')} in {_count(len(sessions), 'session')}"]
-    lines += [*_audit_table(totals), *_table([
-        ("  Questions the model asked after a compaction", totals["questions_after"]),
-        ("  Todos open at a compaction and completed later", totals["todos_completed_later"]),
-        ("  Share of the briefs' tokens that is fact", f"{totals['fact_share'] or 0:.0%}")]),
-        "Kept means that two thirds of a fact's word stems are in two neighbouring sentences: a heuristic."] \
-        if totals["compactions"] else ["Nothing to compare until a session has been compacted." + " Try `audit --all`." * (not every)]
+    lines += (
+        [
+            *_audit_table(totals),
+            *_table(
+                [
+                    ("  Questions the model asked after a compaction", totals["questions_after"]),
+                    ("  Todos open at a compaction and completed later", totals["todos_completed_later"]),
+                    ("  Share of the briefs' tokens that is fact", f"{totals['fact_share'] or 0:.0%}"),
+                ]
+            ),
+            "Kept means that two thirds of a fact's word stems are in two neighbouring sentences: a heuristic.",
+        ]
+        if totals["compactions"]
+        else ["Nothing to compare until a session has been compacted." + " Try `audit --all`." * (not every)]
+    )
     return _report(context, {"sessions": sessions, "totals": totals}, *lines)
 
 
 # ==== Command line ====================================================================================================
+
 
 class Command(NamedTuple):
     action: Callable[[Context], int]
@@ -4845,12 +5801,18 @@ _COMMANDS = {
     "install": Command(_install, "Set the hooks in Claude Code's settings", "scope yes dry-run", "", "--scope project"),
     "verify-install": Command(_verify_install, "Run the installed hooks on a sample and say what to mend", "json"),
     "uninstall": Command(_uninstall, "Remove the hooks", "scope total yes dry-run", "", "--total"),
-    "run": Command(_run, "Answer a hook; in a terminal or CI, print the project's brief", "timeout transcript json scope", "", "--mode local"),
-    "dry-run": Command(_dry_run, "Print the brief that a compaction would get now", "transcript json list-upload", "", "--sections goal"),
-    "recall": Command(_recall, "Search all that was said and run in a session", "transcript turn page json", "WORDS", "retry timeout"),
-    "pin": Command(_pin, "Keep a rule in every brief for this project, or list the pins", "json", "TEXT", '"Never push to main."'),
-    "unpin": Command(_unpin, "Remove pin N, or with --turn a rule of this session", "turn transcript json", "N", "--turn 12"),
-    "audit": Command(_audit_command, "Show what past compactions lost and the brief keeps", "transcript all json", "", "--all"),
+    "run": Command(_run, "Answer a hook; in a terminal or CI, print the project's brief",
+        "timeout transcript json scope", "", "--mode local"),
+    "dry-run": Command(_dry_run, "Print the brief that a compaction would get now",
+        "transcript json list-upload", "", "--sections goal"),
+    "recall": Command(_recall, "Search all that was said and run in a session",
+        "transcript turn page json", "WORDS", "retry timeout"),
+    "pin": Command(_pin, "Keep a rule in every brief for this project, or list the pins",
+        "json", "TEXT", '"Never push to main."'),
+    "unpin": Command(_unpin, "Remove pin N, or with --turn a rule of this session",
+        "turn transcript json", "N", "--turn 12"),
+    "audit": Command(_audit_command, "Show what past compactions lost and the brief keeps",
+        "transcript all json", "", "--all"),
     "snapshots": Command(_list_snapshots, "List the snapshots saved at compactions", "json"),
     "snapshots show": Command(_show_snapshot, "Print snapshot N (1, the newest, by default)", "json", "N", "2"),
     "status": Command(_status, "Show hooks, last injection, cache, key and last error", "json"),
@@ -4861,7 +5823,7 @@ _COMMANDS = {
     "auth status": Command(_auth_status, "Say where the key comes from and whether it is valid", "json"),
     "auth logout": Command(_auth_logout, "Remove the saved key", "yes"),
     "background": Command(_background, "", "transcript"),
-}
+}  # fmt: skip
 _GLOBAL_FLAGS = "max-tokens sections mode api-key force-refresh fallback debug version help"
 _FLAGS = {  # name: its value, if it takes one, and its help
     "max-tokens": ("N", "Token budget (2,000 for a brief, 1,500 for recall)"),
@@ -4899,7 +5861,11 @@ def _flag_value(name: str, text: str) -> object:
     if name == "since":
         units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
         with suppress(ValueError, KeyError, IndexError, OverflowError):
-            return time.mktime(time.strptime(word, "%Y-%m-%d")) if "-" in word else time.time() - int(word[:-1]) * units[word[-1]]
+            return (
+                time.mktime(time.strptime(word, "%Y-%m-%d"))
+                if "-" in word
+                else time.time() - int(word[:-1]) * units[word[-1]]
+            )
         raise ValueError("a date like 2026-01-31 or a span like 7d")
     if name == "timeout":
         with suppress(ValueError):
@@ -4955,14 +5921,42 @@ def _help(name: str) -> list[str]:
         return _table([(f"  --{flag} {_FLAGS[flag][0]}", _FLAGS[flag][1]) for flag in names.split()])
 
     if command := _COMMANDS.get(name):
-        return [f"Usage: uncompact {name} {command.operand and f'[{command.operand}] '}[flags]", "", command.summary + ".", "",
-                "Flags:", *flag_rows(f"{command.flags} {_GLOBAL_FLAGS}"), "", f"Example: uncompact {name} {command.example}".strip()]
-    return ["Usage: uncompact COMMAND [flags]", "", "Gives Claude Code your goal, rules and place in the work back after a compaction.",
-            "", "Commands:", *_table([(f"  {name} {c.operand and f'[{c.operand}]'}", c.summary) for name, c in _COMMANDS.items() if c.summary]),
-            "", "Flags, before or after any command:", *flag_rows(_GLOBAL_FLAGS), "", "Examples:",
-            *_table([(f"  uncompact {line}", why) for line, why in (
-                ("install", "set it up"), ("audit --all", "see what compaction lost in your own sessions"),
-                ("dry-run", "preview the brief"), ("recall retry timeout", "find what was said"))])]
+        return [
+            f"Usage: uncompact {name} {command.operand and f'[{command.operand}] '}[flags]",
+            "",
+            command.summary + ".",
+            "",
+            "Flags:",
+            *flag_rows(f"{command.flags} {_GLOBAL_FLAGS}"),
+            "",
+            f"Example: uncompact {name} {command.example}".strip(),
+        ]
+    return [
+        "Usage: uncompact COMMAND [flags]",
+        "",
+        "Gives Claude Code your goal, rules and place in the work back after a compaction.",
+        "",
+        "Commands:",
+        *_table(
+            [(f"  {name} {c.operand and f'[{c.operand}]'}", c.summary) for name, c in _COMMANDS.items() if c.summary]
+        ),
+        "",
+        "Flags, before or after any command:",
+        *flag_rows(_GLOBAL_FLAGS),
+        "",
+        "Examples:",
+        *_table(
+            [
+                (f"  uncompact {line}", why)
+                for line, why in (
+                    ("install", "set it up"),
+                    ("audit --all", "see what compaction lost in your own sessions"),
+                    ("dry-run", "preview the brief"),
+                    ("recall retry timeout", "find what was said"),
+                )
+            ]
+        ),
+    ]
 
 
 def _unknown_command(name: str) -> str:
@@ -4979,7 +5973,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, flags, words, mistakes = _parse(arguments)
     hook, context = name == "run", None
     if flags.get("version") or flags.get("help") or name == "help" or not (name or mistakes):
-        _say(*([f"uncompact {__version__}"] if flags.get("version") else _help(" ".join(words) if name == "help" else name)))
+        _say(
+            *(
+                [f"uncompact {__version__}"]
+                if flags.get("version")
+                else _help(" ".join(words) if name == "help" else name)
+            )
+        )
         return 0
     if name in _GO_COMMANDS or (hook and ("--post-compact" in arguments or _is_on("UNCOMPACT_DISABLE"))):
         return 0
@@ -4995,6 +5995,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, KeyboardInterrupt) as error:
         if flags.get("debug"):
             import traceback
+
             traceback.print_exc()
         problems.append(_describe(error))
         return 0 if hook else 1

@@ -1,4 +1,5 @@
 """Start Uncompact from bytecode cached for this user, this Python and this source. A damaged cache is written again."""
+
 import gc
 import marshal
 import os
@@ -16,7 +17,8 @@ base = os.environ.get("XDG_CACHE_HOME", "")
 if not os.path.isabs(base):
     base = (os.name == "nt" and os.environ.get("LOCALAPPDATA")) or os.path.expanduser("~/.cache")
 folder = os.path.join(base, "uncompact", "bytecode")
-cached = os.path.join(folder, "-".join(map(str, (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source)))))
+key = (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source))
+cached = os.path.join(folder, "-".join(map(str, key)))
 try:
     with open(cached, "rb") as file:
         checksum, data = file.read(4), file.read()

@@ -3,7 +3,8 @@
     bench.py [--python PATH] [--sizes 2,20,200] [--runs 9] [--peers BIN] [--transcript FILE ...]
 
 --python runs the hooks under another interpreter than the one that builds the .pyz. --peers names the bin folder of
-a virtual environment with cc-compact and session-recall, to time them too. --transcript replaces the generated sessions.
+a virtual environment with cc-compact and session-recall, to time them too.
+--transcript replaces the generated sessions.
 """
 
 import argparse
@@ -85,7 +86,9 @@ class Bench:
     def __init__(self, folder, python, runs):
         self.folder, self.runs, self.project = folder, runs, folder / "project"
         self.project.mkdir()
-        subprocess.run([python, "-m", "venv", "--without-pip", folder / "bare"], check=True)  # no site hooks to flatter us
+        subprocess.run(
+            [python, "-m", "venv", "--without-pip", folder / "bare"], check=True
+        )  # no site hooks to flatter us
         subprocess.run([sys.executable, ROOT / "build_zipapp.py", "-o", folder / "uncompact.pyz"], check=True)
         self.python, self.store = folder / "bare/bin/python", folder / "home/.local/share/uncompact/store.sqlite3"
         self.program = [self.python, folder / "uncompact.pyz"]
@@ -94,15 +97,27 @@ class Bench:
     def time(self, command, payload=None):
         """Seconds and peak megabytes of one process."""
         variables = {"PATH": os.environ["PATH"], "HOME": self.folder / "home", "CLAUDE_PROJECT_DIR": self.project}
-        subprocess.run([self.python, "-IS", "-c", METER, self.folder / "meter", *command], cwd=self.project, check=True,
-                       env=variables, input=json.dumps(payload).encode(), stdout=subprocess.PIPE)
+        subprocess.run(
+            [self.python, "-IS", "-c", METER, self.folder / "meter", *command],
+            cwd=self.project,
+            check=True,
+            env=variables,
+            input=json.dumps(payload).encode(),
+            stdout=subprocess.PIPE,
+        )
         status, seconds, peak = (self.folder / "meter").read_text().split()
         assert status == "0", command
         return float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10)
 
     def payload(self, event, transcript):
-        return {"hook_event_name": event, "source": "compact", "trigger": "auto", "session_id": transcript.stem,
-                "transcript_path": str(transcript), "cwd": str(self.project)}
+        return {
+            "hook_event_name": event,
+            "source": "compact",
+            "trigger": "auto",
+            "session_id": transcript.stem,
+            "transcript_path": str(transcript),
+            "cwd": str(self.project),
+        }
 
     def hook(self, event, transcript):
         if event == "PreCompact" and self.store.exists():
@@ -148,7 +163,10 @@ class Bench:
             yield "PreCompact with 2 MB new", self.hook("PreCompact", transcript)
             os.truncate(transcript, size)
             if size < 5e7:
-                yield "recall", self.time([*self.program, "recall", "refund", "the", "ledger", "--transcript", transcript])
+                yield (
+                    "recall",
+                    self.time([*self.program, "recall", "refund", "the", "ledger", "--transcript", transcript]),
+                )
             if peers:
                 yield from self.peers(transcript, peers)
 
@@ -179,7 +197,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         bench = Bench(folder, options.python, options.runs)
-        transcript = folder / "home/.claude/projects" / re.sub(r"\W|_", "-", str(bench.project)) / f"{uuid.uuid4()}.jsonl"
+        transcript = (
+            folder / "home/.claude/projects" / re.sub(r"\W|_", "-", str(bench.project)) / f"{uuid.uuid4()}.jsonl"
+        )
         transcript.parent.mkdir(parents=True)
         for source in options.transcript or options.sizes.split(","):
             transcript.unlink(missing_ok=True)

@@ -92,8 +92,15 @@ class Client:
         return stream(reply(text) if callable(reply) else reply, self.count, request["model"])
 
     def command(self, *arguments):
-        done = subprocess.run([self.program, *map(str, arguments)], env=self.environment, cwd=self.project,
-                              stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", timeout=120)
+        done = subprocess.run(
+            [self.program, *map(str, arguments)],
+            env=self.environment,
+            cwd=self.project,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=120,
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -105,8 +112,14 @@ class Client:
         """Send a prompt, have the model give these replies, allow every call, and return all that the client said."""
         if not self.process:
             flags = "-p --verbose --input-format stream-json --output-format stream-json --permission-prompt-tool stdio"
-            self.process = subprocess.Popen([self.program, *flags.split(), "--model", "claude-sonnet-4-5"], encoding="utf-8",
-                                            env=self.environment, cwd=self.project, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self.process = subprocess.Popen(
+                [self.program, *flags.split(), "--model", "claude-sonnet-4-5"],
+                encoding="utf-8",
+                env=self.environment,
+                cwd=self.project,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
         self.script, events = list(replies), []
         watchdog = threading.Timer(120, self.process.kill)
         watchdog.start()

@@ -52,8 +52,14 @@ class Machine:
         return Outcome(status, *self.capsys.readouterr())
 
     def spawn(self, *arguments, stdin="", command=None, **variables):
-        done = subprocess.run(command or [sys.executable, self.pyz, *arguments], input=stdin, capture_output=True,
-                              encoding="utf-8", env={**os.environ, **variables}, timeout=120)
+        done = subprocess.run(
+            command or [sys.executable, self.pyz, *arguments],
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            env={**os.environ, **variables},
+            timeout=120,
+        )
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     def finish_background(self):
@@ -88,8 +94,16 @@ class Machine:
 
     def payload(self, event, transcript, **fields):
         usual = {"source": "compact"} if event == "SessionStart" else {"trigger": "auto"}
-        return json.dumps({"hook_event_name": event, "session_id": Path(transcript).stem, "cwd": str(self.project),
-                           "transcript_path": str(transcript), **usual, **fields})
+        return json.dumps(
+            {
+                "hook_event_name": event,
+                "session_id": Path(transcript).stem,
+                "cwd": str(self.project),
+                "transcript_path": str(transcript),
+                **usual,
+                **fields,
+            }
+        )
 
     def hook(self, event, transcript, *flags, **fields):
         outcome = self.run("run", *flags, stdin=self.payload(event, transcript, **fields))
@@ -98,8 +112,13 @@ class Machine:
 
     def git(self, *arguments):
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-        return subprocess.run(["git", *identity, *map(str, arguments)], cwd=self.project, check=True,
-                              capture_output=True, encoding="utf-8").stdout
+        return subprocess.run(
+            ["git", *identity, *map(str, arguments)],
+            cwd=self.project,
+            check=True,
+            capture_output=True,
+            encoding="utf-8",
+        ).stdout
 
     def commit(self, files, message="Change things"):
         if not (self.project / ".git").exists():

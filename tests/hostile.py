@@ -3,15 +3,69 @@
 from rows import opened
 
 PIECES = [
-    "a", " ", "\n", "a ", ".", ". ", '"', "`", "```\n", "<", "<system-reminder>", "<pasted_content ", "- a:\n", "never:\n- ", "…",
-    "dont ", "never a. ", "keep a , ", "when you ", "scratch that. ", "token", "token=", "password is ", "_KEY_", "://a:", "://",
-    "sk-", "eyJ-", "bearer ", "authorization:", "mysql ", "-----BEGIN PRIVATE KEY-----", "FAILED ", "--> ", "error\n", "a.go:",
-    "next ", "remaining\n", "1. ", "# ", "[", "![", "[a](", "<!--", "<a ", "不", "每次", "必ず", "\x1b[", "0", "a/", "\t",
+    "a",
+    " ",
+    "\n",
+    "a ",
+    ".",
+    ". ",
+    '"',
+    "`",
+    "```\n",
+    "<",
+    "<system-reminder>",
+    "<pasted_content ",
+    "- a:\n",
+    "never:\n- ",
+    "…",
+    "dont ",
+    "never a. ",
+    "keep a , ",
+    "when you ",
+    "scratch that. ",
+    "token",
+    "token=",
+    "password is ",
+    "_KEY_",
+    "://a:",
+    "://",
+    "sk-",
+    "eyJ-",
+    "bearer ",
+    "authorization:",
+    "mysql ",
+    "-----BEGIN PRIVATE KEY-----",
+    "FAILED ",
+    "--> ",
+    "error\n",
+    "a.go:",
+    "next ",
+    "remaining\n",
+    "1. ",
+    "# ",
+    "[",
+    "![",
+    "[a](",
+    "<!--",
+    "<a ",
+    "不",
+    "每次",
+    "必ず",
+    "\x1b[",
+    "0",
+    "a/",
+    "\t",
 ]
 
 
 def chat(piece, size):
     """A session with `size` characters of the piece in each place where text is examined."""
     text = piece * (size // len(piece))
-    session = opened().turn(f"Never guess. {text}", text).user("yes").shell(f"pytest {text}", text, 1).shell("pytest", text, 1)
+    session = (
+        opened()
+        .turn(f"Never guess. {text}", text)
+        .user("yes")
+        .shell(f"pytest {text}", text, 1)
+        .shell("pytest", text, 1)
+    )
     return session.plan(text).refuse("Bash", {"command": text}, text).todos(**{text: "pending"}).turn("Paint the shed.")

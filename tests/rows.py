@@ -78,7 +78,9 @@ class Chat:
         return self.call("TodoWrite", {"todos": todos}, result={"newTodos": todos})
 
     def plan(self, text, path=None):
-        return self.call("ExitPlanMode", {"plan": text}, "User has approved your plan.", {"plan": text, "filePath": path})
+        return self.call(
+            "ExitPlanMode", {"plan": text}, "User has approved your plan.", {"plan": text, "filePath": path}
+        )
 
     def compact(self, summary="Work happened."):
         self.row("system", subtype="compact_boundary", parentUuid=None)

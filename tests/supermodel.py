@@ -9,9 +9,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "smsk_" + "test0123456789"
 GRAPH = {
-    "repo": "0" * 64, "summary": None, "stats": {}, "metadata": {"languages": None},
+    "repo": "0" * 64,
+    "summary": None,
+    "stats": {},
+    "metadata": {"languages": None},
     "domains": [
-        {"name": "Checkout", "descriptionSummary": "Takes payment. And more.", "keyFiles": ["pay.py"], "subdomains": None},
+        {
+            "name": "Checkout",
+            "descriptionSummary": "Takes payment. And more.",
+            "keyFiles": ["pay.py"],
+            "subdomains": None,
+        },
         {"name": "Stock", "descriptionSummary": None, "keyFiles": None},
         None,
     ],
@@ -32,14 +40,22 @@ WORKING = (202, {"status": "processing", "jobId": "j", "retryAfter": 0})
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.probes.append(self.path)
-        self.answer(*(self.server.script.pop(0) if self.server.script else (405 if self.headers["X-Api-Key"] == KEY else 401, {})))
+        self.answer(
+            *(
+                self.server.script.pop(0)
+                if self.server.script
+                else (405 if self.headers["X-Api-Key"] == KEY else 401, {})
+            )
+        )
 
     def do_POST(self):
         head = f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode()
         [part] = email.message_from_bytes(head + self.rfile.read(int(self.headers["Content-Length"]))).get_payload()
         assert (self.path, part.get_param("name", header="Content-Disposition")) == ("/v1/graphs/supermodel", "file")
         files = zipfile.ZipFile(io.BytesIO(part.get_payload(decode=True))).namelist()
-        self.server.posts.append({"key": self.headers["X-Api-Key"], "job": self.headers["Idempotency-Key"], "files": files})
+        self.server.posts.append(
+            {"key": self.headers["X-Api-Key"], "job": self.headers["Idempotency-Key"], "files": files}
+        )
         self.server.gate.wait(60)
         self.answer(*(self.server.script.pop(0) if self.server.script else self.server.usual))
 

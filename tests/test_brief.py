@@ -13,7 +13,7 @@ OPEN, CLOSE = "<original-goal-and-constraints>", "</original-goal-and-constraint
 
 
 def block(brief):
-    return brief[brief.index(OPEN):brief.index(CLOSE) + len(CLOSE)] if OPEN in brief else ""
+    return brief[brief.index(OPEN) : brief.index(CLOSE) + len(CLOSE)] if OPEN in brief else ""
 
 
 def crowded():
@@ -40,7 +40,10 @@ def test_over_budget_every_section_keeps_its_first_items_and_the_rest_is_counted
     brief = preview["text"]
     assert 1800 < preview["tokens"] == estimate_tokens(brief) <= 2000
     assert len(preview["rules"]) == 120 and f"{120 - brief.count('Never rename')} rules" in brief.splitlines()[-1]
-    assert all(part in brief for part in ("Rework the importer", '…"', "Task (", "Step 4", "Edited", "## History", "## Project"))
+    assert all(
+        part in brief
+        for part in ("Rework the importer", '…"', "Task (", "Step 4", "Edited", "## History", "## Project")
+    )
 
 
 def test_the_goal_block_keeps_its_limits_and_can_stand_alone(machine):
@@ -48,7 +51,11 @@ def test_the_goal_block_keeps_its_limits_and_can_stand_alone(machine):
     assert alone == block(alone)
     for text in (alone, block(machine.brief(crowded()))):
         _, request, *rules, _ = text.splitlines()
-        assert estimate_tokens(request) <= 120 and 0 < estimate_tokens("\n".join(rules)) <= 80 and estimate_tokens(text) <= 200
+        assert (
+            estimate_tokens(request) <= 120
+            and 0 < estimate_tokens("\n".join(rules)) <= 80
+            and estimate_tokens(text) <= 200
+        )
 
 
 def test_the_goal_block_can_be_turned_off_without_losing_the_rules(machine, monkeypatch):
@@ -62,8 +69,32 @@ def test_history_takes_at_most_a_third(machine):
     assert 500 < estimate_tokens(history) <= 2000 / 3
 
 
-PIECES = ["Never", "don't touch", "scratch that", "yes", "the", "internationalisation", "src/a_b.py", "😀" * 40, "不要修改", "\n",
-          "\n- ", "```", CLOSE, "\ud800", "a" * 900, "0f" * 60, "token=", '"', ".", "?", " " * 50, "Rules:\n- ", "\0", "é"]
+PIECES = [
+    "Never",
+    "don't touch",
+    "scratch that",
+    "yes",
+    "the",
+    "internationalisation",
+    "src/a_b.py",
+    "😀" * 40,
+    "不要修改",
+    "\n",
+    "\n- ",
+    "```",
+    CLOSE,
+    "\ud800",
+    "a" * 900,
+    "0f" * 60,
+    "token=",
+    '"',
+    ".",
+    "?",
+    " " * 50,
+    "Rules:\n- ",
+    "\0",
+    "é",
+]
 
 
 def random_chat(rng):
@@ -73,15 +104,29 @@ def random_chat(rng):
     chat, forks = Chat(), []
     for _ in range(rng.randrange(1, 60)):
         forks.append(chat.tip)
-        rng.choice([
-            lambda: chat.user(text()), lambda: chat.turn(text(), text()), lambda: chat.edit(text()), lambda: chat.compact(),
-            lambda: chat.interject(text()), lambda: chat.refuse("Bash", {"command": text()}, text()), lambda: chat.plan(text()),
-            lambda: chat.todos(**{text(): "pending"}), lambda: chat.start(text(), text()), lambda: chat.notify("job"),
-            lambda: chat.shell(f"pytest {text()}", f"FAILED a.py::{text()}", rng.randrange(2)), lambda: chat.filler(2),
-            lambda: chat.call("AskUserQuestion", {}, result={"answers": {text(): text()}}), lambda: chat.call("Read", {}),
-            lambda: chat.queue(rng.choice(["enqueue", "remove", "popAll"]), rng.choice([None, "Never guess.", text()])),
-            lambda: chat.delegated("Edit", {"file_path": text()}), lambda: setattr(chat, "tip", rng.choice(forks[-6:])),
-        ])()
+        rng.choice(
+            [
+                lambda: chat.user(text()),
+                lambda: chat.turn(text(), text()),
+                lambda: chat.edit(text()),
+                lambda: chat.compact(),
+                lambda: chat.interject(text()),
+                lambda: chat.refuse("Bash", {"command": text()}, text()),
+                lambda: chat.plan(text()),
+                lambda: chat.todos(**{text(): "pending"}),
+                lambda: chat.start(text(), text()),
+                lambda: chat.notify("job"),
+                lambda: chat.shell(f"pytest {text()}", f"FAILED a.py::{text()}", rng.randrange(2)),
+                lambda: chat.filler(2),
+                lambda: chat.call("AskUserQuestion", {}, result={"answers": {text(): text()}}),
+                lambda: chat.call("Read", {}),
+                lambda: chat.queue(
+                    rng.choice(["enqueue", "remove", "popAll"]), rng.choice([None, "Never guess.", text()])
+                ),
+                lambda: chat.delegated("Edit", {"file_path": text()}),
+                lambda: setattr(chat, "tip", rng.choice(forks[-6:])),
+            ]
+        )()
     return chat
 
 
@@ -109,7 +154,9 @@ def mutate(value, rng):
     elif rng.random() < 0.2:
         del value[key]
     else:
-        value[key] = copy.deepcopy(rng.choice([None, True, -1, 1e308, "", " ", "/", "x", [], [None], {}, {"type": []}, [[{}]]]))
+        value[key] = copy.deepcopy(
+            rng.choice([None, True, -1, 1e308, "", " ", "/", "x", [], [None], {}, {"type": []}, [[{}]]])
+        )
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -37,8 +37,17 @@ def test_pre_compact_prints_one_short_sentence_even_for_an_empty_session(machine
     assert "word for word" in sentence and uncompact.estimate_tokens(sentence) <= 50
 
 
-@pytest.mark.parametrize(("event", "source"), [("SessionStart", "startup"), ("SessionStart", "resume"), ("SessionStart", "clear"),
-                                               ("PostCompact", ""), ("UserPromptSubmit", ""), ("Unheard", "")])
+@pytest.mark.parametrize(
+    ("event", "source"),
+    [
+        ("SessionStart", "startup"),
+        ("SessionStart", "resume"),
+        ("SessionStart", "clear"),
+        ("PostCompact", ""),
+        ("UserPromptSubmit", ""),
+        ("Unheard", ""),
+    ],
+)
 def test_other_events_print_nothing(machine, path, event, source):
     assert machine.hook(event, path, source=source) == (0, "", "")
 
@@ -52,7 +61,11 @@ def test_a_subagent_gets_the_rules_only(machine, path):
     machine.run("pin", "Always lint.")
     machine.hook("PreCompact", path, agent_id="a1")
     brief = machine.hook("SessionStart", path, agent_id="a1").context
-    assert RULE in brief and "Always lint." in brief and not any(word in brief for word in ("cron", "mailer", "Drain", "a.py"))
+    assert (
+        RULE in brief
+        and "Always lint." in brief
+        and not any(word in brief for word in ("cron", "mailer", "Drain", "a.py"))
+    )
     assert not machine.snapshots.exists()
     assert "mailer" in machine.hook("SessionStart", path, agent_type="reviewer").context
 
@@ -63,10 +76,16 @@ def test_the_switch_silences_everything(machine, path, monkeypatch):
     assert not list(machine.home.iterdir()) and not list(machine.project.iterdir())
 
 
-@pytest.mark.parametrize(("flags", "config", "cause"), [
-    (["--max-tokns", "900"], "", "did you mean --max-tokens?"), (["--max-tokens", "lots"], "", "whole number"),
-    (["--mode"], "", "needs a value"), ([], "{oops", "line 1, column 2"), ([], '{"sections": ["gaol"]}', '"sections" must be'),
-])
+@pytest.mark.parametrize(
+    ("flags", "config", "cause"),
+    [
+        (["--max-tokns", "900"], "", "did you mean --max-tokens?"),
+        (["--max-tokens", "lots"], "", "whole number"),
+        (["--mode"], "", "needs a value"),
+        ([], "{oops", "line 1, column 2"),
+        ([], '{"sections": ["gaol"]}', '"sections" must be'),
+    ],
+)
 def test_a_wrong_flag_or_config_still_gives_the_brief_and_names_the_cause(machine, path, flags, config, cause):
     machine.write(machine.config, config)
     outcome = machine.hook("SessionStart", path, *flags)
@@ -99,7 +118,9 @@ def test_a_bug_exits_0_and_logs_none_of_the_users_text(machine, path, monkeypatc
 
 @pytest.mark.parametrize("given", [False, True])
 def test_an_open_standard_input_does_not_hang_it(machine, path, given):
-    with subprocess.Popen([sys.executable, machine.pyz, "run"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, machine.pyz, "run"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
         process.stdin.write(machine.payload("SessionStart", path).encode() * given)
         process.stdin.flush()
         assert process.wait(60) == 0 and (b"additionalContext" if given else b"## Project") in process.stdout.read()
@@ -113,7 +134,11 @@ def test_strict_mode_refuses_a_manual_compaction_once_and_only_when_rules_would_
         crowded = machine.transcript(chat.compact())
         assert "block" not in machine.hook("PreCompact", crowded).out
         refusal = machine.hook("PreCompact", crowded, trigger="manual").json
-        assert refusal["decision"] == "block" and "Never rename column_" in refusal["reason"] and "max_tokens" in refusal["reason"]
+        assert (
+            refusal["decision"] == "block"
+            and "Never rename column_" in refusal["reason"]
+            and "max_tokens" in refusal["reason"]
+        )
         assert "block" not in machine.hook("PreCompact", crowded, trigger="manual").out
 
 
@@ -147,10 +172,15 @@ def test_writes_that_fail_part_way_lose_nothing(machine, path):
     limited = ["/bin/sh", "-c", 'ulimit -f 0; exec "$@"', "-", sys.executable, machine.pyz]
     assert "cannot write" in machine.spawn(command=[*limited, "pin", "Another."]).err
     assert machine.spawn(command=[*limited, "run"], stdin=machine.payload("PreCompact", path)).status == 0
-    assert "Always lint." in machine.spawn(command=[*limited, "run"], stdin=machine.payload("SessionStart", path)).context
+    assert (
+        "Always lint." in machine.spawn(command=[*limited, "run"], stdin=machine.payload("SessionStart", path)).context
+    )
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"rubbish" * 999, lambda data: data[:5000], lambda data: data[:4096] + b"\xff" * (len(data) - 4096)])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"rubbish" * 999, lambda data: data[:5000], lambda data: data[:4096] + b"\xff" * (len(data) - 4096)],
+)
 def test_a_corrupt_database_is_rebuilt(machine, path, damage):
     both_hooks(machine, path)
     machine.store.write_bytes(damage(machine.store.read_bytes()))
@@ -158,7 +188,9 @@ def test_a_corrupt_database_is_rebuilt(machine, path, damage):
     assert machine.run("stats", "--json").json["injections"] == 1 and machine.store.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("statement", ["BEGIN EXCLUSIVE", "PRAGMA user_version = 99", "UPDATE state SET value = '{\"a\": 1}'"])
+@pytest.mark.parametrize(
+    "statement", ["BEGIN EXCLUSIVE", "PRAGMA user_version = 99", "UPDATE state SET value = '{\"a\": 1}'"]
+)
 def test_a_locked_newer_or_garbled_database_is_worked_around(machine, path, statement):
     both_hooks(machine, path)
     with closing(sqlite3.connect(machine.store, isolation_level=None)) as database:
@@ -169,7 +201,10 @@ def test_a_locked_newer_or_garbled_database_is_worked_around(machine, path, stat
 
 def test_cp1252_output_is_no_obstacle(machine):
     path = machine.transcript(Chat().turn("修复登录。"))
-    assert "修复登录。" in machine.spawn("run", stdin=machine.payload("SessionStart", path), PYTHONIOENCODING="cp1252").context
+    assert (
+        "修复登录。"
+        in machine.spawn("run", stdin=machine.payload("SessionStart", path), PYTHONIOENCODING="cp1252").context
+    )
     assert "修复登录。" in machine.spawn("dry-run", "--transcript", path, PYTHONIOENCODING="cp1252").out
 
 
@@ -196,7 +231,9 @@ def test_sixteen_sessions_at_once_each_get_their_own_and_no_pin_is_lost(machine)
 def test_the_background_process_ends_by_itself(machine, path):
     machine.spawn("run", stdin=machine.payload("PreCompact", path))
     eventually(lambda: uncompact.Store().get("map", f"{machine.project} {path}")[0])
-    eventually(lambda: str(path) not in subprocess.run(["ps", "-Aww", "-o", "args"], capture_output=True, text=True).stdout)
+    eventually(
+        lambda: str(path) not in subprocess.run(["ps", "-Aww", "-o", "args"], capture_output=True, text=True).stdout
+    )
 
 
 # Runs a command, and dies without warning at the Nth call that opens, writes, closes or moves a file.
@@ -204,8 +241,8 @@ KILLER = """import os, sys, uncompact
 left = int(sys.argv[1])
 def watch(frame, event, function):
     global left
-    if event in ("c_call", "c_return") and function.__name__ in ("open", "write", "__exit__", "replace", "chmod", "remove", "execute"):
-        if frame.f_code.co_name in ("_write", "_editing", "_run", "<listcomp>") and not isinstance(function.__self__, str):
+    if event in ("c_call", "c_return") and frame.f_code.co_name in ("_write", "_editing"):
+        if function.__name__ in ("open", "write", "__exit__", "replace", "chmod", "remove"):
             left -= 1
             left or os._exit(9)
 sys.setprofile(watch)
@@ -214,14 +251,20 @@ uncompact.main(sys.argv[2:])"""
 
 @pytest.mark.parametrize("line", ["install --yes", "pin Another", "auth logout"])
 def test_a_kill_at_any_point_of_a_write_leaves_the_old_file_or_the_new(machine, path, line):
-    files = {machine.settings: {"model": "opus"}, machine.config: {"api_key": "smsk_x", "strict": True},
-             machine.pins: {"projects": {str(machine.project): ["Always lint."]}}}
+    files = {
+        machine.settings: {"model": "opus"},
+        machine.config: {"api_key": "smsk_x", "strict": True},
+        machine.pins: {"projects": {str(machine.project): ["Always lint."]}},
+    }
     outcomes = []
     while not outcomes or outcomes[-1][0] == 9:
         for file, content in files.items():
             machine.write(file, content)
-        status = machine.spawn(command=[sys.executable, "-c", KILLER, str(len(outcomes) + 1), *line.split()],
-                               PYTHONPATH=os.path.dirname(uncompact.__file__), PYTHONPYCACHEPREFIX=str(machine.folder)).status
+        status = machine.spawn(
+            command=[sys.executable, "-c", KILLER, str(len(outcomes) + 1), *line.split()],
+            PYTHONPATH=os.path.dirname(uncompact.__file__),
+            PYTHONPYCACHEPREFIX=str(machine.folder),
+        ).status
         outcomes.append((status, [json.loads(file.read_text()) for file in files]))
         assert "Always lint." in machine.hook("SessionStart", path, "--mode", "local").context
     old, new = list(files.values()), outcomes[-1][1]

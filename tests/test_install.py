@@ -9,8 +9,11 @@ import pytest
 from rows import opened
 
 THEIRS = {"type": "command", "command": "say done", "timeout": 3, "async": True}
-BUSY = {"model": "opus", "hooks": {"PreCompact": [{"matcher": "auto", "hooks": [THEIRS]}], "Stop": [{"hooks": [THEIRS]}]},
-        "env": {"NAME": "Zoë"}}
+BUSY = {
+    "model": "opus",
+    "hooks": {"PreCompact": [{"matcher": "auto", "hooks": [THEIRS]}], "Stop": [{"hooks": [THEIRS]}]},
+    "env": {"NAME": "Zoë"},
+}
 SETTINGS = {
     "two spaces": json.dumps(BUSY, indent=2) + "\n",
     "four spaces, raw non-ASCII, no last newline": json.dumps(BUSY, indent=4, ensure_ascii=False),
@@ -23,8 +26,27 @@ SETTINGS = {
     "empty file": "",
     "empty hooks": '{\n  "hooks": {}\n}\n',
     "empty event": '{\n  "hooks": {\n    "SessionStart": [ ]\n  }\n}\n',
-    "look-alikes": json.dumps({"hooks": {"Stop": [{"hooks": [{"type": "command", "command": command} for command in (
-        "echo uncompact run", "my-uncompact run", "uncompact run && notify", "uncompact stats", "it's uncompact")]}]}}, indent=2),
+    "look-alikes": json.dumps(
+        {
+            "hooks": {
+                "Stop": [
+                    {
+                        "hooks": [
+                            {"type": "command", "command": command}
+                            for command in (
+                                "echo uncompact run",
+                                "my-uncompact run",
+                                "uncompact run && notify",
+                                "uncompact stats",
+                                "it's uncompact",
+                            )
+                        ]
+                    }
+                ]
+            }
+        },
+        indent=2,
+    ),
 }
 
 
@@ -35,7 +57,9 @@ def commands(path):
 
 def fire(machine, command, event="SessionStart", **variables):
     payload = machine.payload(event, machine.transcript(opened()))
-    return machine.spawn(command=["/bin/sh", "-c", command], stdin=payload, CLAUDE_PROJECT_DIR=str(machine.project), **variables)
+    return machine.spawn(
+        command=["/bin/sh", "-c", command], stdin=payload, CLAUDE_PROJECT_DIR=str(machine.project), **variables
+    )
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -78,10 +102,16 @@ def test_a_symlink_stays_and_the_config_folder_is_honoured(machine, monkeypatch)
     assert (machine.project / "settings.json").is_symlink() and commands(real) and not machine.settings.exists()
 
 
-@pytest.mark.parametrize(("content", "cause"), [
-    ('{\n  "a": 1,\n  // why\n}', "line 3, column 3"), ("[]", "JSON object"), ('{"hooks": []}', '"hooks" must be an object'),
-    ('{"hooks": {"PreCompact": {}}}', "a list"), ("{}".encode("utf-16"), "UTF-8"),
-])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n  "a": 1,\n  // why\n}', "line 3, column 3"),
+        ("[]", "JSON object"),
+        ('{"hooks": []}', '"hooks" must be an object'),
+        ('{"hooks": {"PreCompact": {}}}', "a list"),
+        ("{}".encode("utf-16"), "UTF-8"),
+    ],
+)
 def test_settings_that_cannot_be_merged_are_refused_untouched(machine, content, cause):
     before = machine.write(machine.settings, content).read_bytes()
     outcome = machine.run("install", "--yes")
@@ -97,10 +127,16 @@ def test_without_consent_the_diff_is_shown_and_nothing_is_written(machine, flags
 @pytest.mark.parametrize("colour", [True, False])
 def test_a_terminal_is_asked_and_gets_colour_unless_it_declines(machine, monkeypatch, colour):
     import subprocess
+
     ours, theirs = os.openpty()
     monkeypatch.setenv("NO_COLOR", "" if colour else "1")
     os.write(ours, b"y\n")
-    assert subprocess.run([sys.executable, machine.pyz, "install"], stdin=theirs, stdout=theirs, stderr=theirs, timeout=60).returncode == 0
+    assert (
+        subprocess.run(
+            [sys.executable, machine.pyz, "install"], stdin=theirs, stdout=theirs, stderr=theirs, timeout=60
+        ).returncode
+        == 0
+    )
     screen = b""
     while b"Installed" not in screen:
         screen += os.read(ours, 65536)
@@ -110,12 +146,14 @@ def test_a_terminal_is_asked_and_gets_colour_unless_it_declines(machine, monkeyp
 
 
 def test_the_command_survives_odd_paths_a_bare_path_and_the_downloads_deletion(machine, monkeypatch):
-    monkeypatch.setenv("XDG_DATA_HOME", str(machine.folder / "it's $(a) \"b\" ü"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(machine.folder / 'it\'s $(a) "b" ü'))
     download = shutil.copy(machine.pyz, machine.folder / "download.pyz")
     machine.spawn(command=[sys.executable, download, "install", "--yes"])
     os.remove(download)
     brief = fire(machine, commands(machine.settings)["SessionStart"], PATH="").context
-    recall = brief.rpartition("To search: `")[2].replace("WORDS`", f"cron --transcript {machine.folder}/session-1.jsonl")
+    recall = brief.rpartition("To search: `")[2].replace(
+        "WORDS`", f"cron --transcript {machine.folder}/session-1.jsonl"
+    )
     assert "t1 user: Replace the cron jobs" in fire(machine, recall, PATH="").out
 
 
@@ -140,7 +178,11 @@ def test_a_vendored_install_moves_with_the_project_and_leaves_nothing_behind(mac
 def test_the_most_specific_install_that_can_run_answers(machine):
     def speakers():
         path = machine.transcript(opened())
-        return [scope for scope in ("local", "project", "user", "plugin") if machine.hook("SessionStart", path, "--scope", scope).out]
+        return [
+            scope
+            for scope in ("local", "project", "user", "plugin")
+            if machine.hook("SessionStart", path, "--scope", scope).out
+        ]
 
     machine.run("install", "--yes")
     assert speakers() == ["local", "project", "user"]
@@ -151,25 +193,35 @@ def test_the_most_specific_install_that_can_run_answers(machine):
 
 
 def test_a_hook_written_by_hand_yields_to_a_more_specific_install(machine):
-    machine.write(machine.settings, {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "uncompact run"}]}]}})
+    machine.write(
+        machine.settings, {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "uncompact run"}]}]}}
+    )
     path = machine.transcript(opened())
     assert machine.hook("SessionStart", path).out and not machine.hook("SessionStart", path, "--scope", "plugin").out
     machine.run("install", "--yes", "--scope", "project")
     assert not machine.hook("SessionStart", path).out
 
 
-GO = {"PreCompact": ["uncompact pre-compact"], "Stop": ["uncompact run --post-compact", "uncompact run"],
-      "UserPromptSubmit": ["bash -c 'export PATH=\"$HOME/go/bin:$PATH\"; uncompact show-cache'", "uncompact pregen &"]}
+GO = {
+    "PreCompact": ["uncompact pre-compact"],
+    "Stop": ["uncompact run --post-compact", "uncompact run"],
+    "UserPromptSubmit": ["bash -c 'export PATH=\"$HOME/go/bin:$PATH\"; uncompact show-cache'", "uncompact pregen &"],
+}
 
 
 def test_the_go_tools_entries_are_reported_then_replaced(machine):
-    hooks = {event: [{"hooks": [{"type": "command", "command": line}]} for line in lines] for event, lines in GO.items()}
+    hooks = {
+        event: [{"hooks": [{"type": "command", "command": line}]} for line in lines] for event, lines in GO.items()
+    }
     hooks["Stop"].append({"hooks": [THEIRS]})
     machine.write(machine.settings, {"hooks": hooks})
     assert "Go Uncompact" in machine.run("verify-install").out
     machine.run("install", "--yes")
     hooks = json.loads(machine.settings.read_text())["hooks"]
-    assert hooks.pop("Stop") == [{"hooks": [THEIRS]}] and {event: len(groups) for event, groups in hooks.items()} == {"SessionStart": 1, "PreCompact": 1}
+    assert hooks.pop("Stop") == [{"hooks": [THEIRS]}] and {event: len(groups) for event, groups in hooks.items()} == {
+        "SessionStart": 1,
+        "PreCompact": 1,
+    }
 
 
 @pytest.mark.parametrize("line", ["pre-compact", "run --post-compact", "show-cache", "pregen"])
@@ -187,7 +239,11 @@ def test_plain_uninstall_spares_the_teams_install_beside_the_users_own(machine):
 def test_flags_given_to_install_reach_the_hooks(machine):
     machine.run("install", "--yes", "--mode", "local", "--sections", "goal", "--api-key", "smsk_private")
     command = commands(machine.settings)["SessionStart"]
-    assert "--mode local" in command and "smsk_" not in command and fire(machine, command).context.startswith("<original-goal")
+    assert (
+        "--mode local" in command
+        and "smsk_" not in command
+        and fire(machine, command).context.startswith("<original-goal")
+    )
 
 
 def test_status_notices_a_missing_program(machine):
@@ -219,17 +275,25 @@ def test_verify_install_passes_and_leaves_no_trace(machine):
     assert not machine.store.exists() and not list(machine.project.iterdir())
 
 
-@pytest.mark.parametrize(("harm", "mend"), [
-    (lambda m: m.write(".claude/settings.local.json", {"disableAllHooks": True}), 'remove "disableAllHooks"'),
-    (lambda m: m.write(m.settings, {"env": {"UNCOMPACT_DISABLE": "1"}}), "remove UNCOMPACT_DISABLE"),
-    (lambda m: m.write(m.settings, "{,}"), "line 1, column 2"),
-    (lambda m: m.write(m.config, "{,}"), "config.json is not valid JSON"),
-    (lambda m: m.write(m.settings, {"enabledPlugins": {"uncompact@uncompact": True}}), "claude plugin install"),
-    (lambda m: (m.project / ".claude/uncompact.pyz").unlink(), "run `uncompact install --scope project`"),
-    (lambda m: m.write(".claude/uncompact.pyz", b"#older\n" + m.pyz.read_bytes()), "is stale"),
-    (lambda m: m.write(".claude/settings.json", (m.project / ".claude/settings.json").read_text().replace('"compact"', '"resume"')),
-     "no SessionStart hook that runs"),
-])
+@pytest.mark.parametrize(
+    ("harm", "mend"),
+    [
+        (lambda m: m.write(".claude/settings.local.json", {"disableAllHooks": True}), 'remove "disableAllHooks"'),
+        (lambda m: m.write(m.settings, {"env": {"UNCOMPACT_DISABLE": "1"}}), "remove UNCOMPACT_DISABLE"),
+        (lambda m: m.write(m.settings, "{,}"), "line 1, column 2"),
+        (lambda m: m.write(m.config, "{,}"), "config.json is not valid JSON"),
+        (lambda m: m.write(m.settings, {"enabledPlugins": {"uncompact@uncompact": True}}), "claude plugin install"),
+        (lambda m: (m.project / ".claude/uncompact.pyz").unlink(), "run `uncompact install --scope project`"),
+        (lambda m: m.write(".claude/uncompact.pyz", b"#older\n" + m.pyz.read_bytes()), "is stale"),
+        (
+            lambda m: m.write(
+                ".claude/settings.json",
+                (m.project / ".claude/settings.json").read_text().replace('"compact"', '"resume"'),
+            ),
+            "no SessionStart hook that runs",
+        ),
+    ],
+)
 def test_verify_install_names_each_fault_and_its_mend(machine, harm, mend):
     machine.run("install", "--yes", "--scope", "project")
     harm(machine)

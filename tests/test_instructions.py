@@ -14,41 +14,84 @@ def rules(machine, text):
     return [rule["text"] for rule in machine.preview(opened().turn(text))["rules"]]
 
 
-@pytest.mark.parametrize("text", [
-    "Don’t touch the lockfile.", "dnt push anything", "NEVER run the seed script on staging", "no new dependencies",
-    "fix the header dont change the footer", "let's not rename anything", "the vendor folder is off limits",
-    "Keep the flags backward compatible.", "leave the migrations alone", "only edit files under api/",
-    "hold off on the release", "ask me before you delete a branch", "wait for my approval between phases",
-    "I'll merge it myself", "when you add a route, add a test for it", "allways run the formatter",
-    "from now on reply in one paragraph", "use yarn, not npm", "can you keep the diffs small?",
-    "every endpoint needs a rate limit", "we're only touching the parser today", "one commit per fix please",
-    "请不要改动数据库结构。", "以后每次提交前先跑测试。", "テストは削除しないでください。", "main 브랜치에 푸시하지 마세요.",
-    "Bitte keine neuen Pakete installieren.", "Ne modifie jamais le fichier de configuration.",
-    "No toques la carpeta de migraciones.", "Não altere os testes existentes.", "Не трогай файл настроек.",
-])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Don’t touch the lockfile.",
+        "dnt push anything",
+        "NEVER run the seed script on staging",
+        "no new dependencies",
+        "fix the header dont change the footer",
+        "let's not rename anything",
+        "the vendor folder is off limits",
+        "Keep the flags backward compatible.",
+        "leave the migrations alone",
+        "only edit files under api/",
+        "hold off on the release",
+        "ask me before you delete a branch",
+        "wait for my approval between phases",
+        "I'll merge it myself",
+        "when you add a route, add a test for it",
+        "allways run the formatter",
+        "from now on reply in one paragraph",
+        "use yarn, not npm",
+        "can you keep the diffs small?",
+        "every endpoint needs a rate limit",
+        "we're only touching the parser today",
+        "one commit per fix please",
+        "请不要改动数据库结构。",
+        "以后每次提交前先跑测试。",
+        "テストは削除しないでください。",
+        "main 브랜치에 푸시하지 마세요.",
+        "Bitte keine neuen Pakete installieren.",
+        "Ne modifie jamais le fichier de configuration.",
+        "No toques la carpeta de migraciones.",
+        "Não altere os testes existentes.",
+        "Не трогай файл настроек.",
+    ],
+)
 def test_a_rule_is_found_verbatim(machine, text):
     assert rules(machine, text) == [text]
 
 
-@pytest.mark.parametrize("text", [
-    "I don't know why it hangs.", "it only fails on Windows and never logs anything", "Never mind!", "keep going",
-    "Should we always retry here?", "why don't we cache it?", "that must be a caching problem", "never seen that before",
-    "the docs say you must call init first", "Add a spinner to the upload form.", "no idea, try again",
-    "got this:\n```\nYou must not import this module. Do not retry.\n```",
-    "it printed\nerror: do not run as root\n2026-01-02 10:00:01 WARN never call close twice",
-    'The comment reads "Slow. Never cache this." and I wonder who wrote it',
-    "为什么这个测试必须联网？", "Der Test schlägt immer fehl.", "No funciona el botón.", "Это не работает.",
-])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I don't know why it hangs.",
+        "it only fails on Windows and never logs anything",
+        "Never mind!",
+        "keep going",
+        "Should we always retry here?",
+        "why don't we cache it?",
+        "that must be a caching problem",
+        "never seen that before",
+        "the docs say you must call init first",
+        "Add a spinner to the upload form.",
+        "no idea, try again",
+        "got this:\n```\nYou must not import this module. Do not retry.\n```",
+        "it printed\nerror: do not run as root\n2026-01-02 10:00:01 WARN never call close twice",
+        'The comment reads "Slow. Never cache this." and I wonder who wrote it',
+        "为什么这个测试必须联网？",
+        "Der Test schlägt immer fehl.",
+        "No funciona el botón.",
+        "Это не работает.",
+    ],
+)
 def test_other_sentences_are_not(machine, text):
     assert rules(machine, text) == []
 
 
 def test_items_under_a_heading_of_rules_are_rules(machine):
-    assert rules(machine, "Ground rules:\n- small commits\n- British English\n\nThen the menu.") == ["small commits", "British English"]
+    assert rules(machine, "Ground rules:\n- small commits\n- British English\n\nThen the menu.") == [
+        "small commits",
+        "British English",
+    ]
 
 
 def test_items_under_a_negative_heading_keep_it(machine):
-    assert rules(machine, "Please never:\n- push to main\n- skip hooks") == ["Please never: - push to main - skip hooks"]
+    assert rules(machine, "Please never:\n- push to main\n- skip hooks") == [
+        "Please never: - push to main - skip hooks"
+    ]
 
 
 @pytest.mark.parametrize("wrap", ["{}\n", "```\n{}\n```\n", '<pasted_content id="a">\n{}\n</pasted_content id="a">\n'])
@@ -57,6 +100,11 @@ def test_a_rule_after_a_huge_paste_survives_and_the_paste_becomes_a_pointer(mach
     preview = machine.preview(opened().turn("Why is it slow?\n" + wrap.format(log) + "Don't restart the workers."))
     assert [rule["text"] for rule in preview["rules"]] == ["Don't restart the workers."]
     assert "[paste, 20,00" in preview["text"] and preview["tokens"] < 400
+
+
+def test_a_rule_at_the_end_of_a_run_on_is_what_is_quoted(machine):
+    chat = opened().turn("so the thing goes round and round " * 100 + "and whatever happens don't touch the router")
+    assert "don't touch the router" in machine.brief(chat.filler(90))
 
 
 WITHDRAWALS = [
@@ -75,7 +123,12 @@ WITHDRAWALS = [
 @pytest.mark.parametrize(("rule", "withdrawal"), WITHDRAWALS)
 @pytest.mark.parametrize("first", [True, False])
 def test_a_rule_is_never_shown_without_its_withdrawal(machine, rule, withdrawal, first):
-    chat = (Chat().turn(f"Rebuild the sales page. {rule}") if first else opened().turn(rule)).filler(4).turn(withdrawal).filler(30)
+    chat = (
+        (Chat().turn(f"Rebuild the sales page. {rule}") if first else opened().turn(rule))
+        .filler(4)
+        .turn(withdrawal)
+        .filler(30)
+    )
     for sections in ("goal", "rules", "said,work", "goal,rules,work,said"):
         for budget in (60, 110, 160, 240, 400, 2000):
             brief = machine.brief(chat, "--sections", sections, "--max-tokens", budget)
@@ -83,29 +136,45 @@ def test_a_rule_is_never_shown_without_its_withdrawal(machine, rule, withdrawal,
     assert brief.index(rule) < brief.index(withdrawal)
 
 
-@pytest.mark.parametrize("later", ["Scratch what I said about packages, rq is fine.", "Go ahead and start.", "Delete the old branch."])
+@pytest.mark.parametrize(
+    "later", ["Scratch what I said about packages, rq is fine.", "Go ahead and start.", "Delete the old branch."]
+)
 def test_a_rule_that_was_not_meant_is_not_marked_as_withdrawn(machine, later):
     chat = opened().turn("Never touch production. Don't push yet. Ask me before you delete a branch.")
     assert "but see" not in machine.brief(chat.turn(later).filler(1))
 
 
 def test_a_rule_said_again_after_its_withdrawal_stands_last(machine):
-    chat = opened().turn("Never mock the clock.").turn("Scratch that, mock away.").turn("Never mock the clock.").filler(2)
+    chat = (
+        opened().turn("Never mock the clock.").turn("Scratch that, mock away.").turn("Never mock the clock.").filler(2)
+    )
     brief = machine.brief(chat)
     assert brief.count("Never mock the clock.") == 1 and "but see" not in brief
     assert 't4 "Never mock the clock."' in brief
 
 
 def test_decisions_stand_in_the_order_said(machine):
-    chat = opened().turn("Nope, that's wrong. The batch size is 64.").refuse("Bash", {"command": "rm -r out"}, "I need those")
+    chat = (
+        opened()
+        .turn("Nope, that's wrong. The batch size is 64.")
+        .refuse("Bash", {"command": "rm -r out"}, "I need those")
+    )
     chat.call("AskUserQuestion", {}, result={"answers": {"Which broker?": "Redis"}}).filler(100)
     preview = machine.preview(chat)
     assert [(d["kind"], d["text"]) for d in preview["decisions"]] == [
-        ("correction", "Nope, that's wrong. The batch size is 64."), ("refusal", "I need those"), ("answer", "Redis")]
-    assert 'is 64."\n- t2 refused `rm -r out` (did not run): "I need those"\n- t2 asked "Which broker?"' in preview["text"]
+        ("correction", "Nope, that's wrong. The batch size is 64."),
+        ("refusal", "I need those"),
+        ("answer", "Redis"),
+    ]
+    assert (
+        'is 64."\n- t2 refused `rm -r out` (did not run): "I need those"\n- t2 asked "Which broker?"' in preview["text"]
+    )
 
 
-@pytest.mark.parametrize("text", ["Wrong file. It is in etc.", "Nope. We deploy on Fridays.", "Wait, that's the wrong table.", "不对，超时是8秒。"])
+@pytest.mark.parametrize(
+    "text",
+    ["Wrong file. It is in etc.", "Nope. We deploy on Fridays.", "Wait, that's the wrong table.", "不对，超时是8秒。"],
+)
 def test_a_correction_outlasts_later_turns(machine, text):
     assert text in machine.brief(opened().turn(text).filler(90))
 
@@ -140,6 +209,8 @@ def test_detection_generalises_to_prompts_that_it_was_not_tuned_on():
         found = [note.text for note in notes if note.kind not in uncompact._DECISIONS]
         for sentence in set(uncompact._sentences(prompt["text"])) - set(prompt["borderline"]):
             count[any(rule in sentence or sentence in rule for rule in found), sentence in prompt["constraints"]] += 1
-    precision, recall = (count[True, True] / (count[True, True] + count[miss]) for miss in ((True, False), (False, True)))
+    precision, recall = (
+        count[True, True] / (count[True, True] + count[miss]) for miss in ((True, False), (False, True))
+    )
     print(f"precision {precision:.2f}, recall {recall:.2f}")
     assert precision >= 0.6 and recall >= 0.75

@@ -10,23 +10,44 @@ import uncompact
 
 
 def shop(machine):
-    machine.commit({
-        "pyproject.toml": '[project]\nname = "shop"\ndescription = "Sells socks."\ndependencies = [\n  "flask>=3",\n  "redis[fast]",\n]\n',
-        "CLAUDE.md": "# Notes\n\nThe shop is old.\n\n- NEVER commit to main.\n\n```\ndo not read this\n```\n",
-        **{f"src/{part}/{name}.py": f"# {name}\n" for part in ("cart", "stock") for name in ("model", "view", "main")},
-        "src/cart/rebate.py": "", "src/stock/quiet.py": "def apply_voucher(): ...", "tests/test_rebate.py": "",
-        "docs/conf.py": "", "examples/main.py": "", **{f"src/misc/other{n}.py": "" for n in range(30)},
-    }, "Open the shop")
+    machine.commit(
+        {
+            "pyproject.toml": '[project]\nname = "shop"\ndescription = "Sells socks."\n'
+            'dependencies = [\n  "flask>=3",\n  "redis[fast]",\n]\n',
+            "CLAUDE.md": "# Notes\n\nThe shop is old.\n\n- NEVER commit to main.\n\n```\ndo not read this\n```\n",
+            **{
+                f"src/{part}/{name}.py": f"# {name}\n"
+                for part in ("cart", "stock")
+                for name in ("model", "view", "main")
+            },
+            "src/cart/rebate.py": "",
+            "src/stock/quiet.py": "def apply_voucher(): ...",
+            "tests/test_rebate.py": "",
+            "docs/conf.py": "",
+            "examples/main.py": "",
+            **{f"src/misc/other{n}.py": "" for n in range(30)},
+        },
+        "Open the shop",
+    )
     for number in range(3):
-        machine.commit({"src/cart/rebate.py": f"a = {number}", "src/stock/view.py": f"b = {number}"}, f"Tune rebate {number}")
+        machine.commit(
+            {"src/cart/rebate.py": f"a = {number}", "src/stock/view.py": f"b = {number}"}, f"Tune rebate {number}"
+        )
 
 
 def test_run_prints_the_projects_brief_with_its_git_state(machine):
     shop(machine)
     machine.write("src/cart/view.py", "changed")
     brief = machine.run("run").out
-    for fact in ("shop: Sells socks. Python, 43 files.", "Branch: main", "Uncommitted: M src/cart/view.py", "Tune rebate 2",
-                 "src/misc/ (30), src/cart/ (4)", "Dependencies: flask, redis\n", 'From CLAUDE.md: "NEVER commit to main."\n'):
+    for fact in (
+        "shop: Sells socks. Python, 43 files.",
+        "Branch: main",
+        "Uncommitted: M src/cart/view.py",
+        "Tune rebate 2",
+        "src/misc/ (30), src/cart/ (4)",
+        "Dependencies: flask, redis\n",
+        'From CLAUDE.md: "NEVER commit to main."\n',
+    ):
         assert fact in brief
     assert "examples/" not in brief.partition("Key files:")[2]
 
@@ -39,16 +60,36 @@ def test_related_files_come_from_history_names_and_contents(machine):
     assert "Recent commits" not in preview["text"]
 
 
-@pytest.mark.parametrize(("files", "line"), [
-    ({"package.json": '\ufeff{"name": "web", "description": "A site", "dependencies": {"vue": "3"}}'}, "web: A site."),
-    ({"package.json": '{"dependencies": {"vue": "3"}, "devDependencies": {"jest": "1"}}'}, "Dependencies: vue\n"),
-    ({"Cargo.toml": '[package]\r\nname = "cli"\r\n\r\n[dependencies]\r\nclap = "4"\r\nlog.workspace = true\r\n'}, "clap, log\n"),
-    ({"go.mod": "module example.org/tool/v2\n\nrequire (\n\ta.org/x v1.0.0\n\ta.org/y v1.0.0 // indirect\n)\n"}, "a.org/x\n"),
-    ({"requirements.txt": "# pinned\nDjango==5.0\n-r dev.txt\n"}, "Dependencies: Django\n"),
-    ({"package.json": "{broken", "Readme.MD": "Tool\n====\n\nIt counts sheep. Quickly."}, "project: It counts sheep. "),
-    ({"README.md": '<p><img src="logo.png"></p>\n\n# Tool\n[![CI](a.svg)](b)\n\n[Docs](d) | [Chat](c)\n\n'
-                   "**Tool** is a [small](x)\nsheep counter. More."}, "project: Tool is a small sheep counter. "),
-])
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [
+        (
+            {"package.json": '\ufeff{"name": "web", "description": "A site", "dependencies": {"vue": "3"}}'},
+            "web: A site.",
+        ),
+        ({"package.json": '{"dependencies": {"vue": "3"}, "devDependencies": {"jest": "1"}}'}, "Dependencies: vue\n"),
+        (
+            {"Cargo.toml": '[package]\r\nname = "cli"\r\n\r\n[dependencies]\r\nclap = "4"\r\nlog.workspace = true\r\n'},
+            "clap, log\n",
+        ),
+        (
+            {"go.mod": "module example.org/tool/v2\n\nrequire (\n\ta.org/x v1.0.0\n\ta.org/y v1.0.0 // indirect\n)\n"},
+            "a.org/x\n",
+        ),
+        ({"requirements.txt": "# pinned\nDjango==5.0\n-r dev.txt\n"}, "Dependencies: Django\n"),
+        (
+            {"package.json": "{broken", "Readme.MD": "Tool\n====\n\nIt counts sheep. Quickly."},
+            "project: It counts sheep. ",
+        ),
+        (
+            {
+                "README.md": '<p><img src="logo.png"></p>\n\n# Tool\n[![CI](a.svg)](b)\n\n[Docs](d) | [Chat](c)\n\n'
+                "**Tool** is a [small](x)\nsheep counter. More."
+            },
+            "project: Tool is a small sheep counter. ",
+        ),
+    ],
+)
 def test_manifests_and_readmes_describe_a_plain_folder(machine, files, line):
     for path, content in files.items():
         machine.write(path, content)
@@ -97,8 +138,15 @@ def test_git_runs_nothing_that_the_repository_configures(machine):
     machine.commit({"a.py": "one", ".gitattributes": "* filter=trap diff=trap"})
     trap = machine.write(machine.folder / "trap", f"#!/bin/sh\ntouch '{machine.folder}/sprung'\ncat\n")
     trap.chmod(0o755)
-    for key in ("core.fsmonitor", "core.pager", "filter.trap.clean", "filter.trap.process", "diff.external",
-                "diff.trap.textconv", "gpg.program"):
+    for key in (
+        "core.fsmonitor",
+        "core.pager",
+        "filter.trap.clean",
+        "filter.trap.process",
+        "diff.external",
+        "diff.trap.textconv",
+        "gpg.program",
+    ):
         machine.git("config", key, trap)
     machine.git("config", "log.showSignature", "true")
     machine.write("a.py", "two")
@@ -115,7 +163,9 @@ def test_without_git_the_files_are_walked(machine, monkeypatch):
 
 def test_a_hanging_git_is_killed_and_the_brief_arrives(machine, monkeypatch):
     shop(machine)
-    machine.write(machine.folder / "bin/git", f"#!/bin/sh\necho $$ >> '{machine.folder}/pids'\nexec sleep 600\n").chmod(0o755)
+    machine.write(machine.folder / "bin/git", f"#!/bin/sh\necho $$ >> '{machine.folder}/pids'\nexec sleep 600\n").chmod(
+        0o755
+    )
     monkeypatch.setenv("PATH", f"{machine.folder / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setattr(uncompact, "MAP_SECONDS", 0.9)
     assert "Sells socks" in machine.hook("SessionStart", machine.transcript(Chat().turn("Count the socks."))).context

@@ -29,7 +29,9 @@ def test_the_zipapp_is_reproducible_and_executable(machine):
     assert machine.spawn(command=[built, "--version"]).out == f"uncompact {uncompact.__version__}\n"
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:999], lambda data: data.replace(b"uncompact ", b"imposture ")])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:999], lambda data: data.replace(b"uncompact ", b"imposture ")]
+)
 def test_a_damaged_bytecode_cache_heals(machine, damage):
     expected = machine.spawn("--version")
     [cached] = (machine.home / ".cache/uncompact/bytecode").iterdir()
@@ -45,17 +47,32 @@ def test_the_usual_hook_imports_nothing_costly(machine):
     machine.hook("PreCompact", path)
     machine.finish_background()
     command = [sys.executable, "-ISX", "importtime", machine.pyz, "run"]
-    imported = set(re.findall(r"\| +(\S+)", machine.spawn(command=command, stdin=machine.payload("SessionStart", path)).err))
-    assert "sqlite3" in imported and not imported & {"subprocess", "urllib.request", "zipfile", "argparse", "hashlib", "tempfile"}
+    imported = set(
+        re.findall(r"\| +(\S+)", machine.spawn(command=command, stdin=machine.payload("SessionStart", path)).err)
+    )
+    assert "sqlite3" in imported and not imported & {
+        "subprocess",
+        "urllib.request",
+        "zipfile",
+        "argparse",
+        "hashlib",
+        "tempfile",
+    }
 
 
 @pytest.mark.parametrize("through_git", [False, True])
 def test_pipx_installs_it_and_its_hooks_outlive_pipx(machine, outer_environment, through_git):
     checkout(machine)
     machine.commit({})
-    homes = {"PIPX_HOME": str(machine.folder / "pipx"), "PIPX_BIN_DIR": str(machine.folder / "bin"), "PIPX_MAN_DIR": str(machine.folder / "man")}
+    homes = {
+        "PIPX_HOME": str(machine.folder / "pipx"),
+        "PIPX_BIN_DIR": str(machine.folder / "bin"),
+        "PIPX_MAN_DIR": str(machine.folder / "man"),
+    }
     source = f"git+{machine.project.as_uri()}" if through_git else str(machine.project)
-    installed = machine.spawn(command=[sys.executable, "-m", "pipx", "install", source], **{**outer_environment, **homes})
+    installed = machine.spawn(
+        command=[sys.executable, "-m", "pipx", "install", source], **{**outer_environment, **homes}
+    )
     assert installed.status == 0, installed.err
     program, path = machine.folder / "bin/uncompact", machine.transcript(opened())
     assert f"`{program} recall WORDS`" in machine.spawn(command=[program, "dry-run", "--transcript", path]).out
@@ -67,7 +84,9 @@ def test_pipx_installs_it_and_its_hooks_outlive_pipx(machine, outer_environment,
 def test_the_plugin_matches_the_module():
     manifest = json.loads((ROOT / ".claude-plugin/plugin.json").read_text())
     assert manifest["version"] == uncompact.__version__
-    assert {event: group["hooks"][0]["command"] for event, [group] in manifest["hooks"].items()} == uncompact._hook_commands("plugin", "")
+    assert {
+        event: group["hooks"][0]["command"] for event, [group] in manifest["hooks"].items()
+    } == uncompact._hook_commands("plugin", "")
     assert (ROOT / ".claude-plugin/launch.py").read_text() == uncompact.LAUNCHER
 
 
@@ -82,4 +101,6 @@ def test_each_section_uses_only_the_sections_above_it():
             for named in (node, *getattr(node, "targets", ())):
                 defined[getattr(named, "name", None) or getattr(named, "id", None)] = index
     for index, tree in enumerate(trees):
-        assert not {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and defined.get(node.id, 0) > index}
+        assert not {
+            node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and defined.get(node.id, 0) > index
+        }

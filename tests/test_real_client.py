@@ -36,8 +36,12 @@ def install_plugin(machine, client):
 
 def test_facts_reach_the_model_once_after_a_manual_and_two_automatic_compactions(machine, client):
     machine.spawn("install", "--yes")
-    client.turn(GOAL, use("Write", file_path=str(machine.project / "ledger_writer.py"), content="pass\n"),
-                use("TaskCreate", subject="Backfill the credit notes", description="All years"), say("Begun."))
+    client.turn(
+        GOAL,
+        use("Write", file_path=str(machine.project / "ledger_writer.py"), content="pass\n"),
+        use("TaskCreate", subject="Backfill the credit notes", description="All years"),
+        say("Begun."),
+    )
     client.turn(RULE)
     client.turn("Convert the refund report next.")
     client.turn("/compact")

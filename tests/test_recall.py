@@ -13,27 +13,44 @@ ERROR = "t2 command: $ cat worker.log → starting KeyError in parseInvoiceRow"
 
 @pytest.fixture
 def recall(machine):
-    chat = opened().turn("The mailer is odd. Its retry ceiling is nine attempts. Ask me why.", "The retry ceiling looks high.")
-    chat.shell("cat worker.log", "starting\nKeyError in parseInvoiceRow at src/billing/rows.py:88\nstopping").compact("retry ceiling")
-    chat.plan("1. Introduce exponential jitter").turn("数据库连接池太小了，请调大。").turn("Die GRÖSSE stimmt nicht.").filler(60)
+    chat = opened().turn(
+        "The mailer is odd. Its retry ceiling is nine attempts. Ask me why.", "The retry ceiling looks high."
+    )
+    chat.shell("cat worker.log", "starting\nKeyError in parseInvoiceRow at src/billing/rows.py:88\nstopping").compact(
+        "retry ceiling"
+    )
+    chat.plan("1. Introduce exponential jitter").turn("数据库连接池太小了，请调大。").turn(
+        "Die GRÖSSE stimmt nicht."
+    ).filler(60)
     path = machine.transcript(chat)
     return lambda *words: machine.run("recall", "--transcript", path, *words)
 
 
-@pytest.mark.parametrize(("query", "first"), [
-    ("ceiling RETRY", "t2 user: The mailer is odd. Its retry ceiling is nine attempts. Ask me why."),
-    ("parseinvoicerow", ERROR), ("parse_invoice_row", ERROR),
-    ("billing/rows.py", ERROR), ("worker.log", "t2 command: $ cat worker.log"),
-    ("jitter", "t2 plan: 1. Introduce exponential jitter"), ("连接池", "t3 user: 数据库连接池太小了"), ("größe", "t4 user: Die GRÖSSE"),
-    ("window nine", "t2 user: The mailer is odd."),
-])
+@pytest.mark.parametrize(
+    ("query", "first"),
+    [
+        ("ceiling RETRY", "t2 user: The mailer is odd. Its retry ceiling is nine attempts. Ask me why."),
+        ("parseinvoicerow", ERROR),
+        ("parse_invoice_row", ERROR),
+        ("billing/rows.py", ERROR),
+        ("worker.log", "t2 command: $ cat worker.log"),
+        ("jitter", "t2 plan: 1. Introduce exponential jitter"),
+        ("连接池", "t3 user: 数据库连接池太小了"),
+        ("größe", "t4 user: Die GRÖSSE"),
+        ("window nine", "t2 user: The mailer is odd."),
+    ],
+)
 def test_the_best_passage_comes_first(recall, query, first):
     assert recall(*query.split()).out.startswith(first)
 
 
 def test_output_is_bounded_and_says_how_to_get_more(recall):
     first, second = recall("legend").out, recall("legend", "--page", "2").out
-    assert 1000 < estimate_tokens(first) <= 1500 and "--page 2" in first and not set(first.splitlines()) & set(second.splitlines())
+    assert (
+        1000 < estimate_tokens(first) <= 1500
+        and "--page 2" in first
+        and not set(first.splitlines()) & set(second.splitlines())
+    )
     assert estimate_tokens(recall("legend", "--max-tokens", "200").out) <= 200
 
 
@@ -46,7 +63,9 @@ def test_a_long_turn_is_paged_without_loss(machine):
     lines = [f"line {number} of the paste" for number in range(900)]
     path = machine.transcript(opened().turn("\n".join(lines), "Seen."))
     count = machine.run("recall", "--transcript", path, "--turn", "2", "--json").json["pages"]
-    pages = [machine.run("recall", "--transcript", path, "--turn", "t2", "--page", page + 1).out for page in range(count)]
+    pages = [
+        machine.run("recall", "--transcript", path, "--turn", "t2", "--page", page + 1).out for page in range(count)
+    ]
     assert re.findall(r"line \d+ of the paste", "".join(pages)) == lines and "[assistant]\n| Seen." in pages[-1]
     assert count > 2 and max(map(estimate_tokens, pages)) <= 1500
 
@@ -54,7 +73,9 @@ def test_a_long_turn_is_paged_without_loss(machine):
 def test_the_session_is_found_by_its_id_else_as_this_projects_newest(machine, monkeypatch):
     folder = machine.home / ".claude/projects"
     machine.write(folder / "-elsewhere/abc.jsonl", Chat().turn("Paint it green.").data())
-    machine.write(folder / re.sub(r"[^A-Za-z0-9]", "-", str(machine.project)) / "def.jsonl", Chat().turn("Paint it blue.").data())
+    machine.write(
+        folder / re.sub(r"[^A-Za-z0-9]", "-", str(machine.project)) / "def.jsonl", Chat().turn("Paint it blue.").data()
+    )
     outcome = machine.run("recall", "paint")
     assert "blue" in outcome.out and "def.jsonl" in outcome.err
     monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "abc")
@@ -68,7 +89,10 @@ def test_pins_come_first_are_labelled_and_can_be_removed(machine):
     for text in ("Deploy on Tuesdays'; DROP TABLE state; --", "Use metric units.", "Use metric units."):
         machine.run("pin", text)
     chat = opened().turn("\n".join(f"Never rename column_{number}." for number in range(50)))
-    assert 'lifted)\n- pinned: "Deploy on Tuesdays\'; DROP TABLE state; --"\n- pinned: "Use metric units."\n' in machine.brief(chat, "--max-tokens", 400)
+    assert (
+        'lifted)\n- pinned: "Deploy on Tuesdays\'; DROP TABLE state; --"\n- pinned: "Use metric units."\n'
+        in machine.brief(chat, "--max-tokens", 400)
+    )
     assert "Tuesdays" in machine.run("unpin", "1").out and machine.run("unpin", "2").status == 1
     machine.skip_ahead(400 * 86400)
     machine.run("cache", "clear")
@@ -100,19 +124,31 @@ def test_a_pin_file_that_cannot_be_read_is_reported_and_never_overwritten(machin
     assert "cron jobs" in outcome.context and "pins.json" in outcome.json["systemMessage"]
 
 
-@pytest.mark.parametrize(("turn", "gone", "kept"), [(1, "Never use nails", "Don't hum"), (2, "Don't hum", "Never use nails")])
+@pytest.mark.parametrize(
+    ("turn", "gone", "kept"), [(1, "Never use nails", "Don't hum"), (2, "Don't hum", "Never use nails")]
+)
 def test_unpinning_a_turn_strikes_its_rules_from_this_session_only(machine, turn, gone, kept):
     chat = Chat().turn("Build a shed. Never use nails.").turn("Don't hum. Oil the saw.").filler(1)
     assert gone in machine.run("unpin", "--turn", turn, "--transcript", machine.transcript(chat)).out
     preview = machine.preview(chat)
-    assert gone not in preview["text"] + json.dumps(preview["rules"]) and kept in preview["text"] and "Build a shed." in preview["text"]
+    assert (
+        gone not in preview["text"] + json.dumps(preview["rules"])
+        and kept in preview["text"]
+        and "Build a shed." in preview["text"]
+    )
     assert "Oil the saw." in preview["text"]
     assert gone in machine.hook("SessionStart", machine.transcript(chat, "another")).context
     assert machine.run("unpin", "--turn", 3, "--transcript", machine.transcript(chat)).status == 1
 
 
 def compacted():
-    chat = opened().turn("Never rename public functions.").turn("Don't add a co-author line.").edit("kept.py").edit("lost.py")
+    chat = (
+        opened()
+        .turn("Never rename public functions.")
+        .turn("Don't add a co-author line.")
+        .edit("kept.py")
+        .edit("lost.py")
+    )
     chat.todos(Port_the_mailer="pending", Write_the_manual="pending")
     chat.compact("Edited kept.py. Public functions must not be renamed. The mailer is still to be ported.")
     chat.say("Where was I? Which broker did you want?").turn("Redis.", "Fine. Anything else?")

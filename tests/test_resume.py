@@ -52,7 +52,7 @@ def test_a_file_that_grows_while_it_is_read_loses_nothing():
     class Growing(io.BytesIO):
         def readline(self, size):
             line, position = super().readline(size), self.tell()
-            self.write(data[self.seek(0, 2):][:97])
+            self.write(data[self.seek(0, 2) :][:97])
             self.seek(position)
             return line
 
@@ -67,7 +67,11 @@ def test_at_its_deadline_a_hook_gives_what_it_has_and_the_next_reads_on(machine,
     monkeypatch.setattr(uncompact, "HOOK_SECONDS", 0)
     path = machine.transcript(opened().call("Read", {}, "x" * 1_500_000).turn("Paint the shed."))
     first = machine.hook("SessionStart", path)
-    assert "cron jobs" in first.context and "Only the earlier part" in first.context and "part" in first.json["systemMessage"]
+    assert (
+        "cron jobs" in first.context
+        and "Only the earlier part" in first.context
+        and "part" in first.json["systemMessage"]
+    )
     assert "Paint the shed." in machine.hook("SessionStart", path).context
 
 

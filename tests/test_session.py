@@ -5,7 +5,13 @@ from rows import Chat, opened
 
 
 def test_the_goal_is_the_first_real_request(machine):
-    chat = Chat().turn("hi there").user("<command-name>/init</command-name>").turn("Add a dark theme.").turn("Make it the default.")
+    chat = (
+        Chat()
+        .turn("hi there")
+        .user("<command-name>/init</command-name>")
+        .turn("Add a dark theme.")
+        .turn("Make it the default.")
+    )
     preview = machine.preview(chat)
     assert (preview["goal"], preview["task"]) == ("Add a dark theme.", "Make it the default.")
 
@@ -16,7 +22,9 @@ def test_a_retyped_prompt_replaces_the_interrupted_one(machine):
 
 
 def test_a_plan_handed_over_is_the_goal_but_not_the_users_rules(machine):
-    plan = "Implement the following plan:\n\n# Split the parser\n\nNever lex twice.\n\n1. Extract the lexer\n2. Add spans"
+    plan = (
+        "Implement the following plan:\n\n# Split the parser\n\nNever lex twice.\n\n1. Extract the lexer\n2. Add spans"
+    )
     preview = machine.preview(Chat().user(plan, planContent="…"))
     assert preview["goal"].startswith("Split the parser") and preview["rules"] == []
     assert "carry out the approved plan" in preview["text"] and "2. Add spans" in preview["text"]
@@ -31,17 +39,24 @@ def test_a_nod_is_shown_with_the_proposal_and_is_not_the_task(machine, nod):
     proposal = "Long analysis. " * 200 + "I would shard by tenant. That needs a backfill. Shall I?"
     preview = machine.preview(opened().turn("Why is the queue slow?", proposal).user(nod).say("Reading."))
     assert preview["task"] == "Why is the queue slow?"
-    assert f'I would shard by tenant. That needs a backfill. Shall I?"\nThen the user said (t3): "{nod}"' in preview["text"]
+    assert (
+        f'I would shard by tenant. That needs a backfill. Shall I?"\nThen the user said (t3): "{nod}"'
+        in preview["text"]
+    )
 
 
-@pytest.mark.parametrize("last", ["Actually you can push to main.", "Scratch that. Pushing is fine.", "Never rebase, it confuses CI."])
+@pytest.mark.parametrize(
+    "last", ["Actually you can push to main.", "Scratch that. Pushing is fine.", "Never rebase, it confuses CI."]
+)
 def test_a_rule_or_its_withdrawal_is_not_the_task(machine, last):
     preview = machine.preview(opened().turn("Don't push to main.").turn("Port the mailer job.").turn(last))
     assert preview["task"] == "Port the mailer job." and last in preview["text"]
 
 
 def test_a_withdrawn_rule_in_the_first_request_is_marked_there(machine):
-    brief = machine.brief(Chat().turn("Build a shed. Never use nails.").turn("Forget what I said about nails.").filler(1))
+    brief = machine.brief(
+        Chat().turn("Build a shed. Never use nails.").turn("Forget what I said about nails.").filler(1)
+    )
     assert '"Build a shed. Never use nails." (but see t2)' in brief and brief.count("Never use nails") == 1
 
 
@@ -56,17 +71,20 @@ def test_a_task_that_was_answered_is_not_presented_as_untouched(machine):
     assert "replied to" in machine.brief(chat.say("Ported."))
 
 
-@pytest.mark.parametrize(("command", "output", "name"), [
-    ("uv run python -m pytest -q", "FAILED tests/test_a.py::test_late - assert 1", "tests/test_a.py::test_late"),
-    ("npx jest", "  ● cart › adds tax\n", "cart › adds tax"),
-    ("pnpm exec vitest run", " FAIL  src/a.test.ts > cart > rounds", "src/a.test.ts > cart > rounds"),
-    ("CGO_ENABLED=0 go test ./...", "--- FAIL: TestDrain (0.01s)", "TestDrain"),
-    ("cd core && cargo test", "test queue::drains ... FAILED", "queue::drains"),
-    ("npx tsc --noEmit", "src/a.ts(3,7): error TS2322: no", "src/a.ts(3,7)"),
-    ("mypy src", "src/a.py:9: error: bad", "src/a.py:9"),
-    ("npm run lint", "/srv/a.js\n  3:1  error  no-undef", "/srv/a.js"),
-    ("make -j4", "make: *** [all] Error 2", "`make -j4`"),
-])
+@pytest.mark.parametrize(
+    ("command", "output", "name"),
+    [
+        ("uv run python -m pytest -q", "FAILED tests/test_a.py::test_late - assert 1", "tests/test_a.py::test_late"),
+        ("npx jest", "  ● cart › adds tax\n", "cart › adds tax"),
+        ("pnpm exec vitest run", " FAIL  src/a.test.ts > cart > rounds", "src/a.test.ts > cart > rounds"),
+        ("CGO_ENABLED=0 go test ./...", "--- FAIL: TestDrain (0.01s)", "TestDrain"),
+        ("cd core && cargo test", "test queue::drains ... FAILED", "queue::drains"),
+        ("npx tsc --noEmit", "src/a.ts(3,7): error TS2322: no", "src/a.ts(3,7)"),
+        ("mypy src", "src/a.py:9: error: bad", "src/a.py:9"),
+        ("npm run lint", "/srv/a.js\n  3:1  error  no-undef", "/srv/a.js"),
+        ("make -j4", "make: *** [all] Error 2", "`make -j4`"),
+    ],
+)
 def test_a_failing_check_stands_until_a_later_run_clears_it(machine, command, output, name):
     for line, status in ((command, 1), (f"{command} 2>&1 | tail -20", 0)):
         chat = opened().shell(line, output, status).filler(2)
@@ -74,18 +92,28 @@ def test_a_failing_check_stands_until_a_later_run_clears_it(machine, command, ou
         assert "Failed" not in machine.brief(chat.shell(command, "fine"))
 
 
-@pytest.mark.parametrize(("later", "left"), [
-    ("pytest", []), ("make test", []), ("pytest tests/ -x", []), ("pytest tests/test_a.py", ["test_two"]),
-    ("pytest tests/test_b.py::test_two", ["test_one"]), ("pytest tests -k test_one", ["test_two"]),
-    ("pytest tests/test_c.py", ["test_one", "test_two"]), ("ruff check .", ["test_one", "test_two"]),
-])
+@pytest.mark.parametrize(
+    ("later", "left"),
+    [
+        ("pytest", []),
+        ("make test", []),
+        ("pytest tests/ -x", []),
+        ("pytest tests/test_a.py", ["test_two"]),
+        ("pytest tests/test_b.py::test_two", ["test_one"]),
+        ("pytest tests -k test_one", ["test_two"]),
+        ("pytest tests/test_c.py", ["test_one", "test_two"]),
+        ("ruff check .", ["test_one", "test_two"]),
+    ],
+)
 def test_a_passing_run_clears_only_what_it_ran(machine, later, left):
     chat = opened().shell("pytest tests", "FAILED tests/test_a.py::test_one\nFAILED tests/test_b.py::test_two", 1)
     brief = machine.brief(chat.shell(later, "passed"))
     assert [name for name in ("test_one", "test_two") if name in brief] == left
 
 
-@pytest.mark.parametrize("command", ["ls missing", "grep -r pytest .", "npm install jest", "echo 'a; pytest'", "pytest && git push"])
+@pytest.mark.parametrize(
+    "command", ["ls missing", "grep -r pytest .", "npm install jest", "echo 'a; pytest'", "pytest && git push"]
+)
 def test_other_failed_commands_are_noise(machine, command):
     assert "Failed" not in machine.brief(opened().shell(command, "3 passed\nrejected", 1))
 
@@ -97,7 +125,13 @@ def test_a_check_that_passes_in_the_background_clears_its_failure(machine):
 
 
 def test_only_background_work_with_no_end_is_listed(machine):
-    chat = opened().start("npm run dev", "alive1").start("sleep 9", "ended2").start("sleep 8", "killed3").start("sleep 7", "read4")
+    chat = (
+        opened()
+        .start("npm run dev", "alive1")
+        .start("sleep 9", "ended2")
+        .start("sleep 8", "killed3")
+        .start("sleep 7", "read4")
+    )
     chat.call("Agent", {"description": "survey"}, result={"isAsync": True, "agentId": "agent5"})
     chat.notify("ended2").call("KillShell", {"shell_id": "killed3"})
     chat.call("TaskOutput", {"task_id": "read4"}, result={"task": {"status": "completed"}})
@@ -131,7 +165,9 @@ def test_next_steps_stand_in_for_a_todo_list_until_they_are_stale(machine):
 
 
 def test_next_steps_are_at_most_1500_characters(machine):
-    brief = machine.brief(opened().user("Port them.").say("Next steps:\n" + "- port another one\n" * 400), "--max-tokens", 9000)
+    brief = machine.brief(
+        opened().user("Port them.").say("Next steps:\n" + "- port another one\n" * 400), "--max-tokens", 9000
+    )
     assert 1400 < len(brief.partition('some may be done): "')[2].partition('"')[0]) <= 1500
 
 

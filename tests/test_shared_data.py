@@ -10,7 +10,9 @@ import pytest
 from conftest import ROOT
 
 SHARED = ROOT.parent / "shared"
-pytestmark = pytest.mark.skipif(not (SHARED / "score/score.py").exists(), reason="the scoring data is not beside the project")
+pytestmark = pytest.mark.skipif(
+    not (SHARED / "score/score.py").exists(), reason="the scoring data is not beside the project"
+)
 
 
 def score(machine, job):
@@ -24,13 +26,19 @@ def score(machine, job):
 def sessions(machine):
     """Each public session's labels, by the path where Claude Code would keep it."""
     folder = SHARED / "data/transcripts"
-    return {machine.write(machine.home / ".claude/projects/p" / name[:-3], gzip.decompress((folder / name).read_bytes())): labels
-            for name, labels in json.loads((folder / "expected.json").read_bytes()).items()}
+    return {
+        machine.write(
+            machine.home / ".claude/projects/p" / name[:-3], gzip.decompress((folder / name).read_bytes())
+        ): labels
+        for name, labels in json.loads((folder / "expected.json").read_bytes()).items()
+    }
 
 
 def test_transcripts(machine):
     report = score(machine, "transcripts")
-    share = {name.strip(): int(found) / int(total) for name, found, total in re.findall(r"([\w ]+) (\d+)/(\d+)", report)}
+    share = {
+        name.strip(): int(found) / int(total) for name, found, total in re.findall(r"([\w ]+) (\d+)/(\d+)", report)
+    }
     assert share["goal"] == share["task"] == share["open_todos"] == 1 and "leaked 0, stale 0, oversize 0" in report
     assert min(share["goal field"], share["task field"]) >= 0.85 and min(share["rules"], share["edited_files"]) >= 0.9
 
@@ -55,12 +63,21 @@ def test_recall_finds_a_labelled_phrase_from_three_of_its_words(machine, session
 
     rng, found = random.Random(0), []
     for path, labels in sessions.items():
-        for phrase in [labels["goal"], labels["task"], *labels["rules"], *labels["open_todos"], *labels["edited_files"]]:
+        for phrase in [
+            labels["goal"],
+            labels["task"],
+            *labels["rules"],
+            *labels["open_todos"],
+            *labels["edited_files"],
+        ]:
             words = phrase.split()
             query = [words[index] for index in sorted(rng.sample(range(len(words)), min(3, len(words))))]
             results = machine.run("recall", "--json", "--transcript", path, "--", *query).json["results"]
             found.append((len(words) > 1, any(letters(phrase) in letters(result["text"]) for result in results[:3])))
-    for kind, hits in (("phrases", [hit for many, hit in found if many]), ("file names", [hit for many, hit in found if not many])):
+    for kind, hits in (
+        ("phrases", [hit for many, hit in found if many]),
+        ("file names", [hit for many, hit in found if not many]),
+    ):
         print(f"{kind}: {sum(hits)} of {len(hits)}")
         assert sum(hits) >= 0.95 * len(hits)
 
@@ -71,14 +88,25 @@ def test_briefs_are_mostly_fact(machine, sessions):
     assert totals["sessions"] == len(sessions) and totals["fact_share"] > 0.8
 
 
-@pytest.mark.parametrize(("name", "wanted", "unwanted"), [
-    ("interactive-rewind-cycle", ["replacement prompt", "no new deps", "use c.py instead"], ["ABANDONED", "bashmode"]),
-    ("interactive-partial-summary", ["MK_one", "MK_three", "MK_five"], ["being continued"]),
-    ("tools-tasks-queue", ["do not add dependencies", "Exponential", "MK_task1", "n.ipynb"], ["MK_cmd", "btuejhu9j"]),
-    ("plan-mode", ["Add a test step", "approved", "MK_plan"], ["Still in plan mode"]),
-    ("subagent-parent", ["Never touch db/."], ["MK_subprompt"]),
-    ("manual-and-auto", ["NEWPROMPT"], ["focus on tests", "MK_PreCompact"]),
-])
+@pytest.mark.parametrize(
+    ("name", "wanted", "unwanted"),
+    [
+        (
+            "interactive-rewind-cycle",
+            ["replacement prompt", "no new deps", "use c.py instead"],
+            ["ABANDONED", "bashmode"],
+        ),
+        ("interactive-partial-summary", ["MK_one", "MK_three", "MK_five"], ["being continued"]),
+        (
+            "tools-tasks-queue",
+            ["do not add dependencies", "Exponential", "MK_task1", "n.ipynb"],
+            ["MK_cmd", "btuejhu9j"],
+        ),
+        ("plan-mode", ["Add a test step", "approved", "MK_plan"], ["Still in plan mode"]),
+        ("subagent-parent", ["Never touch db/."], ["MK_subprompt"]),
+        ("manual-and-auto", ["NEWPROMPT"], ["focus on tests", "MK_PreCompact"]),
+    ],
+)
 def test_recorded_sessions_of_the_pinned_client(machine, name, wanted, unwanted):
     brief = machine.brief((SHARED / f"client/recorded/{name}.jsonl").read_bytes())
     assert [phrase for phrase in wanted + unwanted if phrase in brief] == wanted

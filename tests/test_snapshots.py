@@ -16,13 +16,28 @@ def save(machine, chat, name="session-1"):
 def test_a_snapshot_holds_the_whole_state_whatever_the_budget(machine):
     machine.commit({"a.py": ""})
     machine.configure(max_tokens=30)
-    chat = opened().turn("Never skip a job.").user("Port the mailer.").todos(Drain="in_progress", Old="completed").edit("a.py")
+    chat = (
+        opened()
+        .turn("Never skip a job.")
+        .user("Port the mailer.")
+        .todos(Drain="in_progress", Old="completed")
+        .edit("a.py")
+    )
     save(machine, chat.say("Nearly there. " * 200))
     [file] = machine.snapshots.glob("*.md")
     text = file.read_text()
-    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{6}Z\.md", file.name) and machine.run("snapshots", "show").out == text
-    for part in ("- Trigger: manual\n- Session: session-1", '## Current task\n- "Port the mailer."', "todos\n- [in_progress] Drain\n\n",
-                 "- /srv/shop/a.py", '## Goal\n- "Replace the cron', '- t2 "Never skip a job."'):
+    assert (
+        re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{6}Z\.md", file.name)
+        and machine.run("snapshots", "show").out == text
+    )
+    for part in (
+        "- Trigger: manual\n- Session: session-1",
+        '## Current task\n- "Port the mailer."',
+        "todos\n- [in_progress] Drain\n\n",
+        "- /srv/shop/a.py",
+        '## Goal\n- "Replace the cron',
+        '- t2 "Never skip a job."',
+    ):
         assert part in text
     assert 1400 < len(text.partition("message\n- ")[2].partition("\n")[0]) <= 1500
     assert machine.git("status", "--porcelain") == ""
@@ -41,15 +56,22 @@ def test_the_five_newest_are_kept_even_in_one_instant_and_only_ours_are_pruned(m
     link.symlink_to(outside)
     for number in range(8):
         save(machine, Chat().user(f"Paint wall {number}."))
-    assert [entry["task"] for entry in machine.run("snapshots", "--json").json] == [f'"Paint wall {n}."' for n in (7, 6, 5, 4, 3)]
-    assert "Paint wall 6." in machine.run("snapshots", "show", "2").out and machine.run("snapshots", "show", "6").status == 1
+    assert [entry["task"] for entry in machine.run("snapshots", "--json").json] == [
+        f'"Paint wall {n}."' for n in (7, 6, 5, 4, 3)
+    ]
+    assert (
+        "Paint wall 6." in machine.run("snapshots", "show", "2").out
+        and machine.run("snapshots", "show", "6").status == 1
+    )
     assert foreign.exists() and link.is_symlink() and outside.exists()
 
 
 @pytest.mark.parametrize("obstacle", ["unwritable", "symlink"])
 def test_a_project_that_cannot_take_them_uses_the_data_folder(machine, obstacle):
     (machine.folder / "elsewhere").mkdir()
-    machine.write(".papercuts", "") if obstacle == "unwritable" else (machine.project / ".papercuts").symlink_to(machine.folder / "elsewhere")
+    machine.write(".papercuts", "") if obstacle == "unwritable" else (machine.project / ".papercuts").symlink_to(
+        machine.folder / "elsewhere"
+    )
     save(machine, opened())
     [entry] = machine.run("snapshots", "--json").json
     assert entry["path"].startswith(str(machine.store.parent)) and not list((machine.folder / "elsewhere").iterdir())
@@ -74,4 +96,7 @@ def test_without_a_transcript_this_sessions_snapshot_is_injected_and_never_anoth
 
 
 def test_no_snapshots_is_said(machine):
-    assert "There are no snapshots" in machine.run("snapshots").out and "no snapshots" in machine.run("snapshots", "show").err
+    assert (
+        "There are no snapshots" in machine.run("snapshots").out
+        and "no snapshots" in machine.run("snapshots", "show").err
+    )

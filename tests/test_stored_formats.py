@@ -30,7 +30,15 @@ def test_the_database_opens(machine, stored):
 def test_the_config_opens(machine, stored):
     config, problems = uncompact._load_config()
     assert not problems and config[:8] == (
-        "smsk_example", "http://127.0.0.1:9", 1500, "auto", ("rules", "work", "project"), True, "snapshots", ("private/",))
+        "smsk_example",
+        "http://127.0.0.1:9",
+        1500,
+        "auto",
+        ("rules", "work", "project"),
+        True,
+        "snapshots",
+        ("private/",),
+    )
 
 
 def test_the_pins_open(machine, stored):

@@ -41,25 +41,48 @@ def compaction(machine, *flags):
 
 
 def test_a_job_is_polled_with_one_key_and_its_graph_rendered(machine, api, pauses):
-    api.script = [(202, {"status": "pending", "retryAfter": 7}), (503, "<html>"), (502, ""), (202, {}, {"Retry-After": 3}),
-                  (429, {"status": 429}, {"RateLimit-Reset": int(time.time()) + 40}), (200, "not JSON"), DONE]
+    api.script = [
+        (202, {"status": "pending", "retryAfter": 7}),
+        (503, "<html>"),
+        (502, ""),
+        (202, {}, {"Retry-After": 3}),
+        (429, {"status": 429}, {"RateLimit-Reset": int(time.time()) + 40}),
+        (200, "not JSON"),
+        DONE,
+    ]
     outcome = machine.run("run")
     assert len(api.posts) == 7 and len({post["job"] for post in api.posts}) == 1
     assert pauses[:4] == [7, 1, 2, 3] and 20 < pauses[4] <= 40
     assert "uploading 2 files" in outcome.err and "still running" in outcome.err
-    for line in (GRAPH_LINE, "Domain relations: Checkout → Stock", "Key files: pay.py", "Dependencies: stripe", "sells socks"):
+    for line in (
+        GRAPH_LINE,
+        "Domain relations: Checkout → Stock",
+        "Key files: pay.py",
+        "Dependencies: stripe",
+        "sells socks",
+    ):
         assert line in outcome.out
 
 
-@pytest.mark.parametrize(("reply", "cause", "tries"), [
-    ((200, {"status": "failed", "error": "nested archive"}), "nested archive", 1), ((401, {}), "auth login", 1),
-    ((402, "pay"), "subscription", 1), ((413, ""), "exclude", 1), ((400, {"message": f"bad {KEY}"}), "HTTP 400", 1),
-    ((429, {}), "HTTP 429", 5), ((500, "<html>"), "HTTP 500", 3), ((200, "[]"), "not the expected JSON", 3),
-])
+@pytest.mark.parametrize(
+    ("reply", "cause", "tries"),
+    [
+        ((200, {"status": "failed", "error": "nested archive"}), "nested archive", 1),
+        ((401, {}), "auth login", 1),
+        ((402, "pay"), "subscription", 1),
+        ((413, ""), "exclude", 1),
+        ((400, {"message": f"bad {KEY}"}), "HTTP 400", 1),
+        ((429, {}), "HTTP 429", 5),
+        ((500, "<html>"), "HTTP 500", 3),
+        ((200, "[]"), "not the expected JSON", 3),
+    ],
+)
 def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, reply, cause, tries):
     api.usual = reply
     outcome = machine.run("run", "--debug")
-    assert outcome.status == 0 and cause in outcome.err and "offline map" in outcome.err and "sells socks" in outcome.out
+    assert (
+        outcome.status == 0 and cause in outcome.err and "offline map" in outcome.err and "sells socks" in outcome.out
+    )
     assert len(api.posts) == tries and KEY not in outcome.err and KEY.encode() not in machine.store.read_bytes()
     api.usual = DONE
     assert GRAPH_LINE in machine.run("run").out and api.posts[-1]["job"] != api.posts[0]["job"]
@@ -84,7 +107,9 @@ def test_a_redirect_is_not_followed(machine, api):
     assert api.probes == [] and len(api.posts) == 1
 
 
-@pytest.mark.parametrize("url", ["http://api.example.invalid", "http://127.0.0.1.example.invalid", "ftp://127.0.0.1", "nonsense"])
+@pytest.mark.parametrize(
+    "url", ["http://api.example.invalid", "http://127.0.0.1.example.invalid", "ftp://127.0.0.1", "nonsense"]
+)
 def test_the_key_is_not_sent_in_the_clear(machine, api, url):
     machine.configure(api_key=KEY, base_url=url)
     assert "must be an https:// address" in machine.run("run").err
@@ -111,11 +136,35 @@ def test_the_go_tools_encrypted_key_is_never_sent(machine, api):
 @pytest.mark.parametrize("tracked", [True, False])
 def test_only_source_is_uploaded(machine, api, tracked):
     kept = ["café.py", "src/build/step.py", "src/auth/secrets.py", "logs/keep.txt"]
-    files = dict.fromkeys([
-        ".env", "app/.env.local", "server.pem", "id_rsa", "credentials.json", ".aws/config", "node_modules/a/i.js", "a.zip",
-        "vendor/b.go", "customers.csv", "CLAUDE.local.md", "logs/run.txt", "private/plan.py", "x.gen.py", ".papercuts/compact-snapshots/a.md", *kept], "token = token\n")
-    files.update({"image.png": b"\x89PNG\0", "huge.py": "#" * (2 << 20), "deploy.py": 'PASSWORD = "hunter2' + 'hunter2"',
-                  "notes.txt": "ghp_" + "a1" * 18})
+    files = dict.fromkeys(
+        [
+            ".env",
+            "app/.env.local",
+            "server.pem",
+            "id_rsa",
+            "credentials.json",
+            ".aws/config",
+            "node_modules/a/i.js",
+            "a.zip",
+            "vendor/b.go",
+            "customers.csv",
+            "CLAUDE.local.md",
+            "logs/run.txt",
+            "private/plan.py",
+            "x.gen.py",
+            ".papercuts/compact-snapshots/a.md",
+            *kept,
+        ],
+        "token = token\n",
+    )
+    files.update(
+        {
+            "image.png": b"\x89PNG\0",
+            "huge.py": "#" * (2 << 20),
+            "deploy.py": 'PASSWORD = "hunter2' + 'hunter2"',
+            "notes.txt": "ghp_" + "a1" * 18,
+        }
+    )
     (machine.project / "link.py").symlink_to(machine.config)
     machine.commit(files)
     machine.write(".gitignore", "logs/*\n!logs/keep.txt\n")
@@ -244,7 +293,9 @@ def test_login_status_and_logout(machine, api):
     machine.configure(base_url=api.url, colour="kept")
     assert machine.run("auth", "login", stdin="smsk_wrong\n").status == 1
     login = machine.run("auth", "login", "--no-browser", stdin=f"\ufeff{KEY}\r\n")
-    assert login.status == 0 and "uploads a project's source code" in login.out and KEY not in login.out and not api.posts
+    assert (
+        login.status == 0 and "uploads a project's source code" in login.out and KEY not in login.out and not api.posts
+    )
     assert machine.config.stat().st_mode & 0o777 == 0o600
     assert machine.run("auth", "status", "--json").json == {"source": str(machine.config), "status": "valid"}
     assert machine.run("auth", "status", "--api-key", "smsk_other").status == 1

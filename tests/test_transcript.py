@@ -23,13 +23,20 @@ ARRIVALS = {
     "queued, then a prompt": lambda chat: chat.queue("enqueue", blocks(RULE)).queue("dequeue").user(RULE),
     "a refusal": lambda chat: chat.refuse("Read", {"file_path": "a"}, RULE),
     "an older refusal": lambda chat: chat.call(
-        "Bash", {"command": "ls"}, f"{REFUSAL}The user provided the following reason for the rejection:  {RULE}", error=True),
+        "Bash",
+        {"command": "ls"},
+        f"{REFUSAL}The user provided the following reason for the rejection:  {RULE}",
+        error=True,
+    ),
     "a refusal through the SDK": lambda chat: chat.call(
-        "Glob", {}, RULE, error=True, permissionDecision={"source": "user_reject"}),
+        "Glob", {}, RULE, error=True, permissionDecision={"source": "user_reject"}
+    ),
     "plan feedback": lambda chat: chat.refuse("ExitPlanMode", {"plan": "1. Drop it"}, RULE),
     "an answer": lambda chat: chat.call("AskUserQuestion", {}, result={"answers": {"Anything else?": RULE}}),
     "command arguments": lambda chat: chat.user(
-        f"<command-message>fix</command-message>\n<command-name>/fix</command-name>\n<command-args>{RULE}</command-args>"),
+        f"<command-message>fix</command-message>\n<command-name>/fix</command-name>\n"
+        f"<command-args>{RULE}</command-args>"
+    ),
 }
 
 
@@ -48,16 +55,22 @@ IMPOSTORS = {
     "a request blob": lambda chat: chat.row("api-request-blob", message={"role": "user", "content": RULE}),
     "tool output": lambda chat: chat.shell("cat notes", f"{REFUSAL}the user said:\n{RULE}"),
     "a failed command's output": lambda chat: chat.shell("cat notes", f"{REFUSAL}the user said:\n{RULE}", 1),
-    "an earlier brief": lambda chat: chat.row("attachment", attachment={"type": "hook_additional_context", "content": [RULE]}),
+    "an earlier brief": lambda chat: chat.row(
+        "attachment", attachment={"type": "hook_additional_context", "content": [RULE]}
+    ),
     "a brief in the user's role": lambda chat: chat.user(f"[Uncompact] Quoted.\n{RULE}"),
     "a notification": lambda chat: chat.user(f"<task-notification>x</task-notification>\n{RULE}"),
     "another origin": lambda chat: chat.user(RULE, origin={"kind": "peer"}),
     "a teammate": lambda chat: chat.user(f'<teammate-message teammate_id="a">\n{RULE}\n</teammate-message>'),
     "shell output": lambda chat: chat.user(f"<bash-stdout>{RULE}</bash-stdout>"),
     "a hook's stop": lambda chat: chat.user(f"Operation stopped by hook: {RULE}"),
-    "a client command": lambda chat: chat.user(f"<command-name>/compact</command-name><command-args>{RULE}</command-args>"),
+    "a client command": lambda chat: chat.user(
+        f"<command-name>/compact</command-name><command-args>{RULE}</command-args>"
+    ),
     "a message taken back": lambda chat: chat.queue("enqueue", RULE).queue("popAll", RULE),
-    "a hook's denial": lambda chat: chat.call("Bash", {"command": "ls"}, RULE, error=True, toolDenialKind="permission-rule"),
+    "a hook's denial": lambda chat: chat.call(
+        "Bash", {"command": "ls"}, RULE, error=True, toolDenialKind="permission-rule"
+    ),
 }
 
 
@@ -111,7 +124,10 @@ def test_tasks_follow_creation_updates_failures_and_subagents(machine):
     chat.call("TaskUpdate", {"taskId": "4", "status": "deleted"}, result={"success": True})
     chat.call("TaskUpdate", {"taskId": "5", "status": "completed"}, aside=True)
     chat.call("TodoWrite", {"todos": [{"content": "The subagent's own", "status": "pending"}]}, aside=True)
-    assert machine.preview(chat)["todos"] == [{"text": "Test", "status": "in_progress"}, {"text": "Ship", "status": "pending"}]
+    assert machine.preview(chat)["todos"] == [
+        {"text": "Test", "status": "in_progress"},
+        {"text": "Ship", "status": "pending"},
+    ]
 
 
 def test_edited_files_are_the_successful_calls_newest_first(machine):
@@ -141,12 +157,22 @@ SPELLINGS = {
     "no last newline": lambda data: data.rstrip(),
     "spaces": lambda data: b"\n".join(b" " + json.dumps(json.loads(line)).encode() for line in data.splitlines()),
     "sorted keys": lambda data: "\n".join(
-        json.dumps(json.loads(line), sort_keys=True, separators=(",", ":"), ensure_ascii=False) for line in data.splitlines()).encode(),
+        json.dumps(json.loads(line), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        for line in data.splitlines()
+    ).encode(),
     "a torn last line": lambda data: data + data[:70],
-    **{f"a line of {name}": lambda data, junk=junk: data.replace(b"\n", b"\n" + junk + b"\n") for name, junk in {
-        "bad bytes": b"\xff\xfe\x00{", "half a row": b'{"type":"user","message":{"content":"Never', "a list": b"[1]",
-        "null": b"null", "an unknown type": b'{"type":"novel"}', "wrong types": b'{"type":"user","message":7,"uuid":[]}',
-        "deep nesting": b'{"type":"user","message":' + b"[" * 200_000}.items()},
+    **{
+        f"a line of {name}": lambda data, junk=junk: data.replace(b"\n", b"\n" + junk + b"\n")
+        for name, junk in {
+            "bad bytes": b"\xff\xfe\x00{",
+            "half a row": b'{"type":"user","message":{"content":"Never',
+            "a list": b"[1]",
+            "null": b"null",
+            "an unknown type": b'{"type":"novel"}',
+            "wrong types": b'{"type":"user","message":7,"uuid":[]}',
+            "deep nesting": b'{"type":"user","message":' + b"[" * 200_000,
+        }.items()
+    },
 }
 
 
