@@ -69,7 +69,8 @@ def test_pipx_installs_it_and_its_hooks_outlive_pipx(machine, outer_environment,
         "PIPX_BIN_DIR": str(machine.folder / "bin"),
         "PIPX_MAN_DIR": str(machine.folder / "man"),
     }
-    source = f"git+{machine.project.as_uri()}" if through_git else str(machine.project)
+    url = machine.project.as_uri().replace("file://", "git+file://localhost")  # an older pipx needs the host
+    source = url if through_git else str(machine.project)
     installed = machine.spawn(
         command=[sys.executable, "-m", "pipx", "install", source], **{**outer_environment, **homes}
     )
