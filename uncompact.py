@@ -209,6 +209,7 @@ def _quotable(text: str) -> str:
 
 REDACTED = "[redacted]"
 
+_PASSWORD = r"(?=[^\s/]{0,40}[\d!@#%^&*])\w[^\s\"'`/(]{4,98}[^\s\"'`/(.,;)](?![\w/(])"  # no plain word, path or call
 # Secrets known by their form: lower-case hints, one of which must be in the text, and a pattern whose group 1 stays.
 _SECRET_FORMS = (
     (("private key",),
@@ -226,6 +227,9 @@ _SECRET_FORMS = (
      r"(?i)(authorization[\"']?[:=] ?[\"']?(?:(?:basic|bearer|token|digest|apikey) |(?=[\w+/.=-]{16}))"
      r"|bearer (?=[\w.~+/-]{12})(?=[a-z]{0,40}[\d._-]))[\w.~+/=:-]{4,}"),
     (("cookie:",), r"(?i)(cookie: ?)[\w.-]{1,60}=[^\n\"']{8,}"),
+    (("pw", "passw", "passphrase"),  # "the password for the VPN is …"
+     r"(?i)(\b(?:pwd?|pass(?:word|phrase))(?: (?:for|to|of|on) [^\n:=]{1,40}?)?(?::| is:?) [\"'`]?)" + _PASSWORD),
+    ((" / ",), r"(?i)(\b(?:log ?in|sign ?in|creds|credentials)\b[^\n/]{1,60} / [\"'`]?)" + _PASSWORD),
     (("curl ", "mysql", "sshpass"),
      r"((?: -u| --user)[ =][\"']?[\w.@-]{1,60}:|mysql\w{0,5} [^\n|;]{0,99}?(?<= )-p|sshpass -p ?)(?!\$)[^\s\"']{3,}"),
 )  # fmt: skip
@@ -324,13 +328,35 @@ def _without_pastes(text: str) -> tuple[str, str]:
             own += lines
         elif kind == "paste":  # what is typed right after a paste often lands inside it
             own += [line for line in "\n".join(lines).rstrip().split("\n")[-1:] if not _is_machine_line(line)]
-        long = kind != "own" and (len(lines) > 5 or sum(map(len, lines)) > 400)
+        long = kind in ("machine", "paste") and (len(lines) > 5 or sum(map(len, lines)) > 400)
         shown += [_paste_pointer(lines)] if long else lines
     return "\n".join(shown), "\n".join(own)
 
 
+# What stands before a colon when the words after it are someone else's, or a text that the user wants written.
+_RELAYING = (
+    r"(?i)(?<!\bi)(?<!\bwe)(?<!\byou)(?<!\bit)(?<!\bas)(?<!ve)(?<!error)(?<!log)(?<!just)(?<!already)(?<!that) "
+    r"(?:said|says|wrote|writes|suggest(?:ed|s)|recommend(?:ed|s)|replied|answered|sent (?:me|us|this))\b[^:]{0,60}:"
+    r"|\b(?:got this|e-?mail|(?<!error )message|reply|answer|letter) (?:back )?from (?!now|me\b)[^:]{1,60}:"
+    r"|(?P<dictated>\b(?:text|message|label|banner|copy|title|tooltip|wording|string|prompt) to|(?:should|to) "
+    r"(?:say|read)|\btranslate\b[^:]{0,40}):"
+)
+
+
+def _relayed_lines(following: Sequence[str]) -> int:
+    """How many lines are the relayed text: a letter up to its sign-off, else a paragraph. Machine output is neither."""
+    start = next((index for index, line in enumerate(following) if line.strip()), 0)
+    if following and following[start].lower().startswith(("hi ", "hi,", "hello", "dear ", "hey ")):
+        closing = ("regards", "best", "kind regards", "thanks", "cheers", "sincerely")
+        start = next((index for index, line in enumerate(following) if line.lower().startswith(closing)), start)
+    paragraph = takewhile(
+        lambda line: line.strip() and "```" not in line and not _is_machine_line(line), following[start:]
+    )
+    return start + len(list(paragraph))
+
+
 def _runs(text: str) -> Iterator[tuple[str, list[str]]]:
-    """A message's lines in runs: `own`, `machine` (fenced, or like a log) or `paste` (marked so by the client)."""
+    """A message's lines in runs: `own`, `relayed`, `machine` (fenced, or like a log) or `paste` (so marked)."""
     parts = _pattern(r"</?pasted_content\b[^<>]{0,60}>").split(text) if "pasted_content" in text else [text]
     if not "".join(parts[::2]).strip():
         parts = ["\n".join(parts)]  # a paste with nothing around it is the message
@@ -339,13 +365,18 @@ def _runs(text: str) -> Iterator[tuple[str, list[str]]]:
             yield "paste", part.strip().split("\n")
             continue
         kind, run, fenced = "own", list[str](), False
-        for line in part.splitlines():
+        lines, relayed_to = part.splitlines(), 0
+        for number, line in enumerate(lines, 1):
             fence = line.count("```") % 2 == 1
             if fence and not fenced and line.partition("```")[0].strip():  # the user's words, then the fence opens
                 yield kind, run
                 kind, run, line = "own", [line.partition("```")[0]], "```"
             now = "machine" if fenced or fence or _is_machine_line(line) else "own" if line.strip() else kind
             fenced ^= fence
+            if number <= relayed_to:
+                now = "relayed" if now == "own" else now
+            elif now == "own" and line.rstrip().endswith(":") and _pattern(_RELAYING).search(line[-200:]):
+                relayed_to = number + _relayed_lines(lines[number : number + 60])
             if now != kind:
                 yield kind, run
                 kind, run = now, []
@@ -374,6 +405,8 @@ _TARGETS = {
 }
 _WRAPPERS = _set("""env time timeout sudo nice uv uvx poetry pipenv pdm hatch bundle npx bunx exec run dlx coverage
     python python3 py xvfb-run do then""")
+_NOT_A_RUN = _set("""--version --help install --write --collect-only --co --fixtures --no-run --list -list --listTests
+    --list-tests --dry-run --showConfig -DskipTests""")
 _QUIET_FLAGS = ("-v", "-q", "-x", "-s", "--tb", "--no-", "--verbose", "--quiet", "--color", "--reporter", "-count",
                 "--silent", "--noEmit", "--run", "--all", "--workspace", "-j", "-race",
                 "-timeout", "--maxfail")  # fmt: skip
@@ -441,7 +474,7 @@ def _check(words: list[str], folder: str) -> Check | None:
                 break
         else:
             kind = "build" if tool == "make" and all(word[0] == "-" for word in rest) else None
-    if not kind or {"--version", "--help", "--collect-only", "install", "--write"}.intersection(rest):
+    if not kind or not _NOT_A_RUN.isdisjoint(rest) or (tool == "make" and "-n" in rest):
         return None
     scope = [
         word.strip("\"'").removeprefix("./").removesuffix("...").rstrip("/")
@@ -1216,7 +1249,10 @@ _CUES = (
         r"|unless|until|please|\w+er than|any)"),
     Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant",
         r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
-    Cue("prohibition", 2, INSIDE, "shouldnt mustnt cannot cant", r"(?:ever |be )?(?:touch|chang|modif|break|end up)"),
+    Cue("prohibition", 2, INSIDE, "shouldnt mustnt cannot cant",
+        r"(?:ever |be )?(?:touch|chang|modif|break|end up|exceed|(?:go|grow) (?:over|above|past|below) "
+        r"|(?:take )?(?:more|longer|bigger|larger) than)"),
+    Cue("prohibition", 2, MINE, "hate dislike dont cant", r"(?:like |stand )?(?:it )?when you "),
     Cue("prohibition", 2.5, MINE + OURS, "dont never",
         r"(?:ever |really )?(?:want|wanna) (?!to (?:know|bother|lose my))"),
     Cue("prohibition", 2, OURS, "dont never", r"(?:use|do|allow|commit|push|merge|mock|ship) (?!the |it |that |this )"
@@ -1418,6 +1454,7 @@ _REVISIONS = (
     Cue("permit", 1, ANYWHERE, "anymore instead actually allowed switch except exception"),
     Cue("permit", 1, ANYWHERE, "darfst kannst peux puedes pode можно"),
     Cue("permit", 1, ANYWHERE, "after no", r"(?:all|need|longer) "),
+    Cue("permit", 1, ANYWHERE, "whatever anything", r"you (?:need|want|like|must) "),
     Cue("permit", 1, OPENING, "forget scratch scrap ignore disregard"),
     Cue("correction", 1, OPENING, "no nope nah",
         r", (?!(?:thanks|thank|thats (?:fine|ok|all|it)|its fine|worries) )\w+ \w"),
@@ -1425,6 +1462,12 @@ _REVISIONS = (
         r"(?:\w+ )?(?:,|$)"),
     Cue("correction", 1, OPENING, "nope nein non não нет", r",|$"),
     Cue("correction", 1, OPENING, "switch", r"(?:back )?to "),
+    Cue("correction", 1, OPENING, "we weve were",
+        r"(?:have |are |just )?(?:switch|mov|migrat)(?:ed|ing) (?:over |back )?(?:to|from|off|away) "),
+    Cue("correction", 1, OPENING, "were im", r"(?:dropp|abandon|scrapp|ditch|cancell?|shelv)ing "),
+    Cue("correction", 1, OPENING, "abandon scrap ditch cancel shelve drop forget",
+        r"(?:the|this|that) (?:\w+ ){0,2}(?:plan|idea|approach) "),
+    Cue("correction", 1, OPENING, "revert undo", r"(?:all|everything|it all|the whole) "),
     Cue("correction", 1, ANYWHERE, "thats that this youre it its",
         r"(?:is |was )?(?:the )?(?:wrong|incorrect|mistaken|backwards"
         r"|(?:not|isnt) (?:quite )?(?:right|correct|true|what i|how))"),
@@ -1443,7 +1486,8 @@ _NOD_WORDS = _LEAD_INS | _set("""y n yup ya yea k kk nope nah go on ahead contin
     awesome excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers much very
     lot work job done works worked try retry push ship commit merge apply next resume to me i like idea plan hi hello
     there claude yo morning got indeed makes sense lovely love way second third last why not course of fix pls start
-    wait thing where left off make by your recommendation suggestion ja weiter danke oui merci vas sí si dale gracias
+    wait thing where left off make by your recommendation suggestion nicely appreciated helpful im lunch back in an hour
+    minute minutes later tomorrow today bye night see brb ja weiter danke oui merci vas sí si dale gracias
     sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい 続けて お願いします ありがとう 네 응 계속""")
 _STOP_WORDS = (
     _LEAD_INS
@@ -1631,19 +1675,25 @@ def _findings(text: str) -> Iterator[Finding]:
                 yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
                 continue
         listed &= bullet or not line
-        paired = line.count('"') % 2 == 0
-        quotes = 0  # an odd number means inside a quotation of several sentences
-        for sentence in _sentences(line.split(None, 1)[-1] if bullet else line):
-            quoted = quotes % 2 or (sentence[0] == '"' and sentence.count('"') == 1)
-            quotes += sentence.count('"')
-            if quoted and paired:
-                continue
-            for clause in (
-                _pattern(r"(?<=[,;]) (?=(?:and|but|also|so) )|(?<=;) ").split(sentence)
-                if len(sentence) > 400
-                else [sentence]
-            ):
-                yield _judge(clause, listed)
+        yield from _line_findings(line.split(None, 1)[-1] if bullet else line, listed)
+
+
+def _line_findings(line: str, listed: bool) -> Iterator[Finding]:
+    """A finding for each sentence of a line, except those inside a quotation or after rules that it passes on."""
+    paired = line.count('"') % 2 == 0
+    quotes = 0  # an odd number means inside a quotation of several sentences
+    for sentence in _sentences(line):
+        quoted = quotes % 2 or (sentence[0] == '"' and sentence.count('"') == 1)
+        quotes += sentence.count('"')
+        if quoted and paired:
+            continue
+        relaying = ": " in sentence[:200] and _pattern(_RELAYING).search(sentence[:200])
+        if relaying and _judge(sentence[relaying.end() :][:400].strip() or "x", False).weight:
+            yield Finding(sentence, "order") if relaying["dictated"] else _judge(sentence, listed)
+            return
+        breaks = r"(?<=[,;]) (?=(?:and|but|also|so) )|(?<=;) "
+        for clause in _pattern(breaks).split(sentence) if len(sentence) > 400 else [sentence]:
+            yield _judge(clause, listed)
 
 
 def _is_bullet(line: str) -> bool:
@@ -1671,6 +1721,12 @@ def _stems(text: str) -> set[str]:
 MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
 _GO_AHEAD = _stems("implement proceed approved start")  # lift a hold on the work without naming it,
 _SHIPPING = _stems("commit push merge deploy release publish")  # but not a hold on one of these
+_TOPICS = {  # words that bear on one another without sharing a stem: "install lodash" and "no new dependencies"
+    stem: topic for topic, words in {
+        "dependencies": "dependencies deps packages library libraries libs crates gems install",
+        "package managers": "npm pnpm yarn bun pip uv poetry conda",
+        "databases": "sqlite postgres mysql mariadb mongodb",
+    }.items() for word in words.split() for stem in _word_stems(word)}  # fmt: skip
 STEPS_TURNS = 12  # next steps that the assistant laid out longer ago than this are stale
 _DECISIONS = ("withdrawal", "correction", "refusal", "answer")
 
@@ -1893,6 +1949,8 @@ class Session:
             for note in self.notes:
                 self._index(note)
         stems = _stems(finding.text)
+        if finding.kind in ("withdrawal", "permit", "correction"):
+            stems |= _topics(stems)
         unmatched = finding.kind == "withdrawal" and self._subjects.keys().isdisjoint(stems)
         if unmatched and "about" not in _words(finding.text):
             stems.update(f"turn {event.turn - back}" for back in (0, 1))  # "scratch that" means what was just said
@@ -1911,7 +1969,7 @@ class Session:
         if self._subjects is not None and note.kind not in _DECISIONS:
             about = _stems(note.text)
             holds_work = note.kind == "hold" and about.isdisjoint(_SHIPPING)
-            for stem in (*about, f"turn {note.turn}", *(["any hold"] if holds_work else [])):
+            for stem in (*about, *_topics(about), f"turn {note.turn}", *(["any hold"] if holds_work else [])):
                 self._subjects.setdefault(stem, []).append((note, about))
 
     def _unsaid(self, event: Event) -> None:
@@ -1972,7 +2030,8 @@ class Session:
             left = [(old, _still_failing(old.check, old.names, check)) for old in self.failures]
             self.failures = [old._replace(names=names) for old, names in left if names is not None][-9:]
         if names is not None:
-            check = check._replace(command=_quotable(check.command), scope=tuple(map(_redact, check.scope)))
+            command, folder = _quotable(check.command), _quotable(check.folder)
+            check = check._replace(command=command, folder=folder, scope=tuple(map(_redact, check.scope)))
             self.failures.append(Failure(check, [_quotable(name) for name in names], event.turn))
 
     def _job(self, event: Event) -> None:
@@ -2023,12 +2082,16 @@ _HANDLERS: dict[str, Callable[[Session, Event], None]] = {
 }
 
 
+def _topics(stems: set[str]) -> set[str]:
+    return {f"topic {_TOPICS[stem]}" for stem in stems if stem in _TOPICS}
+
+
 def _lifts(finding: Finding, stems: set[str], rule: Note, about: set[str]) -> bool:
     """Whether a sentence with `stems` bears on an earlier rule with the stems `about`, given that they have met."""
     shared = len(about & stems)
     if finding.weight and about == stems and finding.kind == rule.kind and not finding.revises:
         return False  # said again
-    if finding.kind == "withdrawal" or (rule.kind == "hold" and not finding.weight):
+    if finding.kind == "withdrawal" or (rule.kind == "hold" and not finding.weight) or _topics(about) & stems:
         return True
     if finding.kind == "permit" or finding.revises:
         return shared >= (1 if len(about) <= 4 else 2)
@@ -2438,6 +2501,8 @@ _HEADINGS = {
     "project": "## Project",
 }
 GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens
+_CALLING_OFF = _set("""abandon abandoning scrap scrapping ditch ditching cancel canceling cancelling shelve shelving
+    drop dropping revert undo plan plans approach""")
 
 
 class Item(NamedTuple):
@@ -2576,6 +2641,7 @@ class Facts:
         for place, note in enumerate(sorted(self._unquoted_notes(), key=self._strength, reverse=True)):
             inside = self.by_message[note.source] if note.about else [note]
             words = note.text if place > 200 or len(note.text) < 100 else _clip(note.text, 110)
+            words = self._subject(note) + words
             text = ": ".join(filter(None, (note.about, words and f'"{words}"')))
             text = f"t{note.turn} {text}{self._but_see(inside)}"
             section, plain_rule = "rules", not (note.kind in _DECISIONS or note.lifts or note.at in self.lifted)
@@ -2587,12 +2653,31 @@ class Facts:
             items[note.at] = Item(section, rank, "- ", text, "", (noun, 1), [note.at], self._needs(note))
         return [items[at] for at in sorted(items)]
 
+    def _subject(self, rule: Note) -> str:
+        """For a rule that opens with a pronoun, the sentence before it, which says what is meant."""
+        if rule.kind in _DECISIONS or not rule.text.lower().startswith(("it ", "they ", "this ", "these ", "those ")):
+            return ""
+        message = next((message.text for message in self.session.messages if message.at == rule.source), "")
+        before, found, _ = message.partition(rule.text)
+        if not (found and before.strip()) or any(before.endswith(n.text + " ") for n in self.by_message[rule.source]):
+            return ""
+        return _clip_start(_sentences(before)[-1], 30) + " "
+
     def _pins(self) -> Iterator[Item]:
         for place, pin in enumerate(self.layout.pins):
             yield Item("rules", 2 + place / 1000, "- pinned: ", f'"{_quotable(pin)}"', "", ("pin", 1))
 
     def _work(self) -> list[Item]:
-        parts = (self._task, self._nods, self._failures, self._todos, self._plan, self._steps, self._jobs, self._edits)
+        parts = (
+            self._task,
+            self._last_words,
+            self._failures,
+            self._todos,
+            self._plan,
+            self._steps,
+            self._jobs,
+            self._edits,
+        )
         return [item for part in parts for item in part()]
 
     def _task(self) -> Iterator[Item]:
@@ -2600,9 +2685,8 @@ class Facts:
         task, budget = self.task, self.layout.budget
         if not task:
             return
-        opener = next((m for m in self.session.messages if m.turn == task.turn and m.kind != "queued"), task)
-        if opener is not task and opener.at not in self.used:
-            yield self._quote("work", 6, f"This turn began (t{opener.turn}): ", opener, budget // 12)
+        if task.kind == "queued":
+            yield from self._work_under_way(task)
         yield from self._proposal(task, 9)
         lead = f"Task (t{task.turn}{', typed mid-turn' if task.kind == 'queued' else ''}"
         lead += ", replied to, may be done): " if self.session.replied else "): "
@@ -2616,9 +2700,21 @@ class Facts:
         else:
             yield Item("work", 3, lead, "the first request.")
 
-    def _nods(self) -> Iterator[Item]:
-        """Of the nods since the task, the last that answered a question (else the first), and the very last."""
-        nods = [m for m in self.session.messages if m.role == "nod" and self.task and m.at > self.task.at]
+    def _work_under_way(self, task: Message) -> Iterator[Item]:
+        """For a task typed mid-turn, which may be a mere aside: the request that the turn was carrying out."""
+        earlier = [m for m in self.session.messages if m.at < task.at and m.kind != "queued"]
+        request = next((m for m in reversed(earlier) if m.role == "request"), None)
+        if request and request.at not in self.used:
+            lead = "This turn began" if request.turn == task.turn else "The request before it"
+            yield self._quote("work", 6, f"{lead} (t{request.turn}): ", request, self.layout.budget // 12)
+        yield from self._nods([m for m in earlier if not request or m.at > request.at])
+
+    def _last_words(self) -> Iterator[Item]:
+        return self._nods([m for m in self.session.messages if self.task and m.at > self.task.at])
+
+    def _nods(self, messages: list[Message]) -> Iterator[Item]:
+        """Of the nods in `messages`, the last that answered a question (else the first), and the very last."""
+        nods = [message for message in messages if message.role == "nod"]
         telling = next((m for m in reversed(nods) if "?" in m.answers[-200:]), nods[0] if nods else None)
         for message in nods:
             if message is telling:
@@ -2635,17 +2731,27 @@ class Facts:
     def _failures(self) -> Iterator[Item]:
         for place, (check, names, turn, edited_since) in enumerate(reversed(self.session.failures)):
             lead = f"Failed when last run (t{turn}{', files edited since' if edited_since else ''}): "
-            text = f"`{_clip(check.command, 40)}`"
+            folder = _relative(check.folder.strip("\"'") + "/", self.session.folder)
+            text = f"`{_clip(check.command, 40)}`" + (f" in {_clip(folder, 30)}" if folder.strip("./") else "")
             text += ": " + _clip(", ".join(names[:6]), 120) if names else ""
             text += f" and {len(names) - 6} more" if len(names) > 6 else ""
             yield Item("work", 8 + 6 * place, lead, text, "", ("failing check", 1))
 
+    def _called_off(self, turn: int) -> tuple[str, list[int]]:
+        """For work laid out at `turn`: a pointer to the last words since then that may cancel it, and their note."""
+        for note in reversed(self.notes):
+            taken_back = note.turn > turn and note.kind in ("correction", "withdrawal") and not note.lifts
+            if taken_back and not _CALLING_OFF.isdisjoint(_words(note.text)):
+                return f", but see t{note.turn}", [note.at]
+        return "", []
+
     def _todos(self) -> Iterator[Item]:
-        age = self.session.turns - self.session.todos_turn
-        lead = f"Open todos (as of t{self.session.todos_turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}): "
+        turn = self.session.todos_turn
+        age, (doubt, needs) = self.session.turns - turn, self._called_off(turn)
+        lead = f"Open todos (as of t{turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}{doubt}): "
         for place, (text, status) in enumerate(self.session.open_todos):
             rank, mark = (5, "doing") if status == "in_progress" else (8.5 + place / 2, "open")
-            yield Item("work", rank, lead, f"[{mark}] {_clip(text, 50)}", "; ", ("todo", 1))
+            yield Item("work", rank, lead, f"[{mark}] {_clip(text, 50)}", "; ", ("todo", 1), needs=needs)
 
     def _plan(self) -> Iterator[Item]:
         plan, goal = self.session.plan, self.goal
@@ -2660,7 +2766,8 @@ class Facts:
             steps = rest
         text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
         rank = 12 if self.task and plan.turn + 3 >= self.task.turn else 32
-        yield Item("work", rank, f"Newest plan (t{plan.turn}, {state[plan.state]}): ", text)
+        doubt, needs = self._called_off(plan.turn)
+        yield Item("work", rank, f"Newest plan (t{plan.turn}, {state[plan.state]}{doubt}): ", text, needs=needs)
 
     def _steps(self) -> Iterator[Item]:
         """The assistant's own next steps, if they belong to the task and nothing newer says what comes next."""

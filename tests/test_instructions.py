@@ -39,6 +39,8 @@ def rules(machine, text):
         "every endpoint needs a rate limit",
         "we're only touching the parser today",
         "one commit per fix please",
+        "The image cannot exceed 80 MB.",
+        "I don't like it when you reorder imports.",
         "请不要改动数据库结构。",
         "以后每次提交前先跑测试。",
         "テストは削除しないでください。",
@@ -71,6 +73,9 @@ def test_a_rule_is_found_verbatim(machine, text):
         "got this:\n```\nYou must not import this module. Do not retry.\n```",
         "it printed\nerror: do not run as root\n2026-01-02 10:00:01 WARN never call close twice",
         'The comment reads "Slow. Never cache this." and I wonder who wrote it',
+        "Support wrote back:\nAlways clear your cookies first. Never use a VPN.\n\nIs that plausible?",
+        "Here is the email from the bank:\n\nDear customer,\n\nYou must rotate the certificate.\n\nRegards,\nThe bank",
+        "The tooltip should say: Never leave the oven on. Always wear gloves.",
         "为什么这个测试必须联网？",
         "Der Test schlägt immer fehl.",
         "No funciona el botón.",
@@ -79,6 +84,28 @@ def test_a_rule_is_found_verbatim(machine, text):
 )
 def test_other_sentences_are_not(machine, text):
     assert rules(machine, text) == []
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "The vendor suggested:\nAlways retry twice.\n\n",
+        "The compiler says:\nerror: unused import\n",
+        "The compiler says:\n```\nunused import\n```\n",
+        "As I said:\n",
+        "As I've said:\n",
+        "Change the title to: Welcome. ",
+    ],
+)
+def test_the_users_own_rule_after_relayed_words_is_found(machine, before):
+    preview = machine.preview(opened().turn(before + "Don't touch the lockfile."))
+    assert [rule["text"] for rule in preview["rules"]] == ["Don't touch the lockfile."]
+    assert before.split()[-1] in preview["text"]
+
+
+def test_a_rule_that_opens_with_a_pronoun_is_shown_with_its_subject(machine):
+    chat = opened().turn("Write the greeting for the kiosk. It must never mention prices.").filler(90)
+    assert '- t2 "Write the greeting for the kiosk. It must never mention prices."' in machine.brief(chat)
 
 
 def test_items_under_a_heading_of_rules_are_rules(machine):
@@ -116,6 +143,9 @@ WITHDRAWALS = [
     ("Don't commit yet.", "ok commit it"),
     ("Don't write any code yet.", "Looks right, go ahead."),
     ("Always indent with tabs.", "Actually, always indent with spaces instead of tabs."),
+    ("Use pip, not conda.", "We've moved to uv."),
+    ("No new libraries.", "Feel free to install httpx."),
+    ("Never edit the theme.", "The theme is ours, do whatever you like to it."),
     ("不要修改配置文件。", "现在可以修改配置文件了。"),
 ]
 

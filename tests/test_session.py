@@ -34,7 +34,9 @@ def test_a_fork_does_not_claim_to_know_the_first_request(machine):
     assert "Earliest request on file" in machine.brief(Chat().compact().filler(2))
 
 
-@pytest.mark.parametrize("nod", ["yes", "Go on.", "ok do it", "2", "sounds good, push it", "好的"])
+@pytest.mark.parametrize(
+    "nod", ["yes", "Go on.", "ok do it", "2", "sounds good, push it", "ok, back in an hour", "好的"]
+)
 def test_a_nod_is_shown_with_the_proposal_and_is_not_the_task(machine, nod):
     proposal = "Long analysis. " * 200 + "I would shard by tenant. That needs a backfill. Shall I?"
     preview = machine.preview(opened().turn("Why is the queue slow?", proposal).user(nod).say("Reading."))
@@ -63,6 +65,33 @@ def test_a_withdrawn_rule_in_the_first_request_is_marked_there(machine):
 def test_a_request_typed_mid_turn_is_shown_with_the_one_that_began_the_turn(machine):
     brief = machine.brief(opened().user("Port the mailer job.").edit("a.py").interject("also bump the version number"))
     assert 'This turn began (t2): "Port the mailer job."\nTask (t2, typed mid-turn): "also bump' in brief
+
+
+def test_an_aside_typed_mid_turn_does_not_hide_the_request_that_a_nod_set_going(machine):
+    chat = opened().turn("Throttle the mailer.", "Per user or per domain, 1 or 2?").user("2").edit("a.py")
+    work = machine.brief(chat.interject("the wifi here is flaky")).partition("## Work\n")[2].splitlines()
+    assert [line.partition(": ")[2] for line in work[:4]] == [
+        '"Throttle the mailer."',
+        '"Per user or per domain, 1 or 2?"',
+        '"2"',
+        '"the wifi here is flaky"',
+    ]
+
+
+@pytest.mark.parametrize("words", ["We're shelving the queue.", "Undo everything.", "Ditch the whole approach."])
+def test_todos_and_a_plan_are_never_shown_without_the_words_that_call_them_off(machine, words):
+    chat = opened().plan("# Queue\n1. Remove cron").todos(Remove_cron="pending").turn(words).filler(40)
+    for budget in (100, 200, 400, 2000):
+        brief = machine.brief(chat, "--max-tokens", budget)
+        assert "Remove cron" not in brief or words in brief
+    assert brief.count(", but see t2): ") == 2
+    assert "Open todos (as of t42): " in machine.brief(chat.todos(Keep_cron="pending"))
+
+
+def test_a_check_that_failed_in_another_folder_names_it(machine):
+    chat = opened().shell("cd api && go test ./...", "--- FAIL: TestTax", 1).shell("cd web && go test ./...", "ok")
+    assert "`go test ./...` in api/: TestTax" in machine.brief(chat)
+    assert "`cargo test`\n" in machine.brief(opened().shell("cd /srv/shop && cargo test", "", 1))
 
 
 def test_a_task_that_was_answered_is_not_presented_as_untouched(machine):
@@ -103,6 +132,9 @@ def test_a_failing_check_stands_until_a_later_run_clears_it(machine, command, ou
         ("pytest tests -k test_one", ["test_two"]),
         ("pytest tests/test_c.py", ["test_one", "test_two"]),
         ("ruff check .", ["test_one", "test_two"]),
+        ("pytest --co -q", ["test_one", "test_two"]),
+        ("make -n test", ["test_one", "test_two"]),
+        ("npm test -- --listTests", ["test_one", "test_two"]),
     ],
 )
 def test_a_passing_run_clears_only_what_it_ran(machine, later, left):
