@@ -84,6 +84,11 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
+def _first_text(values: dict[str, Any], *keys: str) -> str:
+    """The first string that is not empty under any of `keys`."""
+    return next((text for key in keys if (text := _text(values.get(key)))), "")
+
+
 def _object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
@@ -249,20 +254,15 @@ def _is_secret_value(match: re.Match[str]) -> bool:
     value = raw.strip("\"'`").rstrip(".,;:)\"'`")
     if not value or value[0] in "$<{[%*(" or value.lower() in ("true", "false", "none", "null", "nil", name.lower()):
         return False
-    if _pattern(r"(?:~|\.{0,2})/[A-Za-z.]?[a-z_.-]*(?:/|$)|[A-Za-z_][A-Za-z_.]*[(\[]|[a-z_]+\.[A-Za-z_.]+$").match(
-        value
-    ):
+    path_or_code = r"(?:~|\.{0,2})/[A-Za-z.]?[a-z_.-]*(?:/|$)|[A-Za-z_][A-Za-z_.]*[(\[]|[a-z_]+\.[A-Za-z_.]+$"
+    if _pattern(path_or_code).match(value):
         return False
     random = len(value) >= 6 and not value.isalpha() and any(c.isdigit() or c in "!@#$%^&*+" for c in value)
     if joint == " ":  # `--token VALUE`; in prose, only what cannot be a word, a hash or a path
-        flag = match.string[max(0, match.start() - 20) : match.end(1)].split()[-1].startswith("--")
-        return (
-            value[0] != "-"
-            if flag
-            else random
-            and "/" not in value
-            and (name.lower().startswith("passw") or (len(value) >= 20 and value.isalnum() and len(value) != 40))
-        )
+        if match.string[max(0, match.start() - 20) : match.end(1)].split()[-1].startswith("--"):
+            return value[0] != "-"
+        opaque = len(value) >= 20 and value.isalnum() and len(value) != 40
+        return random and "/" not in value and (opaque or name.lower().startswith("passw"))
     ends_line = match.string[match.end() : match.end() + 1] in ("", "\n", "\r")
     if " is" in joint:
         return (random and "/" not in value[:12]) or (raw[0] in "\"'" and "pass" in name.lower())
@@ -623,7 +623,8 @@ _USUAL_ROW = (
     rb'(?=\{(?:"replace_all":false,)?"file_path":"([^"\\]*)"|)|text","text":))'
 )
 _NOWHERE = b"\n\n"  # in no line
-_ROWS_THAT_DO_NOT = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
+_UNUSED_ROWS = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')  # large, so not even parsed
+_UNUSED_ATTACHMENT = b'"attachment":{"type":"prompt_snapshot"'
 
 
 def _id(value: object) -> bytes:
@@ -681,9 +682,8 @@ def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
     """The user's reason for refusing a call (empty if they gave none), or None if the error is no refusal."""
     if output.startswith(_REFUSALS):
         reason = _pattern(r"(?:[Tt]he user said|reason for the rejection):").split(output, maxsplit=1)[1:]
-        return _text(row.get("userFeedback")) or _without_client_tags(
-            "".join(reason).partition("\n\nNote: The user")[0]
-        )
+        said = "".join(reason).partition("\n\nNote: The user")[0]
+        return _text(row.get("userFeedback")) or _without_client_tags(said)
     if _object(row.get("permissionDecision")).get("source") == "user_reject":
         return output  # through the SDK, the bare message
     return _text(row.get("userFeedback")) if row.get("toolDenialKind") == "user-rejected" else None
@@ -766,9 +766,7 @@ class Reader:
                 size, whole = size + len(line), line[-1:] == b"\n"
             if whole:
                 self._emit("skipped")
-        elif (
-            not line.startswith(_ROWS_THAT_DO_NOT) and line.find(b'"attachment":{"type":"prompt_snapshot"', 0, 200) < 0
-        ):
+        elif not line.startswith(_UNUSED_ROWS) and line.find(_UNUSED_ATTACHMENT, 0, 200) < 0:
             whole |= self._parse(line)
         self.offset += size * whole
         return whole
@@ -885,9 +883,8 @@ class Reader:
             row, aside = _object(_object(row.get("data")).get("message")), True
             kind = _text(row.get("type"))
         if kind == "queue-operation":
-            if self._is_new(
-                _id(row.get("timestamp") and repr([row.get(key) for key in ("timestamp", "operation", "content")]))
-            ):
+            identity = row.get("timestamp") and repr([row.get(key) for key in ("timestamp", "operation", "content")])
+            if self._is_new(_id(identity)):
                 self._queue(_text(row.get("operation")), row.get("content"))
         elif kind == "permission-mode":
             self._emit("mode", state=_text(row.get("permissionMode")))
@@ -971,9 +968,8 @@ class Reader:
         if text.startswith(_HANDOVER) and (
             row.get("planContent") or text[len(_HANDOVER) :].startswith("\n\n#") or "before exiting plan mode" in text
         ):
-            self._emit(
-                "handover", text[len(_HANDOVER) :].partition("If you need specific details from before")[0].strip()
-            )
+            plan = text[len(_HANDOVER) :].partition("If you need specific details from before")[0]
+            self._emit("handover", plan.strip())
         else:
             self._emit("command" if text[0] == "/" and " " not in text and text.count("/") == 1 else "prompt", text)
 
@@ -1005,10 +1001,10 @@ class Reader:
         elif operation == "popAll":
             self._unsay([entry for entry in self.queue if entry[2] and (not content or entry[1] == _fingerprint(text))])
         elif text or not content:
-            for entry in [entry for entry in self.queue if entry[2] and (not text or entry[1] == _fingerprint(text))][
-                :1
-            ]:
-                entry[2] = False
+            for entry in self.queue:
+                if entry[2] and (not text or entry[1] == _fingerprint(text)):
+                    entry[2] = False
+                    break
 
     def _delivered(self, text: str) -> None:
         if self.queue:
@@ -1071,16 +1067,7 @@ class Reader:
             return tool in _TOOLS_THAT_MATTER
         if tool and (reason := _refusal_reason(row, output)) is not None:
             state = "stopped" if "stopped while running" in output[:400] else "refused"
-            target = next(
-                filter(
-                    None,
-                    (
-                        _text(arguments.get(key))
-                        for key in ("command", "file_path", "notebook_path", "url", "description")
-                    ),
-                ),
-                "",
-            )
+            target = _first_text(arguments, "command", "file_path", "notebook_path", "url", "description")
             if tool in _PLAN_TOOLS:
                 state = "plan"
                 self._emit("plan", state="rejected")
@@ -1112,12 +1099,11 @@ class Reader:
             elif not (result.get("interrupted") or arguments.get("run_in_background")):
                 self._ran(_text(arguments.get("command")), output, False)
         elif tool in ("Agent", "Task"):
+            what = "agent: " + _text(arguments.get("description"))
             if result.get("isAsync") or result.get("status") == "async_launched":
-                self._emit(
-                    "job", "agent: " + _text(arguments.get("description")), _text(result.get("agentId")), "started"
-                )
+                self._emit("job", what, _text(result.get("agentId")), "started")
             elif self.keep:
-                self._emit("output", output, "agent: " + _text(arguments.get("description")))
+                self._emit("output", output, what)
         elif tool in _JOB_TOOLS:
             self._job_result(tool, arguments, _object(result.get("task")) or result, output)
         elif tool.startswith("Task") or (tool == "TodoWrite" and not aside):  # a subagent's TodoWrite list is its own
@@ -1138,9 +1124,7 @@ class Reader:
                 self._emit("plan", _text(arguments.get("content")), path, "draft" if "content" in arguments else "")
 
     def _job_result(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
-        job = next(
-            filter(None, (_text(arguments.get(key)) for key in ("task_id", "shell_id", "bash_id", "agentId"))), ""
-        )
+        job = _first_text(arguments, "task_id", "shell_id", "bash_id", "agentId")
         status = _text(result.get("status")) or _between(output, "status") if "Output" in tool else "killed"
         self._job_status(job, "failed" if status == "completed" and result.get("exitCode") else status, output)
 
@@ -1598,11 +1582,8 @@ def _is_question(sentence: str, words: list[str]) -> bool:
         return not softened and (opening[0] not in ("any", "anything") or sentence.endswith("?"))
     if not sentence.rstrip("!) ").endswith(("?", "？")):
         return False
-    polite = any(a in _POLITE and b in ("you", "we", "i") for a, b in zip(words, words[1:])) or not {
-        "please",
-        "ok",
-        "okay",
-    }.isdisjoint(words[1:])
+    polite = any(a in _POLITE and b in ("you", "we", "i") for a, b in zip(words, words[1:]))
+    polite |= not {"please", "ok", "okay"}.isdisjoint(words[1:])
     return not polite and words[first : first + 1] not in (["dont"], ["never"])
 
 
@@ -1666,9 +1647,8 @@ def _findings(text: str) -> Iterator[Finding]:
             heading = _sentences(line)[-1]
             if end > index and len(heading) < 80 and _pattern(_NEGATIVE_HEADING).search(heading):
                 yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
-                yield Finding(
-                    "\n".join([heading, *lines[index:end]]).strip(), "prohibition", 4
-                )  # alone, items would invert
+                whole = "\n".join([heading, *lines[index:end]]).strip()  # alone, the items would be inverted
+                yield Finding(whole, "prohibition", 4)
                 index = end
                 continue
             if listed := bool(_pattern(_RULE_HEADING).search(heading[-80:])):
@@ -2172,6 +2152,13 @@ def _toml_table(text: str, name: str) -> str:
     return ("\n" + text).partition(f"\n[{name}]")[2].partition("\n[")[0]
 
 
+def _manifest_value(text: str, key: str) -> str:
+    """A string set in TOML, INI, YAML or a call's arguments; empty if it is computed."""
+    value = r"\"[^\"\n]{1,300}\"|'[^'\n]{1,300}'|(?!\w+[.(,])\w[^\n]{0,300}"
+    found = _pattern(rf'(?m)^ {{0,4}}{key} ?[=:] ?(?:"""\n?)?({value})').search(text)
+    return found[1].rstrip(",").strip("\"'") if found else ""
+
+
 def _manifest(name: str, text: str) -> tuple[str, str, list[str]]:
     """The project's name, description and run-time dependencies, as far as one manifest gives them."""
     if name.endswith(".json"):
@@ -2179,43 +2166,26 @@ def _manifest(name: str, text: str) -> tuple[str, str, list[str]]:
             data = _object(json.loads(text))
         except (ValueError, RecursionError):
             return "", "", []
-        return (
-            _text(data.get("name")),
-            _text(data.get("description")),
-            [*_object(data.get("dependencies", data.get("require")))],
-        )
+        dependencies = _object(data.get("dependencies", data.get("require")))
+        return _text(data.get("name")), _text(data.get("description")), list(dependencies)
     if name in _DEPENDENCY_LINES:
         module = _pattern(r"(?m)^module \S{0,200}?([\w.-]{1,99})(?:/v\d{1,3})?$").search(text)
         return module[1] if module else "", "", _pattern(_DEPENDENCY_LINES[name]).findall(text)
     tables = ("project", "tool.poetry", "package", "workspace.package", "metadata")
     head = "\n".join(_toml_table(text, table) for table in tables) if name.endswith((".toml", ".cfg")) else text
-    title, description = (
-        found[2].rstrip(",").strip("\"'")
-        if (
-            found := _pattern(
-                rf"(?m)^ {{0,4}}{key} ?[=:] ?(\"\"\"\n?)?(\"[^\"\n]{{1,300}}\"|'[^'\n]{{1,300}}'"
-                rf"|(?!\w+[.(,])\w[^\n]{{0,300}})"
-            ).search(head)
-        )
-        else ""
-        for key in ("name", "description")
-    )
-    listed = _pattern(
-        r"(?m)^ {0,4}(?:dependencies|install_requires) ?= ?\[((?:[^\]\"]|\"[^\"]{0,300}\"){0,9999})"
-    ).search(head)
-    names = _pattern(r"[\"']([A-Za-z][\w.-]{0,99})[^\"\n]{0,300}?[\"'] ?(?:,|$|\n)").findall(
-        listed[1] if listed else ""
-    )
+    array = r"(?m)^ {0,4}(?:dependencies|install_requires) ?= ?\[((?:[^\]\"]|\"[^\"]{0,300}\"){0,9999})"
+    requirement = r"[\"']([A-Za-z][\w.-]{0,99})[^\"\n]{0,300}?[\"'] ?(?:,|$|\n)"
+    listed = _pattern(array).search(head)
+    names = _pattern(requirement).findall(listed[1]) if listed else []
     for table in ("dependencies", "workspace.dependencies", "tool.poetry.dependencies"):
         names += _pattern(r"(?m)^(?!python\b)([\w-]{1,99})(?:\.\w{1,20})? ?=").findall(_toml_table(text, table))
-    return title, description, names
+    return _manifest_value(head, "name"), _manifest_value(head, "description"), names
 
 
 def _first_sentence(readme: str) -> str:
     """A README's first real sentence: past logos, badges, headings, navigation and notices."""
-    text = _pattern(r"(?s)<!--.{0,2000}?-->|<h1.{0,500}?</h1>|!\[[^\[\]]{0,200}\][(\[][^()\[\]]{0,500}[)\]]").sub(
-        "", readme[:20_000]
-    )
+    decoration = r"(?s)<!--.{0,2000}?-->|<h1.{0,500}?</h1>|!\[[^\[\]]{0,200}\][(\[][^()\[\]]{0,500}[)\]]"
+    text = _pattern(decoration).sub("", readme[:20_000])
     for paragraph in _pattern(r"\n[ \t]{0,40}\n").split("".join(text.split("```")[::2])):
         lines = [line.strip() for line in paragraph.strip().split("\n")]
         if len(lines) > 1 and set(lines[-1]) <= set("=-~"):
@@ -2226,20 +2196,16 @@ def _first_sentence(readme: str) -> str:
         link = r"\[([^\[\]]{0,200})\][(\[][^()\[\]]{0,500}[)\]]|<a [^<>]{0,500}>([^<>]{0,200})</a>"
         unlinked = _pattern(link + "|<[^<>]{1,500}>").sub("", prose)
         prose = " ".join(_pattern(r"<[^<>]{1,500}>|\*\*|__|&nbsp;").sub("", _pattern(link).sub(r"\1\2", prose)).split())
-        if (len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20) and not prose.startswith(
-            ("[", "Please ", "See ", "Visit ")
-        ):
+        says_something = len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20  # or has no spaces
+        if says_something and not prose.startswith(("[", "Please ", "See ", "Visit ")):
             return _sentences(prose)[0]
     return ""
 
 
 def _hard_rules(memory: str) -> list[str]:
     """The firmest rules of a CLAUDE.md, in its order."""
-    found = [
-        f
-        for f in _findings(_without_pastes(memory[:40_000].replace("**", ""))[1])
-        if f.weight >= 3 and len(f.text) < 300
-    ]
+    _, prose = _without_pastes(memory[:40_000].replace("**", ""))
+    found = [finding for finding in _findings(prose) if finding.weight >= 3 and len(finding.text) < 300]
     firmest = sorted(found, key=lambda finding: -finding.weight)[:6]
     return [_quotable(finding.text) for finding in found if finding in firmest]
 
@@ -2289,13 +2255,12 @@ def _key_files(source: Sequence[str], history: Sequence[Sequence[str]]) -> list[
     """Source files that change most, with entry points and shallow paths to break ties."""
     churn = Counter(path for commit in history[:500] if len(commit) <= 30 for path in commit)
     entries = ("main", "index", "app", "lib", "cli", "server", "core", "__main__")
-    return sorted(
-        source,
-        key=lambda path: (
-            -churn.get(path, 0) - 3 * (path[path.rfind("/") + 1 : path.rfind(".")] in entries),
-            path.count("/"),
-        ),
-    )[:10]
+
+    def order(path: str) -> tuple[int, int]:
+        is_entry = path[path.rfind("/") + 1 : path.rfind(".")] in entries
+        return -churn.get(path, 0) - 3 * is_entry, path.count("/")
+
+    return sorted(source, key=order)[:10]
 
 
 # A file's rank is the weighted sum of its signals, each from 0 to 1 (fitted as docs/measurements.md says).
@@ -2361,9 +2326,8 @@ def _name_signals(files: Sequence[str], edited: Sequence[str]) -> dict[str, Sign
 def _task_words(task: str) -> list[str]:
     parts = _pattern(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])").findall(task)
     words = [word.lower() for word in (*_pattern(r"[A-Za-z]\w{2,60}").findall(task), *parts)]
-    return list(
-        dict.fromkeys(word.removesuffix("s") if len(word) > 4 else word for word in words if word not in _STOP_WORDS)
-    )[:40]
+    singular = [word.removesuffix("s") if len(word) > 4 else word for word in words if word not in _STOP_WORDS]
+    return list(dict.fromkeys(singular))[:40]
 
 
 def _word_signal(texts: Iterable[tuple[str, str]], words: Sequence[str], by_length: bool = False) -> Signal:
@@ -2390,12 +2354,8 @@ def _shared_names(texts: Iterable[tuple[str, str]], edited: str) -> Signal:
     own = {name: name for name in identifiers(edited)}
     shared = {path: (sorted(own[name] for name in own.keys() & identifiers(text)), len(text)) for path, text in texts}
     spread = Counter(name for names, _ in shared.values() for name in names)
-    return _scaled(
-        {
-            path: sum(1 / spread[name] for name in names) / (1 + size / 20_000) ** 0.5
-            for path, (names, size) in shared.items()
-        }
-    )
+    rarity = {path: sum(1 / spread[name] for name in names) for path, (names, _) in shared.items()}
+    return _scaled({path: rarity[path] / (1 + size / 20_000) ** 0.5 for path, (_, size) in shared.items()})
 
 
 def _ranked(signals: dict[str, Signal], candidates: Iterable[str]) -> list[str]:
@@ -2424,15 +2384,10 @@ def _related(
     if time.monotonic() + len(files) * 1e-7 * (4 + len(words)) < deadline:
         signals["path_words"] = _word_signal(((path, path.lower()) for path in files), words)
     done = set(edited)
-    pool = (
-        files
-        if len(files) <= MAX_READ
-        else sorted(
-            set(files).intersection(
-                path for name, signal in signals.items() if name not in ("kind", "test") for path in signal
-            )
-        )
-    )
+    pool = files
+    if len(files) > MAX_READ:  # being a test, or of the same type, singles out too many
+        noticed = (path for name, signal in signals.items() if name not in ("kind", "test") for path in signal)
+        pool = sorted(set(files).intersection(noticed))
     best = _ranked(signals, (path for path in pool if path not in done))[:MAX_READ]
     stems = [stem for stem in dict.fromkeys(map(_stem, edited)) if len(stem) > 2]
 
@@ -2471,19 +2426,17 @@ def _graph_map(result: dict[str, Any]) -> ProjectMap:
         for domain in domains
         for path in _array(domain.get("keyFiles"))[rank : rank + 1]
     ]
-    summaries = [
-        ": ".join(
-            filter(None, (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1]))
-        ).rstrip(".")
-        for domain in domains
-    ]
+
+    def summary(domain: dict[str, Any]) -> str:
+        parts = (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1])
+        return ": ".join(filter(None, parts)).rstrip(".")
 
     def tidy(texts: Iterable[str], most: int) -> list[str]:
         return [_clip(_quotable(text[:2000]), 50) for text in list(dict.fromkeys(filter(None, texts)))[:most]]
 
     return ProjectMap(
         "",
-        domains=tidy(summaries, 20),
+        domains=tidy(map(summary, domains), 20),
         key_files=tidy(sorted(filter(None, key_files), key=_is_side_file), 15),
         dependencies=tidy((name for name, _ in uses.most_common()), 30),
         relations=tidy(relations, 20),
@@ -2542,11 +2495,9 @@ def _live_notes(session: Session, unpinned: Sequence[int] = ()) -> list[Note]:
         if note.kind == "withdrawal":  # the same words may lift a different rule each time
             key = (key[0], str(note.at))
         earlier = last.pop(key, None)
-        last[key] = (
-            note._replace(weight=max(note.weight, earlier.weight) + 0.75, lifts=[*earlier.lifts, *note.lifts])
-            if earlier
-            else note
-        )
+        if earlier:
+            note = note._replace(weight=max(note.weight, earlier.weight) + 0.75, lifts=[*earlier.lifts, *note.lifts])
+        last[key] = note
     return [note for note in last.values() if note.turn not in unpinned or note.lifts or note.kind == "withdrawal"]
 
 
@@ -2911,18 +2862,11 @@ def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]
     misses: Counter[str] = Counter()
     for index in sorted(range(len(items)), key=lambda index: items[index].rank):
         item = items[index]
-        if (
-            index in taken
-            or item.section not in sections
-            or misses[item.section + item.lead] >= (1 if item.joint else 12)
-        ):
+        given_up = misses[item.section + item.lead] >= (1 if item.joint else 12)
+        if index in taken or item.section not in sections or given_up:
             continue
-        if (
-            item.section == "goal"
-            and item.lead == "- "
-            and "rules" in sections
-            and _cost(item.text) + 4 > limits["goal"]
-        ):
+        is_goal_rule = (item.section, item.lead) == ("goal", "- ")
+        if is_goal_rule and "rules" in sections and _cost(item.text) + 4 > limits["goal"]:
             item = items[index] = item._replace(section="rules")
         group = [index]
         for member in group:
@@ -2933,14 +2877,10 @@ def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]
             if items[member].section not in sections:  # a withdrawal goes wherever its rule does
                 items[member] = items[member]._replace(section=item.section)
             section, _, lead, text, joint, *_ = items[member]
-            frame = (
-                ""
-                if section in opened or section in opens
-                else f"{_HEADINGS[section]}\n{_CLOSE_GOAL * (section == 'goal')}"
-            )
-            costs[section] = costs.get(section, 0) + _cost(
-                frame + (joint if joint and lead in opened else "\n" + lead) + text
-            )
+            added = (joint if joint and lead in opened else "\n" + lead) + text
+            if section not in opened and section not in opens:
+                added = f"{_HEADINGS[section]}\n{_CLOSE_GOAL * (section == 'goal')}{added}"
+            costs[section] = costs.get(section, 0) + _cost(added)
             opens |= {section, lead}
         if sum(costs.values()) > room or any(cost > limits.get(section, room) for section, cost in costs.items()):
             misses[item.section + item.lead] += 1
@@ -3058,42 +2998,32 @@ def _search(events: Sequence[Event], query: str) -> Iterator[Hit]:
         )
         return float((found / total) ** 3 * (1.3 if phrase in text else 1) * (1 + 0.1 / (1 + len(text) / 100)))
 
-    ceilings = [
-        (
-            (sum(worth[term] for term in found) / total) ** 3
-            * _SPEAKERS[event.kind][1]
-            * (1.3 if phrase in text else 1),
-            event.at,
-            event,
-        )
-        for (event, text), found in zip(texts, holds)
-        if found
-    ]
+    def ceiling(event: Event, text: str, found: list[str]) -> float:
+        """About what the event would score if one sentence held all of its matches."""
+        share = sum(worth[term] for term in found) / total
+        return float(share**3 * _SPEAKERS[event.kind][1] * (1.3 if phrase in text else 1))
+
+    matches = [(ceiling(event, text, found), event) for (event, text), found in zip(texts, holds) if found]
     hits = []
-    for ceiling, _, event in sorted(ceilings, key=lambda entry: entry[:2], reverse=True)[:150]:
+    for most, event in sorted(matches, key=lambda match: (match[0], match[1].at), reverse=True)[:150]:
         sentences = [piece for sentence in _sentences(_redact(_passage(event))) for piece in _pieces(sentence, 600)]
-        scores = [
-            (closeness(text), -index)
-            for index, text in enumerate(map(_fold_case, sentences))
-            if any(term in text for term in worth)
-        ]
-        if scores:
-            score, index = max(scores)
-            before, after = " ".join(sentences[max(0, -index - 1) : -index]), " ".join(sentences[1 - index : 2 - index])
-            command = f"$ {_clip(_quotable(event.about[:2000]), 25)} →" if event.kind == "output" and -index > 1 else ""
-            text = _inert(f"{command} {_clip_start(before, 35)} {sentences[-index]} {_clip(after, 35)}")
-            hits.append(
-                (
-                    score * _SPEAKERS[event.kind][1] + ceiling / 4,
-                    sentences[-index],
-                    Hit(event.turn, _SPEAKERS[event.kind][0], text),
-                )
-            )
+        folded = enumerate(map(_fold_case, sentences))
+        if scores := {index: closeness(text) for index, text in folded if any(term in text for term in worth)}:
+            index, (speaker, weight) = max(scores, key=scores.__getitem__), _SPEAKERS[event.kind]
+            hit = Hit(event.turn, speaker, _in_context(event, sentences, index))
+            hits.append((scores[index] * weight + most / 4, sentences[index], hit))
     seen, floor = set(), max(hits, default=[0])[0] / 50  # far below the best, a match is noise
     for score, sentence, hit in sorted(hits, key=lambda entry: -entry[0]):
         if score >= floor and (sentence, hit.speaker) not in seen:
             seen.add((sentence, hit.speaker))
             yield hit
+
+
+def _in_context(event: Event, sentences: Sequence[str], index: int) -> str:
+    """A sentence between its neighbours; one of a command's output also has the command before it."""
+    before, after = " ".join(sentences[max(0, index - 1) : index]), " ".join(sentences[index + 1 : index + 2])
+    command = f"$ {_clip(_quotable(event.about[:2000]), 25)} →" if event.kind == "output" and index > 1 else ""
+    return _inert(f"{command} {_clip_start(before, 35)} {sentences[index]} {_clip(after, 35)}")
 
 
 def _pieces(text: str, size: int) -> Iterator[str]:
@@ -3182,9 +3112,8 @@ def _compare(session: Session, summary: str, layout: Layout) -> dict[str, Any]:
 def _fact_tokens(brief: Brief) -> dict[str, int]:
     """A brief's size, and how much of it is fact: the items, and the turn and state in their labels' brackets."""
     labels = {item.lead for item in brief.shown}
-    facts = [item.text for item in brief.shown] + [
-        label[label.find("(") : label.find(")") + 1] for label in labels if "(" in label
-    ]
+    facts = [item.text for item in brief.shown]
+    facts += [label[label.find("(") : label.find(")") + 1] for label in labels if "(" in label]
     return {"brief_tokens": estimate_tokens(brief.text), "fact_tokens": round(sum(map(_cost, facts)))}
 
 
@@ -3202,9 +3131,8 @@ def _audit(events: Sequence[Event], layout: Layout) -> dict[str, Any]:
             reports[-1]["questions_after"] += 1
         session.fold([event])
         if listening and session.reply and all(e.kind in ("prompt", "command") for e in events[index + 1 : index + 2]):
-            reports[-1]["questions_after"] += sum(
-                s.rstrip("*").endswith(("?", "？")) for s in _sentences(session.reply)
-            )
+            questions = [text for text in _sentences(session.reply) if text.rstrip("*").endswith(("?", "？"))]
+            reports[-1]["questions_after"] += len(questions)
             listening = False
         if event.kind in ("todo", "todos"):
             done = {text for text, status in session.todos.values() if status == "completed"}
@@ -3335,9 +3263,8 @@ def _appended(text: str, path: Sequence[str], key: str, value: object) -> str:
     outer = newline + unit * len(path)
     gap = text[start + 1 : spans[0].start] if spans else outer + unit if indented or not path else ""
     gap = newline + gap.rpartition("\n")[2] if "\n" in gap else ""
-    member = f'"{key}": ' * bool(key) + json.dumps(value, indent=unit if gap else None, ensure_ascii=False).replace(
-        "\n", gap
-    )
+    spelt = json.dumps(value, indent=unit if gap else None, ensure_ascii=False).replace("\n", gap)
+    member = f'"{key}": {spelt}' if key else spelt
     if spans:
         return f"{text[: spans[-1].end]},{gap or ' '}{member}{text[spans[-1].end :]}"
     return f"{text[: start + 1]}{gap}{member}{outer if gap else ''}{text[close:]}"
@@ -3349,11 +3276,9 @@ def _removed(text: str, path: Sequence[str | int]) -> str:
     index = max(index for index, span in enumerate(spans) if span.key == path[-1])
     if len(spans) == 1:
         return text[: start + 1] + text[close:]
-    return (
-        text[: spans[index - 1].end] + text[spans[index].end :]
-        if index
-        else text[: spans[0].start] + text[spans[1].start :]
-    )
+    if index:
+        return text[: spans[index - 1].end] + text[spans[index].end :]
+    return text[: spans[0].start] + text[spans[1].start :]
 
 
 def _without_hooks(text: str, name: str) -> str:
@@ -3374,9 +3299,8 @@ def _with_hooks(text: str, name: str, commands: dict[str, str]) -> str:
     """Settings with exactly our hooks for `commands`; unchanged if they are there, whatever their timeout."""
     settings = _parse_object(text, name)
     working = {event: [hook.get("command") for hook in _working_hooks(settings, event)] for event in commands}
-    if len(list(_our_hooks(settings))) == len(commands) and all(
-        working[event] == [commands[event]] for event in commands
-    ):
+    no_others = len(list(_our_hooks(settings))) == len(commands)
+    if no_others and all(working[event] == [commands[event]] for event in commands):
         return text
     text = _without_hooks(text, name) if settings or "{" in text else "{}\n"
     for event, command in commands.items():
@@ -3406,9 +3330,8 @@ def _user_folder(kind: str) -> str:
     if not os.path.isabs(base):
         usual = {"config": ".config", "cache": ".cache", "data": ".local/share"}[kind]
         usual = "Library/Application Support" if (kind, sys.platform) == ("data", "darwin") else usual
-        base = (os.name == "nt" and os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA")) or os.path.join(
-            os.path.abspath(_home()), usual
-        )
+        windows = os.name == "nt" and os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA")
+        base = windows or os.path.join(os.path.abspath(_home()), usual)
     return os.path.normpath(os.path.join(base, "uncompact"))
 
 
@@ -3567,11 +3490,9 @@ def _pins_file() -> dict[str, Any]:
 
 def _python() -> str:
     """This interpreter, outside any virtual environment, which may be deleted."""
-    return (
-        sys.executable
-        if sys.prefix == sys.base_prefix
-        else os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    )
+    if sys.prefix == sys.base_prefix:
+        return sys.executable
+    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
 def _entry() -> str:
@@ -3581,11 +3502,9 @@ def _entry() -> str:
 
 def _shell_word(word: str) -> str:
     word = word.replace("\\", "/") if os.name == "nt" else word  # the client runs commands in Git Bash
-    return (
-        word
-        if word.replace("/", "").replace(".", "").replace("-", "").replace("_", "").isalnum()
-        else "'" + word.replace("'", "'\"'\"'") + "'"
-    )
+    if word.translate(str.maketrans("", "", "/.-_")).isalnum():
+        return word
+    return "'" + word.replace("'", "'\"'\"'") + "'"
 
 
 def _own_command() -> str:
@@ -3608,15 +3527,11 @@ def _detach(arguments: list[str], variables: dict[str, str]) -> None:
         if sys.platform == "win32":
             import subprocess
 
-            subprocess.Popen(command, env=environment, stdin=-3, stdout=-3, stderr=-3, creationflags=0x08000200)
+            null, apart = subprocess.DEVNULL, subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+            subprocess.Popen(command, env=environment, stdin=null, stdout=null, stderr=null, creationflags=apart)
         else:  # a tenth of the cost of importing subprocess
-            os.posix_spawn(
-                sys.executable,
-                command,
-                environment,
-                setpgroup=0,
-                file_actions=[(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)],
-            )
+            silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
+            os.posix_spawn(sys.executable, command, environment, setpgroup=0, file_actions=silence)
 
 
 def _execute(
@@ -3625,14 +3540,10 @@ def _execute(
     """A program's exit status, output and errors; -1 if it cannot start or times out. Its children are killed."""
     import subprocess
 
+    pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
+            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
     except OSError as error:
         return -1, b"", str(error).encode()
@@ -3698,9 +3609,8 @@ def _git_root(folder: str) -> str:
 
 def _is_too_wide(folder: str) -> bool:
     """Whether a folder is a drive's root, the home folder or above it; those are never walked."""
-    return os.path.dirname(folder) == folder or os.path.join(os.path.realpath(_home()), "").startswith(
-        os.path.join(folder, "")
-    )
+    home = os.path.join(os.path.realpath(_home()), "")
+    return os.path.dirname(folder) == folder or home.startswith(os.path.join(folder, ""))
 
 
 def _project_root(folder: str = "") -> str:
@@ -3712,6 +3622,11 @@ def _project_root(folder: str = "") -> str:
     except OSError:  # the working folder was deleted
         return os.path.abspath(os.sep)
     return _git_root(folder) or folder
+
+
+def _project_name(root: str) -> str:
+    """What a project is called among our own files."""
+    return f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}"
 
 
 def _git_folder(root: str) -> str:
@@ -3748,11 +3663,8 @@ def _git(root: str, deadline: float, *arguments: str) -> str | None:
         GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", GIT_TERMINAL_PROMPT="0"
     )
     off = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "log.showSignature=false", "color.ui=false")
-    status, output, _ = _execute(
-        ["git", "--no-pager", "-C", root, *(w for setting in off for w in ("-c", setting)), *arguments],
-        seconds,
-        environment,
-    )
+    overrides = [word for setting in off for word in ("-c", setting)]
+    status, output, _ = _execute(["git", "--no-pager", "-C", root, *overrides, *arguments], seconds, environment)
     return output.decode("utf-8", "surrogateescape") if status == 0 else None
 
 
@@ -3761,11 +3673,10 @@ def _matches(parts: Sequence[str], globs: Sequence[str]) -> bool:
 
     reach = {0}  # how many of the path's parts the globs so far can account for
     for glob in globs:
-        reach = (
-            set(range(min(reach), len(parts) + 1))
-            if glob == "**"
-            else {done + 1 for done in reach if done < len(parts) and fnmatchcase(parts[done], glob)}
-        )
+        if glob == "**":
+            reach = set(range(min(reach), len(parts) + 1))
+        else:
+            reach = {done + 1 for done in reach if done < len(parts) and fnmatchcase(parts[done], glob)}
         if not reach:
             return False
     return len(parts) in reach
@@ -3826,33 +3737,16 @@ def _list_files(root: str, deadline: float, untracked: bool = True) -> tuple[lis
     if not listing:
         return _walk(root, min(deadline, time.monotonic() + GIT_SECONDS))
     files = list(dict.fromkeys(listing.split("\0")[:-1]))
-    foreign = {
-        folder
-        for folder in {path[: path.rfind("/") + 1] for path in files}
-        if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))
-    }
+    folders = {path[: path.rfind("/") + 1] for path in files}
+    foreign = {folder for folder in folders if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))}
     files = [path for path in files if path[: path.rfind("/") + 1] not in foreign] if foreign else files
     return files[:MAX_FILES], len(files) <= MAX_FILES
 
 
 def _history(root: str, deadline: float, commits: int) -> list[list[str]]:
     """The files of each recent commit, newest first."""
-    log = (
-        _git(
-            root,
-            deadline,
-            "log",
-            f"-{commits}",
-            "-z",
-            "--no-merges",
-            "--no-renames",
-            "--no-ext-diff",
-            "--name-only",
-            "--relative",
-            "--format=%x01",
-        )
-        or ""
-    )
+    options = ("-z", "--no-merges", "--no-renames", "--no-ext-diff", "--name-only", "--relative", "--format=%x01")
+    log = _git(root, deadline, "log", f"-{commits}", *options) or ""
     return [commit.lstrip("\0\n").split("\0")[:-1] for commit in log.split("\x01")[1:]]
 
 
@@ -3884,28 +3778,28 @@ def _git_state(root: str, changes: Sequence[str], deadline: float) -> list[str]:
     return [_inert(line) for line in lines if isinstance(line, str) and line]
 
 
+def _peek_inside(root: str, path: str) -> str:
+    """The start of a file, which may be a link to another file of the project but to none outside it."""
+    path = os.path.realpath(path)
+    return _peek(path) if path.startswith(os.path.join(root, "")) else ""
+
+
 def _overview(root: str) -> ProjectMap:
     """What the files at a project's top say of it."""
     names = {}
     with suppress(OSError):
         names = {name.lower(): os.path.join(root, name) for name in sorted(os.listdir(root))}
     manifests = [_manifest(name, _peek(names[name.lower()])) for name in _MANIFESTS if name.lower() in names]
-    readme = next(
-        (names[name] for name in ("readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc") if name in names),
-        "",
-    )
-    description = next((text for _, text, _ in manifests if text), "") or (
-        readme
-        and _first_sentence(
-            _peek(os.path.realpath(readme)) if os.path.realpath(readme).startswith(os.path.join(root, "")) else ""
-        )
-    )
-    memory = os.path.realpath(names.get("claude.md") or os.path.join(root, ".claude", "CLAUDE.md"))
+    description = next((text for _, text, _ in manifests if text), "")
+    readme = _first_text(names, "readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc")
+    if readme and not description:
+        description = _first_sentence(_peek_inside(root, readme))
+    memory = names.get("claude.md") or os.path.join(root, ".claude", "CLAUDE.md")
     return ProjectMap(
         _clip(_quotable(next((name for name, _, _ in manifests if name), os.path.basename(root))), 30),
         _clip(_quotable(description[:2000]), 60),
         dependencies=list(dict.fromkeys(_inert(name)[:80] for _, _, listed in manifests for name in listed))[:30],
-        rules=_hard_rules(_peek(memory)) if memory.startswith(os.path.join(root, "")) else [],
+        rules=_hard_rules(_peek_inside(root, memory)),
     )
 
 
@@ -4009,29 +3903,24 @@ class Store:
 
     def _run(self, *statements: str, **values: object) -> list[Any]:
         """Run statements as one transaction; the rows that the last one reads, or a row for each that it changes."""
-        if self.trouble or (
-            statements[0].startswith("SELECT") and not self._database and not os.path.exists(self.path)
-        ):
+        if self.trouble or (statements[0].startswith("SELECT") and not (self._database or os.path.exists(self.path))):
             return []
         try:
             import sqlite3
         except ImportError:
             self.trouble = "this Python has no sqlite3"
             return []
-        values = {
-            name: value.encode("utf-8", "backslashreplace").decode()
-            if isinstance(value, str) and not value.isascii()
-            else value
-            for name, value in values.items()
-        }
+        for name, value in values.items():
+            if isinstance(value, str) and not value.isascii():  # SQLite refuses the lone surrogates of an odd path
+                values[name] = value.encode("utf-8", "backslashreplace").decode()
+        values["now"] = time.time()
         for _ in range(2):
             try:
                 if not self._database:
                     self._open(sqlite3)
                 with self._database:
-                    cursor = [
-                        self._database.execute(statement, {"now": time.time(), **values}) for statement in statements
-                    ][-1]
+                    for statement in statements:
+                        cursor = self._database.execute(statement, values)
                     return list(cursor) or [()] * cursor.rowcount
             except (sqlite3.Error, OSError) as error:
                 self.close()
@@ -4044,59 +3933,41 @@ class Store:
         return []
 
     def get(self, kind: str, key: str) -> tuple[Any, bytes]:
-        for value, data in self._run(
-            "SELECT value, data FROM state WHERE kind = :kind AND key = :key AND expires > :now", kind=kind, key=key
-        ):
+        query = "SELECT value, data FROM state WHERE kind = :kind AND key = :key AND expires > :now"
+        for value, data in self._run(query, kind=kind, key=key):
             with suppress(ValueError, TypeError):
                 return json.loads(value), data
         return None, b""
 
     def put(self, kind: str, key: str, value: object, seconds: float, data: bytes = b"") -> None:
-        self._run(
-            "REPLACE INTO state VALUES (:kind, :key, :now + :seconds, :value, :data)",
-            kind=kind,
-            key=key,
-            seconds=seconds,
-            value=json.dumps(value),
-            data=data,
-        )
+        replace = "REPLACE INTO state VALUES (:kind, :key, :now + :seconds, :value, :data)"
+        self._run(replace, kind=kind, key=key, seconds=seconds, value=json.dumps(value), data=data)
 
     def claim(self, kind: str, key: str, seconds: float) -> bool:
         """True for just one caller, until `seconds` have passed."""
-        return bool(
-            self._run(
-                "DELETE FROM state WHERE kind = :kind AND key = :key AND expires <= :now",
-                "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, 'true', NULL)",
-                kind=kind,
-                key=key,
-                seconds=seconds,
-            )
-        )
+        expire = "DELETE FROM state WHERE kind = :kind AND key = :key AND expires <= :now"
+        insert = "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, 'true', NULL)"
+        return bool(self._run(expire, insert, kind=kind, key=key, seconds=seconds))
 
     def forget(self, kind: str, key: str | None = None) -> None:
         self._run("DELETE FROM state WHERE kind = :kind AND key = coalesce(:key, key)", kind=kind, key=key)
 
     def graph(self, project: str, branch: str) -> Graph | None:
-        for *row, graph in self._run(
-            f"SELECT version, fetched, digest, graph FROM graphs WHERE project = :project AND branch = "
-            f":branch AND fetched > :now - {GRAPH_KEPT} ORDER BY version DESC LIMIT 1",
-            project=project,
-            branch=branch,
-        ):
+        query = (
+            "SELECT version, fetched, digest, graph FROM graphs WHERE project = :project AND branch = :branch "
+            f"AND fetched > :now - {GRAPH_KEPT} ORDER BY version DESC LIMIT 1"
+        )
+        for *row, graph in self._run(query, project=project, branch=branch):
             with suppress(ValueError, TypeError):
                 return Graph._make([*row, ProjectMap(**json.loads(graph))])
         return None
 
     def put_graph(self, project: str, branch: str, graph: Graph) -> None:
+        replace = "REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :graph)"
+        prune = "DELETE FROM graphs WHERE project = :project AND branch = :branch AND version <= :version - 3"
+        version, fetched, digest, spelt = *graph[:3], json.dumps(graph.map._asdict())
         self._run(
-            "REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :graph)",
-            "DELETE FROM graphs WHERE project = :project AND branch = :branch AND version <= :version - 3",
-            project=project,
-            branch=branch,
-            version=graph.version,
-            fetched=graph.fetched,
-            digest=graph.digest,
-            graph=json.dumps(graph.map._asdict()),
+            replace, prune, project=project, branch=branch, version=version, fetched=fetched, digest=digest, graph=spelt
         )
 
     def clear(self, project: str | None) -> int:
@@ -4106,25 +3977,12 @@ class Store:
         return len(self._run("DELETE FROM graphs WHERE project = coalesce(:project, project)", project=project))
 
     def log(self, event: str, project: str, tokens: int = 0, ms: int = 0, detail: str = "") -> None:
-        self._run(
-            "INSERT INTO log VALUES (NULL, :now, :event, :project, :tokens, :ms, :detail)",
-            *_PRUNING,
-            event=event,
-            project=project,
-            tokens=tokens,
-            ms=ms,
-            detail=detail[:500],
-        )
+        insert = "INSERT INTO log VALUES (NULL, :now, :event, :project, :tokens, :ms, :detail)"
+        self._run(insert, *_PRUNING, event=event, project=project, tokens=tokens, ms=ms, detail=detail[:500])
 
     def entries(self, since: float = 0) -> list[Entry]:
-        return list(
-            map(
-                Entry._make,
-                self._run(
-                    "SELECT at, event, project, tokens, ms, detail FROM log WHERE at >= :since ORDER BY id", since=since
-                ),
-            )
-        )
+        query = "SELECT at, event, project, tokens, ms, detail FROM log WHERE at >= :since ORDER BY id"
+        return [Entry._make(row) for row in self._run(query, since=since)]
 
 
 # ==== Snapshots =======================================================================================================
@@ -4187,11 +4045,11 @@ def _snapshot_items(text: str) -> list[Item]:
         section, rank = _SNAPSHOT_PARTS.get(heading, ("work", 50))
         for place, line in enumerate(lines[-60:] if section == "rules" else lines):
             line = _clip(_inert(line.removeprefix("- ")), 110)
-            items.append(
-                Item(section, rank + (len(lines) - place) / 10, "- ", line, "", ("rule", 1), [place], range(place, 60))
-                if section == "rules"
-                else Item(section, rank + place, f"{heading}: ", line, "; ", ("line", 1))
-            )
+            if section == "rules":
+                newest_first = rank + (len(lines) - place) / 10
+                items.append(Item(section, newest_first, "- ", line, "", ("rule", 1), [place], range(place, 60)))
+            else:
+                items.append(Item(section, rank + place, f"{heading}: ", line, "; ", ("line", 1)))
     return items
 
 
@@ -4199,7 +4057,7 @@ def _snapshot_folders(root: str, config: Config) -> list[str]:
     """Where a project's snapshots go, then where they go if that cannot be written. No symlink is followed."""
     chosen = os.path.expanduser(config.snapshot_dir)
     folder = os.path.realpath(chosen) if os.path.isabs(chosen) else os.path.normpath(os.path.join(root, chosen))
-    spare = os.path.join(_user_folder("data"), "snapshots", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}")
+    spare = os.path.join(_user_folder("data"), "snapshots", _project_name(root))
     return [folder, spare] if os.path.realpath(folder) == folder and os.path.dirname(root) != root else [spare]
 
 
@@ -4209,11 +4067,8 @@ def _snapshots(root: str, config: Config) -> list[Snapshot]:
     for folder in _snapshot_folders(root, config):
         for name in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
             path = os.path.join(folder, name)
-            if (
-                name[:4].isdigit()
-                and name.endswith("Z.md")
-                and (text := _peek(path, 4 << 20)).startswith(_SNAPSHOT_MARK)
-            ):
+            text = _peek(path, 4 << 20) if name[:4].isdigit() and name.endswith("Z.md") else ""
+            if text.startswith(_SNAPSHOT_MARK):
                 when, trigger, session, task = (
                     text.partition(label)[2].partition("\n")[0]
                     for label in ("\n- When: ", "\n- Trigger: ", "\n- Session: ", "\n## Current task\n- ")
@@ -4239,9 +4094,8 @@ def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
         except Problem:
             if folder is folders[-1]:
                 raise
-    for old in [snapshot for snapshot in _snapshots(root, config) if not snapshot.path.endswith(name)][
-        SNAPSHOTS_KEPT - 1 :
-    ]:
+    others = [snapshot for snapshot in _snapshots(root, config) if not snapshot.path.endswith(name)]
+    for old in others[SNAPSHOTS_KEPT - 1 :]:
         with suppress(OSError):
             os.remove(old.path)
 
@@ -4271,17 +4125,15 @@ _API_ERRORS = {
 
 def _holds_secret(text: str) -> bool:
     """Stricter than redaction: in source code, `token=token` is no secret, but a literal of mixed characters is."""
-    return _redact_forms(text) != text or any(
-        match[2] != " "
-        and " is" not in match[2]
-        and len(value := match[3].strip("\"'`,;")) >= 8
-        and " " not in value
-        and (match[3][0] in "\"'" or "_" not in value)
-        and not value.isdigit()
-        and any(map(str.isdigit, value))
-        and _is_secret_value(match)
-        for match in _pattern(_NAMED_SECRET).finditer(text)
-    )
+
+    def is_literal(match: re.Match[str]) -> bool:
+        _, joint, raw = match.groups()
+        value = raw.strip("\"'`,;")
+        mixed = len(value) >= 8 and " " not in value and not value.isdigit() and any(map(str.isdigit, value))
+        assigned = joint != " " and " is" not in joint
+        return assigned and mixed and (raw[0] in "\"'" or "_" not in value) and _is_secret_value(match)
+
+    return _redact_forms(text) != text or any(map(is_literal, _pattern(_NAMED_SECRET).finditer(text)))
 
 
 def _upload_files(root: str, config: Config) -> dict[str, bytes]:
@@ -4291,9 +4143,8 @@ def _upload_files(root: str, config: Config) -> dict[str, bytes]:
     files, complete = _list_files(root, NEVER)
     if not complete:
         raise Problem(f"the project has over {MAX_FILES:,} files, or listing them took too long")
-    ignored = set(
-        (_git(root, NEVER, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard") or "").split("\0")
-    )
+    tracked_though_ignored = _git(root, NEVER, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+    ignored = set((tracked_though_ignored or "").split("\0"))
     rules, sizes = _ignores(config.exclude), {}
     snapshots = os.path.join(_snapshot_folders(root, config)[0], "")
     for path in files:
@@ -4364,20 +4215,11 @@ def _request(
     if archive is not None:
         boundary = os.urandom(16).hex()
         headers["Content-Type"] = f"multipart/form-data; boundary={boundary}"
-        archive = (
-            (
-                f'--{boundary}\r\nContent-Disposition: form-data; name="file"; filename="source.zip"\r\n'
-                "Content-Type: application/zip\r\n\r\n"
-            ).encode()
-            + archive
-            + f"\r\n--{boundary}--\r\n".encode()
-        )
+        part = 'Content-Disposition: form-data; name="file"; filename="source.zip"\r\nContent-Type: application/zip'
+        archive = f"--{boundary}\r\n{part}\r\n\r\n".encode() + archive + f"\r\n--{boundary}--\r\n".encode()
     opener = web.OpenerDirector()
-    for handler in (
-        web.ProxyHandler({} if local else None),
-        web.HTTPHandler() if url[4] == ":" else web.HTTPSHandler(),
-    ):
-        opener.add_handler(handler)
+    opener.add_handler(web.ProxyHandler({} if local else None))
+    opener.add_handler(web.HTTPHandler() if url[4] == ":" else web.HTTPSHandler())
     outcome: list[tuple[int, dict[str, str], dict[str, Any]]] = [(0, {}, {"message": "no answer in time"})]
 
     def exchange() -> None:
@@ -4398,9 +4240,8 @@ def _request(
 
 def _key_validity(config: Config) -> str:
     """valid, invalid or unknown. The API has no call for this, but it checks the key before it refuses a GET."""
-    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(
-        _request(config, os.urandom(16).hex(), None, 10)[0], "unknown"
-    )
+    status, _, _ = _request(config, os.urandom(16).hex(), None, 10)
+    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(status, "unknown")
 
 
 def _pause(status: int, headers: dict[str, str], body: dict[str, Any], failures: int) -> float:
@@ -4425,16 +4266,13 @@ def _fetch_graph(
     while (seconds := deadline - time.monotonic()) > 0:
         status, headers, body = _request(config, job, archive, seconds)
         state = _text(body.get("status")).lower()
-        said = _clip(
-            _quotable(_text(body.get("error") or body.get("message"))[:2000].replace(config.api_key, REDACTED)), 60
-        )
+        said = _clip(_quotable(_first_text(body, "error", "message")[:2000].replace(config.api_key, REDACTED)), 60)
         working = status == 202 or (status == 200 and state in ("pending", "processing"))
         if working or (status == 200 and state in ("completed", "failed")):
             news = "the job is still running" if working else f"the job has {state}"
         else:
-            news = {0: "no connection", 200: "HTTP 200, but not the expected JSON"}.get(
-                status, f"HTTP {status}"
-            ) + f" {said}".rstrip()
+            fault = {0: "no connection", 200: "HTTP 200, but not the expected JSON"}.get(status, f"HTTP {status}")
+            news = f"{fault} {said}".rstrip()
         report(status, news)
         if status == 200 and state == "completed" and isinstance(body.get("result"), dict):
             return _graph_map(body["result"])
@@ -4462,9 +4300,8 @@ def _refresh_graph(
     branch, files = _branch(root), _upload_files(root, config)
     if not any(map(_language, files)):
         raise Problem(f"{root} holds no source code, so nothing was uploaded")
-    digest = hashlib.sha256(
-        repr([(path, hashlib.sha256(data).digest()) for path, data in files.items()]).encode()
-    ).hexdigest()
+    hashes = [(path, hashlib.sha256(data).digest()) for path, data in files.items()]
+    digest = hashlib.sha256(repr(hashes).encode()).hexdigest()
     old = store.graph(root, branch)
     if old and old.digest == digest and not force:
         graph = old._replace(fetched=time.time())
@@ -4549,9 +4386,8 @@ os._exit(module.main(sys.argv[1:]))  # all is flushed and closed; freeing each o
 def _zipapp() -> bytes:
     """This program as an executable zip, the same wherever it is made."""
     source = globals()["__loader__"].get_data(__file__).replace(b"\r\n", b"\n")
-    return b"#!/usr/bin/env python3\n" + _zip(
-        {"__main__.py": LAUNCHER.encode(), "uncompact.py": source}, compress=False
-    )
+    files = {"__main__.py": LAUNCHER.encode(), "uncompact.py": source}
+    return b"#!/usr/bin/env python3\n" + _zip(files, compress=False)
 
 
 def _settings_path(scope: str, root: str) -> str:
@@ -4580,9 +4416,7 @@ def _copy_path(scope: str, root: str) -> str:
 def _backup_path(scope: str, root: str) -> str:
     if scope == "user":
         return _settings_path(scope, root) + ".uncompact-backup"
-    return os.path.join(
-        _user_folder("data"), "backups", f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}-{scope}.json"
-    )
+    return os.path.join(_user_folder("data"), "backups", f"{_project_name(root)}-{scope}.json")
 
 
 def _hook_commands(scope: str, root: str, flags: str = "") -> dict[str, str]:
@@ -4637,39 +4471,33 @@ def _installs(root: str) -> list[Install]:
         path = _settings_path(scope, root)
         try:
             settings = _parse_object(_settings_text(path), path)
-            found.append(
-                Install(scope, path, settings, {event: _working_hooks(settings, event) for event in HOOK_EVENTS})
-            )
+            hooks = {event: _working_hooks(settings, event) for event in HOOK_EVENTS}
+            found.append(Install(scope, path, settings, hooks))
         except Problem as problem:
             found.append(Install(scope, path, {}, {}, str(problem)))
     enabled = {
         name: on for install in reversed(found) for name, on in _object(install.settings.get("enabledPlugins")).items()
     }
-    for name in [name for name, on in enabled.items() if on and name.startswith("uncompact@")][:1]:
-        path = os.path.join(_claude_folder(), "plugins", "installed_plugins.json")
-        try:
-            entries = _object(_parse_object(_read_bytes(path), path).get("plugins")).get(name)
-            folder = _text(_object((_array(entries) or [entries])[0]).get("installPath"))
-            path = os.path.join(folder, ".claude-plugin", "plugin.json")
-            events = _object(_parse_object(_read_bytes(path), path).get("hooks")) if folder else {}
-            if not events:
-                raise Problem(f"the plugin is enabled but its files are gone; run `claude plugin install {name}`")
-            found.append(
-                Install(
-                    "plugin",
-                    path,
-                    {},
-                    {
-                        event: [
-                            hook for group in _array(events.get(event)) for hook in _array(_object(group).get("hooks"))
-                        ]
-                        for event in HOOK_EVENTS
-                    },
-                )
-            )
-        except Problem as problem:
-            found.append(Install("plugin", path, {}, {}, str(problem)))
-    return found
+    plugins = [name for name, on in enabled.items() if on and name.startswith("uncompact@")]
+    return found + [_plugin_install(name) for name in plugins[:1]]
+
+
+def _plugin_install(name: str) -> Install:
+    path = os.path.join(_claude_folder(), "plugins", "installed_plugins.json")
+    try:
+        entries = _object(_parse_object(_read_bytes(path), path).get("plugins")).get(name)
+        folder = _text(_object((_array(entries) or [entries])[0]).get("installPath"))
+        path = os.path.join(folder, ".claude-plugin", "plugin.json")
+        events = _object(_parse_object(_read_bytes(path), path).get("hooks")) if folder else {}
+        if not events:
+            raise Problem(f"the plugin is enabled but its files are gone; run `claude plugin install {name}`")
+    except Problem as problem:
+        return Install("plugin", path, {}, {}, str(problem))
+    hooks = {
+        event: [hook for group in _array(events.get(event)) for hook in _array(_object(group).get("hooks"))]
+        for event in HOOK_EVENTS
+    }
+    return Install("plugin", path, {}, hooks)
 
 
 def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> str:
@@ -4707,9 +4535,8 @@ def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> 
 
 def _disablers(installs: Sequence[Install]) -> Iterator[str]:
     """What would keep installed hooks from running, each with its mend."""
-    managed = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}.get(
-        sys.platform, "/etc/claude-code"
-    ) + "/managed-settings.json"
+    folders = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}
+    managed = folders.get(sys.platform, "/etc/claude-code") + "/managed-settings.json"
     with suppress(Problem):
         policy = _parse_object(_read_bytes(managed), managed)
         if policy.get("disableAllHooks") or policy.get("allowManagedHooksOnly"):
@@ -4726,19 +4553,15 @@ def _disablers(installs: Sequence[Install]) -> Iterator[str]:
 
 def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
     """Each check of one install as (passed, what was found and its mend)."""
+    plugin, ours = install.scope == "plugin", list(_our_hooks(install.settings))
     mend = (
         "run `claude plugin update uncompact@uncompact`"
-        if install.scope == "plugin"
+        if plugin
         else f"run `uncompact install --scope {install.scope}`"
     )
-    ours = list(_our_hooks(install.settings))
     if install.problem:
-        yield (
-            False,
-            install.problem
-            + ("" if install.scope == "plugin" else ". The client runs no hook from it until that is mended"),
-        )
-    elif ours or install.scope == "plugin":
+        yield False, install.problem + ("" if plugin else ". The client runs no hook from it until that is mended")
+    elif ours or plugin:
         if any(event not in HOOK_EVENTS or "run" not in _our_arguments(hook) for event, _, _, hook in ours):
             yield False, f"{install.path} has hooks of the Go Uncompact, which do nothing now; {mend}"
         for event, hooks in install.hooks.items():
@@ -4746,11 +4569,8 @@ def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
                 yield False, f"{install.path} has no {event} hook that runs at a compaction; {mend}"
             for hook in hooks:
                 fault = _try_hook(install, event, hook, root)
-                yield (
-                    not fault,
-                    f"the {install.scope} {event} hook "
-                    + (f"{fault}; {mend}" if fault else "works on a sample transcript"),
-                )
+                outcome = f"{fault}; {mend}" if fault else "works on a sample transcript"
+                yield not fault, f"the {install.scope} {event} hook {outcome}"
         copy = _copy_path(install.scope, root)
         if _is_managed(install) and _read_bytes(copy) not in (b"", _zipapp()):
             yield False, f"{copy} is stale: it is not the program that you are running; {mend}"
@@ -4777,9 +4597,8 @@ class Context:
         )
         self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
         self.foreign_key = bool(config.api_key) and not key  # the Go tool stored it encrypted
-        self.config = config._replace(
-            **{**{name: flags[name] for name in Config._fields if name in flags}, "api_key": key}
-        )
+        given = {name: flags[name] for name in Config._fields if name in flags}
+        self.config = config._replace(**given)._replace(api_key=key)
         self.root = _project_root()
         self.store = Store()
         self.served = "none"  # the step that gave the project's map, for the log
@@ -4827,12 +4646,12 @@ def _signature(file: BinaryIO, size: int) -> list[int]:
     """Tells whether a file is still the one whose first `size` bytes were read: its identity, and samples of those."""
     checksum = 0
     for start in (*range(0, size, size // 16 + 1), max(0, size - 4096)):
-        checksum = zlib.crc32(
-            os.pread(file.fileno(), min(4096, size - start), start)
-            if hasattr(os, "pread")
-            else (file.seek(start), file.read(min(4096, size - start)))[1],
-            checksum,
-        )
+        if hasattr(os, "pread"):  # which does not fill the file's large buffer for each sample
+            sample = os.pread(file.fileno(), min(4096, size - start), start)
+        else:
+            file.seek(start)
+            sample = file.read(min(4096, size - start))
+        checksum = zlib.crc32(sample, checksum)
     return [os.fstat(file.fileno()).st_ino, checksum]
 
 
@@ -4887,13 +4706,10 @@ def _upload_policy(context: Context) -> tuple[bool, str]:
     """Whether a hook may upload this project, and why."""
     if context.config.mode == "local":
         return False, "the mode is local"
+    if context.foreign_key:
+        return False, "the stored API key is not usable; run `uncompact auth login`"
     if not context.config.api_key:
-        return (
-            False,
-            "the stored API key is not usable; run `uncompact auth login`"
-            if context.foreign_key
-            else "there is no API key",
-        )
+        return False, "there is no API key"
     if context.config.mode == "api":
         return True, "the mode is api"
     if _is_on("CLAUDE_CODE_REMOTE"):
@@ -4906,13 +4722,11 @@ def _upload_policy(context: Context) -> tuple[bool, str]:
 def _cached_graph(context: Context) -> tuple[Graph | None, bool]:
     """The last graph for this project and branch, if the mode uses graphs, and whether it is fresh."""
     config = context.config
-    graph = (
-        context.store.graph(context.root, _branch(context.root))
-        if config.mode == "api" or (config.mode == "auto" and config.api_key)
-        else None
-    )
+    if config.mode == "local" or (config.mode == "auto" and not config.api_key):
+        return None, False
+    graph = context.store.graph(context.root, _branch(context.root))
     return graph, bool(
-        graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and not context.flags.get("force_refresh")
+        graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and "force_refresh" not in context.flags
     )
 
 
@@ -4934,18 +4748,13 @@ def _fetch_by_hand(context: Context) -> Graph | None:
 def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: bool = False) -> ProjectMap | None:
     """The fallback chain: a fresh graph, a stale one, the offline map, a minimal one, nothing."""
     config, (graph, fresh) = context.config, _cached_graph(context)
-    why = (
-        "cached"
-        if fresh
-        else _upload_policy(context)[1]
-        if config.mode == "local" or not config.api_key
-        else "no refresh has finished"
-    )
+    why = "cached" if fresh else "no refresh has finished"
+    if not fresh and (config.mode == "local" or not config.api_key):
+        why = _upload_policy(context)[1]
     if fetch and not fresh and config.mode != "local" and config.api_key:
         new = _fetch_by_hand(context)
-        graph, fresh, why = (
-            (new, True, "just fetched") if new else (graph, False, "the refresh failed or is still running")
-        )
+        graph, fresh = new or graph, bool(new)
+        why = "just fetched" if new else "the refresh failed or is still running"
     elif fetch and config.mode != "local" and not config.api_key and (config.mode == "api" or context.foreign_key):
         context.problems.append(f"no graph was fetched: {why}")
     project = offline() if graph or config.mode != "api" else None
@@ -4957,10 +4766,8 @@ def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: 
     elif project:
         step = "offline map"
     elif context.flags.get("fallback") or _is_on("CLAUDE_CODE_REMOTE"):
-        step, project = (
-            "minimal map",
-            minimal._replace(notice="No map is available; read the README and list the files."),
-        )
+        step = "minimal map"
+        project = minimal._replace(notice="No map is available; read the README and list the files.")
     else:
         step = "no map"
     context.served = step
@@ -4995,12 +4802,15 @@ def _payload(context: Context) -> dict[str, Any] | None:
     hooked = "scope" in context.flags or (_is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ)
     data = _read_input(5 if hooked else 1, whole)
     try:
-        return _parse_object(data.decode("utf-8", "replace"), "the hook's payload") or (
-            {} if "scope" in context.flags else None
-        )
+        payload = _parse_object(data.decode("utf-8", "replace"), "the hook's payload")
+        return payload if payload or "scope" in context.flags else None
     except Problem as problem:
         context.problems.append(str(problem))
         return {}
+
+
+def _tell_user(message: str) -> None:
+    _say(json.dumps({"systemMessage": message}))
 
 
 def _hook(context: Context, payload: dict[str, Any]) -> None:
@@ -5018,13 +4828,9 @@ def _hook(context: Context, payload: dict[str, Any]) -> None:
     if event == "SessionStart" and payload.get("source") == "startup":
         _start_background(context)
     elif event == "Stop" and context.store.claim("told", _text(payload.get("session_id")), 30 * DAY):
-        _say(
-            json.dumps(
-                {"systemMessage": "A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up."}
-            )
-        )
+        _tell_user("A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up.")
     elif not event and context.problems:
-        _say(json.dumps({"systemMessage": f"Uncompact: {_quotable(context.problems[0])}"}))
+        _tell_user(f"Uncompact: {_quotable(context.problems[0])}")
     return None
 
 
@@ -5038,14 +4844,8 @@ def _start_background(context: Context, transcript: str = "") -> None:
         and context.store.claim("refresh", context.root, JOB_SECONDS + 2 * MINUTE)
     )
     if (refresh or transcript) and not context.store.trouble:
-        arguments = [
-            "background",
-            "--mode",
-            context.config.mode if refresh else "local",
-            "--transcript",
-            transcript,
-            *["--force-refresh"] * ("force_refresh" in context.flags),
-        ]
+        arguments = ["background", "--mode", context.config.mode if refresh else "local", "--transcript", transcript]
+        arguments += ["--force-refresh"] if "force_refresh" in context.flags else []
         _detach(arguments, {"CLAUDE_PROJECT_DIR": context.root, "SUPERMODEL_API_KEY": context.config.api_key * refresh})
 
 
@@ -5060,14 +4860,8 @@ def _background(context: Context) -> int:
         context.log("error", detail=str(problem))
     if _upload_policy(context)[0]:
         try:
-            _refresh_graph(
-                root,
-                context.config,
-                store,
-                "force_refresh" in context.flags,
-                time.monotonic() + JOB_SECONDS,
-                context.debug,
-            )
+            force, deadline = "force_refresh" in context.flags, time.monotonic() + JOB_SECONDS
+            _refresh_graph(root, context.config, store, force, deadline, context.debug)
             store.forget("refresh", root)
         except Problem as problem:
             failures = store.get("failures", root)[0] or 0
@@ -5081,11 +4875,8 @@ def _before_compaction(context: Context, payload: dict[str, Any], transcript: st
     session = Session()
     with suppress(Problem):  # an empty session has no transcript yet; SessionStart reports any other cause
         session, _ = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
-    if (
-        context.config.strict
-        and payload.get("trigger") == "manual"
-        and (reason := _strict_refusal(context, session, transcript))
-    ):
+    strict = context.config.strict and payload.get("trigger") == "manual"
+    if strict and (reason := _strict_refusal(context, session, transcript)):
         context.log("blocked")
         return _say(json.dumps({"decision": "block", "reason": reason}))
     _say(_TO_SUMMARISER)
@@ -5102,16 +4893,12 @@ def _before_compaction(context: Context, payload: dict[str, Any], transcript: st
 def _strict_refusal(context: Context, session: Session, transcript: str) -> str:
     """Why to refuse this /compact, or empty. Only a refusal that is on record is made, so the next try goes through."""
     reserve = ProjectMap("project " * 40)  # the map is not made yet
-    lost = [
-        item.text
-        for item in _brief(session, reserve, _layout(context, transcript)).left_out
-        if item.counts_as[0] in ("rule", "pin")
-    ]
+    left_out = _brief(session, reserve, _layout(context, transcript)).left_out
+    lost = [item.text for item in left_out if item.counts_as[0] in ("rule", "pin")]
     if not lost or not context.store.claim("refused", f"{session.compactions} {transcript}", 30 * DAY):
         return ""
-    named = "; ".join(_clip(text, 40) for text in lost[:10]) + (
-        f"; and {len(lost) - 10} more" if len(lost) > 10 else ""
-    )
+    named = "; ".join(_clip(text, 40) for text in lost[:10])
+    named += f"; and {len(lost) - 10} more" if len(lost) > 10 else ""
     return (
         f"Uncompact (strict): {_count(len(lost), 'rule')} would not fit in the brief: {named}. Raise max_tokens in "
         f"{_config_path()}, or drop old rules with `uncompact unpin --turn N`. Run /compact again to go ahead anyway."
@@ -5141,19 +4928,13 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
             layout = _layout(context, transcript)
             layout = layout._replace(recall="", sections=("rules",) if payload.get("agent_id") else layout.sections)
             context.served = "snapshot"
-            return _fit(
-                Facts(session, layout).items() + _snapshot_items(own.text),
-                layout,
-                f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win.",
-            )
+            header = f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win."
+            return _fit(Facts(session, layout).items() + _snapshot_items(own.text), layout, header)
     if payload.get("agent_id"):  # a subagent has its own task
         session.notes = [note for note in session.notes if note.kind not in ("answer", "correction") and note.text]
         layout = _layout(context, transcript)._replace(sections=("rules",), recall="")
-        return _fit(
-            Facts(session, layout).items(),
-            layout,
-            "[Uncompact] The user's rules, quoted from the main session. Later words win.",
-        )
+        header = "[Uncompact] The user's rules, quoted from the main session. Later words win."
+        return _fit(Facts(session, layout).items(), layout, header)
     project = None
     if "project" in context.config.sections:
         try:
@@ -5163,31 +4944,30 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
     return _compose(context, session, transcript, project, warning)
 
 
-def _after_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
-    brief = _session_brief(context, payload, transcript)
-    tokens, counts = estimate_tokens(brief.text), Counter[str]()
+def _restored(brief: Brief) -> str:
+    """What a brief holds, in a line for the user."""
+    counts = Counter[str]()
     for noun, number in (item.counts_as for item in brief.shown):
         counts[noun] += number
-    restored = ["your task"] * any(item.lead.startswith(("Task", "Current task")) for item in brief.shown)
-    restored += [
-        _count(counts[noun], noun) for noun in ("pin", "rule", "todo", "failing check", "edited file") if counts[noun]
-    ]
-    restored += ["the project map"] * any(item.section == "project" for item in brief.shown)
-    lost = sum(item.counts_as[0] == "rule" for item in brief.left_out)
-    message = (
-        f"Uncompact restored {', '.join(restored) or 'your first request'} ({tokens:,} tokens)."
-        if brief.text
-        else "Uncompact:"
-    )
-    message += f" {_count(lost, 'rule')} did not fit." * bool(lost)
+    nouns = ("pin", "rule", "todo", "failing check", "edited file")
+    parts = ["your task"] * any(item.lead.startswith(("Task", "Current task")) for item in brief.shown)
+    parts += [_count(counts[noun], noun) for noun in nouns if counts[noun]]
+    parts += ["the project map"] * any(item.section == "project" for item in brief.shown)
+    return f"Uncompact restored {', '.join(parts) or 'your first request'} ({estimate_tokens(brief.text):,} tokens)."
+
+
+def _after_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
+    brief = _session_brief(context, payload, transcript)
+    message = _restored(brief) if brief.text else "Uncompact:"
+    if lost := sum(item.counts_as[0] == "rule" for item in brief.left_out):
+        message += f" {_count(lost, 'rule')} did not fit."
     message += "".join(f" Problem: {_quotable(problem)}." for problem in context.problems[:2])
-    output = (
-        {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": brief.text}} if brief.text else {}
-    )
-    if brief.text or context.problems:
-        _say(json.dumps({**output, "systemMessage": message}))
     if brief.text:
-        context.log("injection", tokens, "subagent" if payload.get("agent_id") else context.served)
+        output = {"hookEventName": "SessionStart", "additionalContext": brief.text}
+        _say(json.dumps({"hookSpecificOutput": output, "systemMessage": message}))
+        context.log("injection", estimate_tokens(brief.text), "subagent" if payload.get("agent_id") else context.served)
+    elif context.problems:
+        _tell_user(message)
     if not payload.get("agent_id"):
         _start_background(context)
 
@@ -5243,11 +5023,8 @@ def _sessions(folder: str) -> list[str]:
     import glob
 
     found = glob.glob(os.path.join(glob.escape(_claude_folder()), "projects", folder))
-    return sorted(
-        (path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)),
-        key=os.path.getmtime,
-        reverse=True,
-    )
+    main_sessions = [path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)]
+    return sorted(main_sessions, key=os.path.getmtime, reverse=True)
 
 
 def _find_transcript(context: Context, needed: bool = True) -> str:
@@ -5310,7 +5087,7 @@ def _run(context: Context) -> int:
             _hook(context, payload)
         except Exception as error:
             if payload.get("hook_event_name") == "SessionStart":
-                _say(json.dumps({"systemMessage": f"Uncompact restored nothing: {_describe(error)}"}))
+                _tell_user(f"Uncompact restored nothing: {_describe(error)}")
             raise
         return 0
     session, transcript = Session(), context.flags.get("transcript", "")
@@ -5342,12 +5119,10 @@ def _show_diff(path: str, old: str, new: str) -> None:
 
 def _scope(context: Context) -> str:
     scope = str(context.flags.get("scope", "user"))
+    if scope == "plugin":
+        raise Problem("the plugin is managed by `claude plugin`")
     if scope not in _settings_scopes(context.root):
-        raise Problem(
-            "the plugin is managed by `claude plugin`"
-            if scope == "plugin"
-            else "run this in a project, not in the home folder"
-        )
+        raise Problem("run this in a project, not in the home folder")
     return scope
 
 
@@ -5398,7 +5173,8 @@ def _uninstalled(scope: str, root: str) -> tuple[str, str | None]:
             before = _settings_text(backup)
             if _without_hooks(_with_hooks(before, path, _hook_commands(scope, root)), path) == new:
                 return old, _without_hooks(before, path)
-    return old, None if new == "{}\n" != old and not os.path.exists(backup) and not os.path.islink(path) else new
+    made_by_install = not os.path.exists(backup) and not os.path.islink(path)
+    return old, None if made_by_install and new == "{}\n" != old else new
 
 
 def _uninstall(context: Context) -> int:
@@ -5421,12 +5197,8 @@ def _uninstall(context: Context) -> int:
     for scope, (old, new) in changes.items():
         _show_diff(_settings_path(scope, root), old, new or "")
     if doomed:
-        also = (
-            ", with your API key, pins, cache, logs and the program that any `--scope local` install runs"
-            if total
-            else ""
-        )
-        _say(f"To be deleted{also}:", *(f"  {path}" for path in doomed))
+        also = ", with your API key, pins, cache, logs and the program that any `--scope local` install runs"
+        _say(f"To be deleted{also if total else ''}:", *(f"  {path}" for path in doomed))
     if context.flags.get("dry_run"):
         return 0
     if not _confirm(context, "Uninstall?"):
@@ -5456,14 +5228,9 @@ def _verify_install(context: Context) -> int:
         context.config_problems.append(str(problem))
     checks += [(False, problem) for problem in (*_disablers(installs), *context.config_problems)]
     working = all(passed for passed, _ in checks)
-    _report(
-        context,
-        {"ok": working, "checks": [{"ok": passed, "message": message} for passed, message in checks]},
-        *(
-            f"{_paint('ok  ', 'green') if passed else _paint('FAIL', 'red')}  {_printable(message)}"
-            for passed, message in checks
-        ),
-    )
+    marks = {True: _paint("ok  ", "green"), False: _paint("FAIL", "red")}
+    data = {"ok": working, "checks": [{"ok": passed, "message": message} for passed, message in checks]}
+    _report(context, data, *(f"{marks[passed]}  {_printable(message)}" for passed, message in checks))
     return 0 if working else 1
 
 
@@ -5501,31 +5268,19 @@ def _status(context: Context) -> int:
         "upload_reason": why,
         "problems": problems,
     }
-    return _report(
-        context,
-        data,
-        *_table(
-            [
-                ("Project", context.root),
-                (
-                    "Hooks",
-                    "; ".join(f"{scope} ({', '.join(events)})" for scope, events in hooks.items())
-                    or "none; run `uncompact install`",
-                ),
-                (
-                    "Last injection",
-                    f"{_age(now - injection.at)} ago, {injection.tokens:,} tokens in {injection.ms} ms"
-                    if injection
-                    else "none yet; one follows each compaction",
-                ),
-                ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
-                ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
-                ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
-                ("Last error", f"{_age(now - error.at)} ago: {error.detail} (in {error.project})" if error else "none"),
-                *(("Problem", problem) for problem in problems),
-            ]
-        ),
-    )
+    installed = "; ".join(f"{scope} ({', '.join(events)})" for scope, events in hooks.items())
+    injected = injection and f"{_age(now - injection.at)} ago, {injection.tokens:,} tokens in {injection.ms} ms"
+    rows = [
+        ("Project", context.root),
+        ("Hooks", installed or "none; run `uncompact install`"),
+        ("Last injection", injected or "none yet; one follows each compaction"),
+        ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
+        ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
+        ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
+        ("Last error", f"{_age(now - error.at)} ago: {error.detail} (in {error.project})" if error else "none"),
+        *(("Problem", problem) for problem in problems),
+    ]
+    return _report(context, data, *_table(rows))
 
 
 def _log_entries(context: Context, since: float = 0) -> list[Entry]:
@@ -5537,26 +5292,12 @@ def _log_entries(context: Context, since: float = 0) -> list[Entry]:
 
 def _logs(context: Context) -> int:
     entries = _log_entries(context)[-context.flags.get("tail", 20) :]
-    rows = [
-        (
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(e.at)),
-            e.event,
-            e.tokens or "",
-            e.ms or "",
-            os.path.basename(e.project),
-            e.detail,
-        )
-        for e in entries
-    ]
-    return _report(
-        context,
-        [entry._asdict() for entry in entries],
-        *(
-            _table([("Time", "Event", "Tokens", "ms", "Project", "Detail"), *rows])
-            if rows
-            else ["Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."]
-        ),
-    )
+    rows: list[Sequence[object]] = [("Time", "Event", "Tokens", "ms", "Project", "Detail")]
+    for at, event, project, tokens, ms, detail in entries:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+        rows.append((when, event, tokens or "", ms or "", os.path.basename(project), detail))
+    empty = "Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."
+    return _report(context, [entry._asdict() for entry in entries], *(_table(rows) if entries else [empty]))
 
 
 def _stats(context: Context) -> int:
@@ -5564,11 +5305,8 @@ def _stats(context: Context) -> int:
 
     entries = _log_entries(context, context.flags.get("since", 0))
     injections = [entry for entry in entries if entry.event == "injection"]
-    steps, events, times = (
-        Counter(e.detail for e in injections),
-        Counter(e.event for e in entries),
-        [e.ms for e in injections],
-    )
+    steps, events = Counter(entry.detail for entry in injections), Counter(entry.event for entry in entries)
+    times = [entry.ms for entry in injections]
     lookups = steps["fresh graph"] + steps["stale graph"]
     lookups += steps["offline map"] if lookups or events["api"] else 0
     data = {
@@ -5580,29 +5318,17 @@ def _stats(context: Context) -> int:
         "median_ms": median(times) if times else None,
         "worst_ms": max(times, default=None),
     }
-    return _report(
-        context,
-        data,
-        *(
-            _table(
-                [
-                    ("Injections", f"{len(injections):,}"),
-                    ("Tokens", f"{data['tokens']:,}"),
-                    (
-                        "Cache hit rate",
-                        f"{steps['fresh graph'] / lookups:.0%} of maps came from a fresh graph"
-                        if lookups
-                        else "no graph is in use",
-                    ),
-                    ("API calls", events["api"]),
-                    ("Errors", events["error"]),
-                    ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured"),
-                ]
-            )
-            if entries
-            else ["Nothing is logged for this period. Each compaction adds to these figures."]
-        ),
-    )
+    hit_rate = f"{data['cache_hit_rate']:.0%} of maps came from a fresh graph" if lookups else "no graph is in use"
+    rows = [
+        ("Injections", f"{len(injections):,}"),
+        ("Tokens", f"{data['tokens']:,}"),
+        ("Cache hit rate", hit_rate),
+        ("API calls", events["api"]),
+        ("Errors", events["error"]),
+        ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured"),
+    ]
+    empty = "Nothing is logged for this period. Each compaction adds to these figures."
+    return _report(context, data, *(_table(rows) if entries else [empty]))
 
 
 def _cache_clear(context: Context) -> int:
@@ -5615,11 +5341,8 @@ def _cache_clear(context: Context) -> int:
     removed = context.store.clear(project)
     if context.store.trouble:
         raise Problem(context.store.trouble)
-    return _report(
-        context,
-        {"removed": removed},
-        f"Removed {_count(removed, 'graph')}{f' of {project}' if project else ''}. Pins are kept.",
-    )
+    whose = f" of {project}" if project else ""
+    return _report(context, {"removed": removed}, f"Removed {_count(removed, 'graph')}{whose}. Pins are kept.")
 
 
 def _store_key(key: str) -> None:
@@ -5629,26 +5352,26 @@ def _store_key(key: str) -> None:
         config.update({"api_key": key} if key else {})
 
 
+def _ask_for_key(terminal: bool, browser: bool) -> str:
+    import getpass
+    import webbrowser
+
+    _say(f"Get a key at {KEY_PAGE}")
+    if not terminal:
+        return _read_input(30, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
+    if browser:
+        webbrowser.open(KEY_PAGE)
+    return getpass.getpass("API key (not shown): ")
+
+
 def _auth_login(context: Context) -> int:
     _say(
         "With a key, Uncompact uploads a project's source code to Supermodel to have it mapped.",
         "`uncompact dry-run --list-upload` shows which files. Hooks upload only a project that you have fetched once.",
     )
-    key, terminal = context.flags.get("api_key"), bool(sys.stdin and sys.stdin.isatty())
-    if not key:
-        _say(f"Get a key at {KEY_PAGE}")
-        if terminal and not context.flags.get("no_browser"):
-            import webbrowser
-
-            webbrowser.open(KEY_PAGE)
-        import getpass
-
-        key = (
-            getpass.getpass("API key (not shown): ")
-            if terminal
-            else _read_input(30, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
-        )
-    if not (key := key.strip()).startswith("smsk_"):
+    terminal = bool(sys.stdin and sys.stdin.isatty())
+    key = (context.flags.get("api_key") or _ask_for_key(terminal, "no_browser" not in context.flags)).strip()
+    if not key.startswith("smsk_"):
         raise Problem("a Supermodel key starts with smsk_; nothing was saved")
     context.config = context.config._replace(api_key=key)
     validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
@@ -5670,22 +5393,17 @@ def _auth_login(context: Context) -> int:
 
 def _auth_status(context: Context) -> int:
     if not context.config.api_key:
-        reason = (
-            "The stored key is not usable (the Go Uncompact encrypted it)."
-            if context.foreign_key
-            else "No API key; the offline map needs none."
-        )
+        reason = "No API key; the offline map needs none."
+        if context.foreign_key:
+            reason = "The stored key is not usable (the Go Uncompact encrypted it)."
         return _report(context, {"source": None, "status": "none"}, f"{reason} To log in: uncompact auth login")
     validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
     why = {
         "unknown": "not checked in local mode" if context.config.mode == "local" else "the API gave no clear answer",
         "invalid": "run `uncompact auth login`",
     }.get(validity)
-    _report(
-        context,
-        {"source": context.key_source, "status": validity},
-        *_table([("API key", f"from {context.key_source}"), ("Status", validity + (f" ({why})" if why else ""))]),
-    )
+    rows = [("API key", f"from {context.key_source}"), ("Status", validity + (f" ({why})" if why else ""))]
+    _report(context, {"source": context.key_source, "status": validity}, *_table(rows))
     return int(validity == "invalid")
 
 
@@ -5700,18 +5418,12 @@ def _auth_logout(context: Context) -> int:
 def _list_snapshots(context: Context) -> int:
     found = _snapshots(context.root, context.config)
     rows = [(number, s.when, s.trigger, s.session[:8], _clip(s.task, 24)) for number, s in enumerate(found, 1)]
-    return _report(
-        context,
-        [
-            {"number": number, **{k: v for k, v in s._asdict().items() if k != "text"}}
-            for number, s in enumerate(found, 1)
-        ],
-        *(
-            _table([("N", "When", "Trigger", "Session", "Task"), *rows])
-            if rows
-            else [f"There are no snapshots for {context.root}. One is saved at each compaction."]
-        ),
-    )
+    data = [{"number": number, **snapshot._asdict()} for number, snapshot in enumerate(found, 1)]
+    for entry in data:
+        del entry["text"]
+    if not found:
+        return _report(context, data, f"There are no snapshots for {context.root}. One is saved at each compaction.")
+    return _report(context, data, *_table([("N", "When", "Trigger", "Session", "Task"), *rows]))
 
 
 def _chosen(words: Sequence[str], count: int, noun: str, listing: str) -> int:
@@ -5757,19 +5469,15 @@ def _recall(context: Context) -> int:
         raise Problem(f"there is no page {page}; the last is {max(1, len(pages))}")
     start, shown = sum(map(len, pages[: page - 1])), pages[page - 1] if pages else []
     data: dict[str, object] = {"page": page, "pages": len(pages)}
-    data.update(
-        {"results": [hit._asdict() for hit in hits[start : start + len(shown)]]}
-        if query
-        else {"turn": turn, "text": "\n".join(shown)}
-    )
-    more = f"Page {page} of {len(pages)}; add `--page {page + 1}` for more. " * (page < len(pages))
-    more += "`recall --turn N` prints a whole turn." * bool(query)
-    return _report(
-        context,
-        data,
-        *shown,
-        *filter(None, [more.strip() if pages else "No match in this session. Try fewer or other words."]),
-    )
+    more = [f"Page {page} of {len(pages)}; add `--page {page + 1}` for more."] if page < len(pages) else []
+    if query:
+        data["results"] = [hit._asdict() for hit in hits[start : start + len(shown)]]
+        more += [
+            "`recall --turn N` prints a whole turn." if pages else "No match in this session. Try fewer or other words."
+        ]
+    else:
+        data.update(turn=turn, text="\n".join(shown))
+    return _report(context, data, *shown, *filter(None, [" ".join(more)]))
 
 
 MAX_PIN = 1000  # characters
@@ -5786,15 +5494,10 @@ def _pin(context: Context) -> int:
                 data["projects"][key].append(text)
     pins = _pins_file()["projects"].get(key, [])
     _compose(context, Session(), "", None)  # reports the pins that do not fit
-    return _report(
-        context,
-        [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)],
-        *(
-            [f"Pinned for {key}:", *_table([(f"{number:3}", pin) for number, pin in enumerate(pins, 1)])]
-            if pins
-            else [f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"']
-        ),
-    )
+    if not pins:
+        return _report(context, [], f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"')
+    listed = [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)]
+    return _report(context, listed, f"Pinned for {key}:", *_table([(f"{n:3}", pin) for n, pin in enumerate(pins, 1)]))
 
 
 def _unpin(context: Context) -> int:
@@ -5835,15 +5538,19 @@ def _audit_totals(sessions: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _audit_table(report: dict[str, Any]) -> list[str]:
-    return _table(
-        [
-            ("", "Before it", "Summary kept", "Brief holds"),
-            *(
-                (f"  {name}", *report[kind].values())
-                for kind, name in (("rules", "Rules"), ("todos", "Open todos"), ("files", "Edited files"))
-            ),
-        ]
-    )
+    names = {"rules": "Rules", "todos": "Open todos", "files": "Edited files"}
+    rows = [(f"  {name}", *report[kind].values()) for kind, name in names.items()]
+    return _table([("", "Before it", "Summary kept", "Brief holds"), *rows])
+
+
+def _audit_summary(totals: dict[str, Any]) -> list[str]:
+    counts = [
+        ("  Questions the model asked after a compaction", totals["questions_after"]),
+        ("  Todos open at a compaction and completed later", totals["todos_completed_later"]),
+        ("  Share of the briefs' tokens that is fact", f"{totals['fact_share'] or 0:.0%}"),
+    ]
+    method = "Kept means that two thirds of a fact's word stems are in two neighbouring sentences: a heuristic."
+    return [*_audit_table(totals), *_table(counts), method]
 
 
 def _audit_command(context: Context) -> int:
@@ -5854,11 +5561,8 @@ def _audit_command(context: Context) -> int:
     layout = Layout(context.config.max_tokens, context.config.sections, recall="uncompact recall")
     for number, path in enumerate(paths, 1):
         if every:
-            _put(
-                sys.stderr,
-                f"Reading session {number} of {len(paths)}"
-                + ("\r" if sys.stderr.isatty() and number < len(paths) else "\n"),
-            )
+            ending = "\r" if sys.stderr.isatty() and number < len(paths) else "\n"
+            _put(sys.stderr, f"Reading session {number} of {len(paths)}{ending}")
         try:
             sessions.append({"transcript": path, **_audit(_events(path, lambda event: event.kind != "output"), layout)})
         except Problem as problem:
@@ -5875,21 +5579,10 @@ def _audit_command(context: Context) -> int:
             ]
     totals = _audit_totals(sessions)
     lines += [f"Totals: {_count(totals['compactions'], 'compaction')} in {_count(len(sessions), 'session')}"]
-    lines += (
-        [
-            *_audit_table(totals),
-            *_table(
-                [
-                    ("  Questions the model asked after a compaction", totals["questions_after"]),
-                    ("  Todos open at a compaction and completed later", totals["todos_completed_later"]),
-                    ("  Share of the briefs' tokens that is fact", f"{totals['fact_share'] or 0:.0%}"),
-                ]
-            ),
-            "Kept means that two thirds of a fact's word stems are in two neighbouring sentences: a heuristic.",
-        ]
-        if totals["compactions"]
-        else ["Nothing to compare until a session has been compacted." + " Try `audit --all`." * (not every)]
-    )
+    if totals["compactions"]:
+        lines += _audit_summary(totals)
+    else:
+        lines += ["Nothing to compare until a session has been compacted." + ("" if every else " Try `audit --all`.")]
     return _report(context, {"sessions": sessions, "totals": totals}, *lines)
 
 
@@ -5968,11 +5661,9 @@ def _flag_value(name: str, text: str) -> object:
     if name == "since":
         units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
         with suppress(ValueError, KeyError, IndexError, OverflowError):
-            return (
-                time.mktime(time.strptime(word, "%Y-%m-%d"))
-                if "-" in word
-                else time.time() - int(word[:-1]) * units[word[-1]]
-            )
+            if "-" in word:
+                return time.mktime(time.strptime(word, "%Y-%m-%d"))
+            return time.time() - int(word[:-1]) * units[word[-1]]
         raise ValueError("a date like 2026-01-31 or a span like 7d")
     if name == "timeout":
         with suppress(ValueError):
@@ -6052,17 +5743,10 @@ def _help(name: str) -> list[str]:
         *flag_rows(_GLOBAL_FLAGS),
         "",
         "Examples:",
-        *_table(
-            [
-                (f"  uncompact {line}", why)
-                for line, why in (
-                    ("install", "set it up"),
-                    ("audit --all", "see what compaction lost in your own sessions"),
-                    ("dry-run", "preview the brief"),
-                    ("recall retry timeout", "find what was said"),
-                )
-            ]
-        ),
+        "  uncompact install               set it up",
+        "  uncompact audit --all           see what compaction lost in your own sessions",
+        "  uncompact dry-run               preview the brief",
+        "  uncompact recall retry timeout  find what was said",
     ]
 
 
@@ -6079,14 +5763,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     started, arguments = time.monotonic(), list(sys.argv[1:] if argv is None else argv)
     name, flags, words, mistakes = _parse(arguments)
     hook, context = name == "run", None
-    if flags.get("version") or flags.get("help") or name == "help" or not (name or mistakes):
-        _say(
-            *(
-                [f"uncompact {__version__}"]
-                if flags.get("version")
-                else _help(" ".join(words) if name == "help" else name)
-            )
-        )
+    if flags.get("version"):
+        _say(f"uncompact {__version__}")
+        return 0
+    if flags.get("help") or name == "help" or not (name or mistakes):
+        _say(*_help(" ".join(words) if name == "help" else name))
         return 0
     if name in _GO_COMMANDS or (hook and ("--post-compact" in arguments or _is_on("UNCOMPACT_DISABLE"))):
         return 0
