@@ -4136,8 +4136,8 @@ def _holds_secret(text: str) -> bool:
     return _redact_forms(text) != text or any(map(is_literal, _pattern(_NAMED_SECRET).finditer(text)))
 
 
-def _upload_files(root: str, config: Config) -> dict[str, bytes]:
-    """The source that may be sent, by path."""
+def _upload_files(root: str, config: Config) -> tuple[dict[str, bytes], list[str]]:
+    """The source that may be sent, by path, and the files held back because they seem to contain a secret."""
     if _is_too_wide(root):
         raise Problem(f"{root} is not a project folder, so it is never uploaded")
     files, complete = _list_files(root, NEVER)
@@ -4167,8 +4167,9 @@ def _upload_files(root: str, config: Config) -> dict[str, bytes]:
             f"the source is {sum(sizes.values()) >> 20} MB, over the upload limit of {MAX_UPLOAD >> 20} MB; "
             f'add patterns to "exclude" in {_config_path()}'
         )
-    contents = ((path, _read_bytes(os.path.join(root, path))) for path in sorted(sizes))
-    return {path: data for path, data in contents if not _holds_secret(data.decode("utf-8", "replace"))}
+    contents = {path: _read_bytes(os.path.join(root, path)) for path in sorted(sizes)}
+    safe = {path: data for path, data in contents.items() if not _holds_secret(data.decode("utf-8", "replace"))}
+    return safe, [path for path in contents if path not in safe]
 
 
 def _zip(files: dict[str, bytes], compress: bool) -> bytes:
@@ -4297,7 +4298,7 @@ def _refresh_graph(
     import hashlib
 
     _endpoint(config)
-    branch, files = _branch(root), _upload_files(root, config)
+    branch, (files, _) = _branch(root), _upload_files(root, config)
     if not any(map(_language, files)):
         raise Problem(f"{root} holds no source code, so nothing was uploaded")
     hashes = [(path, hashlib.sha256(data).digest()) for path, data in files.items()]
@@ -5101,10 +5102,12 @@ def _run(context: Context) -> int:
 
 def _dry_run(context: Context) -> int:
     if context.flags.get("list_upload"):
-        files = _upload_files(context.root, context.config)
+        files, withheld = _upload_files(context.root, context.config)
         size = sum(map(len, files.values()))
         _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
-        return _report(context, {"files": list(files), "bytes": size}, *files)
+        for path in withheld:
+            _warn(f"{path} is left out: it seems to contain a secret")
+        return _report(context, {"files": list(files), "bytes": size, "withheld": withheld}, *files)
     transcript = _find_transcript(context, needed=False)
     _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
     return 1 if context.config_problems else 0

@@ -175,6 +175,8 @@ def test_only_source_is_uploaded(machine, api, tracked):
     assert listed == sorted([*kept, ".gitignore", "README.md", "pay.py"]) and not api.posts
     machine.run("run")
     assert api.posts[0]["files"] == listed
+    assert "deploy.py is left out" in machine.run("dry-run", "--list-upload").err
+    assert machine.run("dry-run", "--list-upload", "--json").json["withheld"] == ["deploy.py", "notes.txt"]
 
 
 def test_a_folder_without_source_code_is_not_uploaded(machine, api):
