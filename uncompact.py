@@ -1020,12 +1020,10 @@ class Reader:
         kind = attachment.get("type")
         if kind == "queued_command":
             self._notified(_content_text(attachment.get("prompt")))
-            text = _typed(attachment.get("prompt"))
-            if text and attachment.get("commandMode", "prompt") == "prompt" and _is_human(attachment):
-                self._delivered(text)
-                self._emit("queued", text)
-            elif text:
-                self._delivered(text)  # what was queued was not the user's after all
+            if text := _typed(attachment.get("prompt")):
+                self._delivered(text)  # even if what was queued was not the user's after all
+                if attachment.get("commandMode", "prompt") == "prompt" and _is_human(attachment):
+                    self._emit("queued", text)
         elif kind in ("plan_mode", "plan_mode_reentry", "plan_mode_exit") and not attachment.get("isSubAgent"):
             self._emit("mode", state="default" if kind == "plan_mode_exit" else "plan")
         elif kind == "task_status":
@@ -1460,8 +1458,8 @@ _REVISIONS = (
     Cue("correction", 1, OPENING, "actually not", r"(?:, )?(?:its|the|it|we|use|make|that|like|quite) "),
 )  # fmt: skip
 _CJK_WITHDRAWAL = (
-    r"算了|撤回|作废|取消(?:之前|刚才)|现在可以|可以.{0,20}了|撤回|忘れて|取り消|てもいい|ても大丈夫|취소|잊어|도 (?:돼"
-    r"|됩|괜찮)"
+    r"算了|撤回|作废|取消(?:之前|刚才)|现在可以|可以.{0,20}了|忘れて|取り消|てもいい|ても大丈夫"
+    r"|취소|잊어|도 (?:돼|됩|괜찮)"
 )
 
 # A message of these words alone agrees, thanks or greets: it asks for nothing by itself.
@@ -2844,10 +2842,17 @@ def _render(header: str, items: Sequence[Item], footer: str) -> str:
     return "\n".join(filter(None, [*lines, footer])) if items else ""
 
 
+def _tally(items: Iterable[Item]) -> Counter[str]:
+    """How many rules, todos and so on the items stand for."""
+    counts: Counter[str] = Counter()
+    for noun, number in (item.counts_as for item in items):
+        counts[noun] += number
+    return counts
+
+
 def _footer(left_out: Iterable[Item], dropped: dict[str, int], recall: str) -> str:
     counts = Counter(dropped)
-    for noun, number in (item.counts_as for item in left_out):
-        counts[noun] += number
+    counts.update(_tally(left_out))
     omitted = ", ".join(_count(number, noun) for noun, number in counts.items() if noun and number)
     return " ".join(filter(None, (omitted and f"Left out: {omitted}.", recall and f"To search: `{recall} WORDS`")))
 
@@ -3339,8 +3344,16 @@ def _claude_folder() -> str:
     return os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
 
 
+_ON = ("1", "true", "yes", "on")
+
+
 def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+    return os.environ.get(variable, "").strip().lower() in _ON
+
+
+def _in_hook() -> bool:
+    """Whether the environment is the one that the client gives a hook."""
+    return _is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ
 
 
 def _read_bytes(path: str, limit: int = 4 << 20) -> bytes:
@@ -3411,6 +3424,10 @@ def _config_file() -> dict[str, Any]:
     return _parse_object(_read_bytes(_config_path()), _config_path())
 
 
+def _config_key(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
 def _setting(key: str, value: object) -> Any:
     """A config value or a flag's, checked and in its proper type. The ValueError says what it must be."""
     word = str(value).strip().lower().removesuffix(".0")
@@ -3450,7 +3467,7 @@ def _load_config() -> tuple[Config, list[str]]:
         return Config(mode="local"), [str(problem)]
     values, problems, safe = {}, [], True
     for name, value in stored.items():
-        key = name.strip().lower().replace("-", "_")
+        key = _config_key(name)
         try:
             if key not in Config._fields:
                 if key := _nearest(key, Config._fields):
@@ -4241,6 +4258,8 @@ def _request(
 
 def _key_validity(config: Config) -> str:
     """valid, invalid or unknown. The API has no call for this, but it checks the key before it refuses a GET."""
+    if config.mode == "local":
+        return "unknown"
     status, _, _ = _request(config, os.urandom(16).hex(), None, 10)
     return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(status, "unknown")
 
@@ -4546,7 +4565,7 @@ def _disablers(installs: Sequence[Install]) -> Iterator[str]:
         if install.settings["disableAllHooks"]:
             yield f'{install.path} turns off all hooks; remove "disableAllHooks" from it'
     for install in installs:
-        if str(_object(install.settings.get("env")).get("UNCOMPACT_DISABLE")).lower() in ("1", "true", "yes", "on"):
+        if str(_object(install.settings.get("env")).get("UNCOMPACT_DISABLE")).lower() in _ON:
             yield f'{install.path} silences Uncompact; remove UNCOMPACT_DISABLE from its "env"'
     if _is_on("UNCOMPACT_DISABLE"):
         yield "UNCOMPACT_DISABLE silences Uncompact; unset it"
@@ -4643,6 +4662,11 @@ def _transcript(path: str) -> Iterator[BinaryIO]:
         raise Problem(f"cannot read the transcript {path}: {error.strerror}") from None
 
 
+def _require_rows(path: str, rows: int) -> None:
+    if not rows and os.path.getsize(path):
+        raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
+
+
 def _signature(file: BinaryIO, size: int) -> list[int]:
     """Tells whether a file is still the one whose first `size` bytes were read: its identity, and samples of those."""
     checksum = 0
@@ -4675,8 +4699,7 @@ def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) 
         if time.monotonic() >= deadline + FOLD_SECONDS:  # then the session is behind the reader, and cannot be saved
             return session, False
         session.replied = not reader.busy
-        if not reader.rows and os.path.getsize(path) and not session.skipped_lines:
-            raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
+        _require_rows(path, reader.rows + session.skipped_lines)
         if save and reader.offset > (saved["reader"]["offset"] + (1 << 16) if saved else 0):
             state = {"signature": _signature(file, reader.offset), "reader": reader.save(), "session": session.save()}
             store.put("scan", f"{SCAN_FORMAT} {path}", state, 30 * DAY, array("Q", reader.seen).tobytes())
@@ -4780,7 +4803,7 @@ def _compose(
     context: Context, session: Session, transcript: str, project: ProjectMap | None, warning: str = ""
 ) -> Brief:
     brief = _brief(session, project, _layout(context, transcript), warning)
-    if lost := sum(item.counts_as[0] == "pin" for item in brief.left_out):
+    if lost := _tally(brief.left_out)["pin"]:
         context.problems.append(f"{_count(lost, 'pin')} did not fit; raise max_tokens or `uncompact unpin` some")
     return brief
 
@@ -4800,7 +4823,7 @@ def _payload(context: Context) -> dict[str, Any] | None:
             return data.rstrip().endswith(b"}") and json.loads(data) is not None
         return False
 
-    hooked = "scope" in context.flags or (_is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ)
+    hooked = "scope" in context.flags or _in_hook()
     data = _read_input(5 if hooked else 1, whole)
     try:
         payload = _parse_object(data.decode("utf-8", "replace"), "the hook's payload")
@@ -4947,9 +4970,7 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
 
 def _restored(brief: Brief) -> str:
     """What a brief holds, in a line for the user."""
-    counts = Counter[str]()
-    for noun, number in (item.counts_as for item in brief.shown):
-        counts[noun] += number
+    counts = _tally(brief.shown)
     nouns = ("pin", "rule", "todo", "failing check", "edited file")
     parts = ["your task"] * any(item.lead.startswith(("Task", "Current task")) for item in brief.shown)
     parts += [_count(counts[noun], noun) for noun in nouns if counts[noun]]
@@ -4960,7 +4981,7 @@ def _restored(brief: Brief) -> str:
 def _after_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
     brief = _session_brief(context, payload, transcript)
     message = _restored(brief) if brief.text else "Uncompact:"
-    if lost := sum(item.counts_as[0] == "rule" for item in brief.left_out):
+    if lost := _tally(brief.left_out)["rule"]:
         message += f" {_count(lost, 'rule')} did not fit."
     message += "".join(f" Problem: {_quotable(problem)}." for problem in context.problems[:2])
     if brief.text:
@@ -5050,8 +5071,7 @@ def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
     with _transcript(path) as file:
         reader = Reader(file, keep)
         reader.read()
-    if not reader.rows and os.path.getsize(path):
-        raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
+    _require_rows(path, reader.rows)
     return reader.events
 
 
@@ -5096,8 +5116,7 @@ def _run(context: Context) -> int:
         session = _scan(transcript, context.store)[0] if transcript else session
     except Problem as problem:
         context.problems.append(str(problem))
-    in_hook = _is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ
-    return _print_brief(context, session, transcript, fetch=not in_hook and not context.flags.get("mistyped"))
+    return _print_brief(context, session, transcript, fetch=not _in_hook() and not context.flags.get("mistyped"))
 
 
 def _dry_run(context: Context) -> int:
@@ -5337,10 +5356,10 @@ def _stats(context: Context) -> int:
 def _cache_clear(context: Context) -> int:
     if context.words and "project" not in context.flags:
         raise Problem("to clear one project, use `cache clear --project PATH`")
-    project = None
-    if "project" in context.flags:
-        folder = os.path.realpath(context.words[0]) if context.words else context.root
-        project = (_git_root(folder) or folder) if context.words else folder
+    project = context.root if "project" in context.flags else None
+    if context.words:
+        folder = os.path.realpath(context.words[0])
+        project = _git_root(folder) or folder
     removed = context.store.clear(project)
     if context.store.trouble:
         raise Problem(context.store.trouble)
@@ -5350,7 +5369,7 @@ def _cache_clear(context: Context) -> int:
 
 def _store_key(key: str) -> None:
     with _editing(_config_path(), _config_file) as config:
-        for name in [name for name in config if name.strip().lower().replace("-", "_") == "api_key"]:
+        for name in [name for name in config if _config_key(name) == "api_key"]:
             del config[name]
         config.update({"api_key": key} if key else {})
 
@@ -5377,7 +5396,7 @@ def _auth_login(context: Context) -> int:
     if not key.startswith("smsk_"):
         raise Problem("a Supermodel key starts with smsk_; nothing was saved")
     context.config = context.config._replace(api_key=key)
-    validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
+    validity = _key_validity(context.config)
     if validity == "invalid":
         raise Problem("Supermodel refused that key; nothing was saved")
     _store_key(key)
@@ -5400,7 +5419,7 @@ def _auth_status(context: Context) -> int:
         if context.foreign_key:
             reason = "The stored key is not usable (the Go Uncompact encrypted it)."
         return _report(context, {"source": None, "status": "none"}, f"{reason} To log in: uncompact auth login")
-    validity = "unknown" if context.config.mode == "local" else _key_validity(context.config)
+    validity = _key_validity(context.config)
     why = {
         "unknown": "not checked in local mode" if context.config.mode == "local" else "the API gave no clear answer",
         "invalid": "run `uncompact auth login`",
