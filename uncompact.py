@@ -2374,9 +2374,10 @@ def _related(
     deadline: float,
 ) -> list[str]:
     """The files likeliest to be needed next, from as many signals as the deadline allows."""
-    words, signals = _task_words(task), _history_signals(history, edited)
+    words = _task_words(task)
     if not words and not edited:
         return []
+    signals = _history_signals(history, edited)
     if time.monotonic() + len(files) * 1e-6 * (2 + len(edited)) / 4 < deadline:
         signals.update(_name_signals(files, edited))
     if time.monotonic() + len(files) * 1e-7 * (4 + len(words)) < deadline:
@@ -2516,13 +2517,13 @@ class Facts:
         self.unsure = [note for note in self.notes if note.kind == "withdrawal" and not note.lifts][-5:]
         self.quoted: set[int] = set()  # notes that a longer quote already shows
         self.used: set[int] = set()  # messages that are quoted
+        self.request = self._first_request() if "goal" in layout.sections else []
 
     def items(self) -> list[Item]:
         sections = self.layout.sections
-        request = self._first_request() if "goal" in sections else []
         work = self._work() if "work" in sections else []
         history = self._history() if "said" in sections else []
-        return [*request, *self._pins(), *self._rules(request), *work, *history]
+        return [*self.request, *self._pins(), *self._rules(), *work, *history]
 
     def _needs(self, note: Note) -> list[int]:
         if note.kind in ("withdrawal", "correction"):
@@ -2582,11 +2583,11 @@ class Facts:
             and (note.text or note.turn >= self.session.turns - 1 or not note.about.startswith(edits))
         ]
 
-    def _rules(self, request: list[Item]) -> list[Item]:
+    def _rules(self) -> list[Item]:
         """The notes. The strongest rules that nothing withdraws join the first request in the goal block."""
         items = {}
-        spent = sum(estimate_tokens(item.lead + item.text) for item in request)
-        room = min(GOAL_RULES, GOAL_BLOCK - 30 - spent) if request else 0
+        spent = sum(estimate_tokens(item.lead + item.text) for item in self.request)
+        room = min(GOAL_RULES, GOAL_BLOCK - 30 - spent) if self.request else 0
         for place, note in enumerate(sorted(self._unquoted_notes(), key=self._strength, reverse=True)):
             inside = self.by_message[note.source] if note.about else [note]
             words = note.text if place > 200 or len(note.text) < 100 else _clip(note.text, 110)
@@ -2643,7 +2644,7 @@ class Facts:
             lead += "carry out the approved plan " if task.kind == "handover" else ""
             yield self._quote("work", 0, lead, task, max(12, min(budget // 4, 400)))
             return
-        shown = self._first_request()[0].text[1:].rpartition('"')[0]
+        shown = self.request[0].text[1:].rpartition('"')[0]
         if len(shown) < len(task.text) and task.turn not in self.layout.unpinned:
             yield self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 1)
         else:
@@ -4800,9 +4801,9 @@ def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: 
 
 
 def _compose(
-    context: Context, session: Session, transcript: str, project: ProjectMap | None, warning: str = ""
+    context: Context, session: Session, project: ProjectMap | None, layout: Layout, warning: str = ""
 ) -> Brief:
-    brief = _brief(session, project, _layout(context, transcript), warning)
+    brief = _brief(session, project, layout, warning)
     if lost := _tally(brief.left_out)["pin"]:
         context.problems.append(f"{_count(lost, 'pin')} did not fit; raise max_tokens or `uncompact unpin` some")
     return brief
@@ -4965,7 +4966,7 @@ def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -
             project = _project(context, lambda: _ready_map(context, session, transcript))
         except Exception as error:  # no fault in the map may cost the session's brief
             context.problems.append(f"no project map: {_describe(error)}")
-    return _compose(context, session, transcript, project, warning)
+    return _compose(context, session, project, _layout(context, transcript), warning)
 
 
 def _restored(brief: Brief) -> str:
@@ -5078,8 +5079,8 @@ def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
 def _print_brief(context: Context, session: Session, transcript: str, fetch: bool) -> int:
     wanted = "project" in context.config.sections
     project = _project(context, lambda: _offline_map(context.root, session), fetch) if wanted else None
-    brief = _compose(context, session, transcript, project)
-    notes = _live_notes(session, _layout(context, transcript).unpinned)
+    layout = _layout(context, transcript)
+    brief, notes = _compose(context, session, project, layout), _live_notes(session, layout.unpinned)
 
     def listed(decisions: bool) -> list[dict[str, object]]:
         return [
@@ -5515,7 +5516,7 @@ def _pin(context: Context) -> int:
             if text not in data["projects"].setdefault(key, []):
                 data["projects"][key].append(text)
     pins = _pins_file()["projects"].get(key, [])
-    _compose(context, Session(), "", None)  # reports the pins that do not fit
+    _compose(context, Session(), None, _layout(context, ""))  # reports the pins that do not fit
     if not pins:
         return _report(context, [], f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"')
     listed = [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)]
