@@ -3,27 +3,33 @@
 The main job: a transcript's rows become events, events fold into a session, the session offers items, and the
 items that fit the budget are the brief. Each section below has one job and uses only the sections above it.
 
-    pure     Records        constants, shared records, the one user-facing error
-             Text           token estimate, clipping, quoting, sentences, pastes, redaction
-             Checks         which shell commands are tests, builds or linters, and how they ended
-             Transcript     Claude Code's rows to events; the only place that knows that format
-             Instructions   which of the user's sentences bind, correct or withdraw
-             Session        events folded into the state of the work
-             Map            a project's files and history to a description and a ranking
-             Brief          items and a budget to Markdown
-             Recall         a search of a session's events
-             Audit          what each compaction's summary kept
-             Hook settings  the text of a settings file, with our hooks added or removed
-    I/O      System         paths, atomic writes, config, pins, processes
-             Project        a project's files and git history
-             Store          owns sqlite3
-             Snapshots      the Markdown file saved at each compaction
-             Supermodel     owns the upload and urllib
-             Installation   the zipapp, and where our hooks are set
-    wiring   Briefing       the one path to a brief, for hook, terminal and preview
-             Hooks          what `run` does for each event
-             Commands       one function each
-             Command line   the command table, the parser, `main` and the error boundary
+    pure     Records           constants, shared records, the one user-facing error
+             Text              token estimate, clipping, quoting, sentences
+             Secrets           redaction
+             Pastes            which lines of a message the user wrote themselves
+             Checks            which shell commands are tests, builds or linters, and how they ended
+             Transcript        Claude Code's rows to events; the only place that knows that format
+             Instructions      which of the user's sentences bind, correct or withdraw
+             Session           events folded into the state of the work
+             Map               a project's files and history to a description and a ranking
+             Brief             items and a budget to Markdown
+             Recall            a search of a session's events
+             Audit             what each compaction's summary kept
+             Hook settings     the text of a settings file, with our hooks added or removed
+    I/O      System            paths, atomic writes, config, pins, processes
+             Project           a project's files and git history
+             Store             owns sqlite3
+             Snapshots         the Markdown file saved at each compaction
+             Supermodel        owns the upload and urllib
+             Installation      the zipapp, and where our hooks are set
+    wiring   Briefing          the one path to a brief, for hook, terminal and preview
+             Hooks             what `run` does for each event
+             Terminal          tables, colours and questions
+             Set-up commands   install, uninstall, verify-install, status
+             Log commands      logs, stats, cache clear
+             Account commands  auth
+             Session commands  run, dry-run, recall, pins, snapshots, audit
+             Command line      the command table, the parser, `main` and the error boundary
 
 A hook runs in tens of milliseconds, so costly modules are imported, and patterns compiled, where they are used.
 """
@@ -95,6 +101,17 @@ def _object(value: object) -> dict[str, Any]:
 
 def _array(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _id(value: object) -> bytes:
+    return _text(value).encode("utf-8", "replace")
+
+
+_PRIME = 0xC96C_5795_D787_0F75
+
+
+def _fingerprint(text: str) -> int:
+    return int.from_bytes(_id(text), "big") % _PRIME
 
 
 # ==== Text ============================================================================================================
@@ -208,9 +225,21 @@ def _inert(text: str) -> str:
     ).sub("‹", line)
 
 
-def _quotable(text: str) -> str:
-    return _inert(_redact(text))
+def _both_ends(text: str, size: int) -> str:
+    """`text`, or past `size` characters its start and its end, cut between words, around a count of the rest."""
+    if len(text) <= size:
+        return text
+    head, tail = text[: size * 2 // 3], text[-size // 3 :]
+    head, tail = head[:-100] + head[-100:].rpartition(" ")[0], tail[:100].partition(" ")[2] + tail[100:]
+    return f"{head} [… {len(text) - len(head) - len(tail):,} characters left out …] {tail}"
 
+
+def _relative(path: str, folder: str) -> str:
+    path, folder = path.replace("\\", "/"), folder.replace("\\", "/").rstrip("/")
+    return path.removeprefix(folder + "/") if folder else path
+
+
+# ==== Secrets =========================================================================================================
 
 REDACTED = "[redacted]"
 
@@ -294,6 +323,13 @@ def _redact(text: str) -> str:
         return text  # words alone
     text = _redact_forms(text)
     return _pattern(_NAMED_SECRET).sub(_hide_named, text) if any(hint in lower for hint in _SECRET_HINTS) else text
+
+
+def _quotable(text: str) -> str:
+    return _inert(_redact(text))
+
+
+# ==== Pastes ==========================================================================================================
 
 
 def _is_machine_line(line: str) -> bool:
@@ -627,10 +663,6 @@ _UNUSED_ROWS = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')  # 
 _UNUSED_ATTACHMENT = b'"attachment":{"type":"prompt_snapshot"'
 
 
-def _id(value: object) -> bytes:
-    return _text(value).encode("utf-8", "replace")
-
-
 def _between(text: str, tag: str) -> str:
     return text.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0].strip()
 
@@ -692,13 +724,6 @@ def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
 def _is_plan_file(path: str) -> bool:
     folders = path.replace("\\", "/").split("/")[-3:-1]
     return path.endswith(".md") and folders[1:] == ["plans"] and "claude" in folders[0] and folders[0][0] == "."
-
-
-_PRIME = 0xC96C_5795_D787_0F75
-
-
-def _fingerprint(text: str) -> int:
-    return int.from_bytes(_id(text), "big") % _PRIME
 
 
 class Reader:
@@ -2078,15 +2103,6 @@ def _lifts(finding: Finding, stems: set[str], rule: Note, about: set[str]) -> bo
     return rule.kind == "prohibition" and shared * 3 >= len(about) * 2  # an order to do the very thing
 
 
-def _both_ends(text: str, size: int) -> str:
-    """`text`, or past `size` characters its start and its end, cut between words, around a count of the rest."""
-    if len(text) <= size:
-        return text
-    head, tail = text[: size * 2 // 3], text[-size // 3 :]
-    head, tail = head[:-100] + head[-100:].rpartition(" ")[0], tail[:100].partition(" ")[2] + tail[100:]
-    return f"{head} [… {len(text) - len(head) - len(tail):,} characters left out …] {tail}"
-
-
 def _leans_on_reply(text: str) -> bool:
     """Whether a request picks from, or agrees to, what the assistant has just proposed."""
     return len(text) < 160 and (
@@ -2793,11 +2809,6 @@ def _without_notes(text: str, notes: Iterable[Note]) -> str:
     for note in notes:
         text = text.replace(note.text, "…")
     return _pattern(r"…(?:[ *-]{1,5}…)+").sub("…", text) if text.count("…") > 1 else text
-
-
-def _relative(path: str, folder: str) -> str:
-    path, folder = path.replace("\\", "/"), folder.replace("\\", "/").rstrip("/")
-    return path.removeprefix(folder + "/") if folder else path
 
 
 def _project_items(project: ProjectMap, edited: Iterable[str] = ()) -> list[Item]:
@@ -5008,7 +5019,7 @@ def _describe(error: BaseException) -> str:
     return f"a bug in Uncompact {__version__} ({type(error).__name__}{where}); --debug shows more"
 
 
-# ==== Commands ========================================================================================================
+# ==== Terminal ========================================================================================================
 
 _COLOURS = {"red": 31, "green": 32, "cyan": 36}
 
@@ -5041,96 +5052,7 @@ def _confirm(context: Context, question: str) -> bool:
     return answer.strip().lower() in ("y", "yes")
 
 
-def _sessions(folder: str) -> list[str]:
-    """The transcripts in the project folders whose names match a glob, newest first."""
-    import glob
-
-    found = glob.glob(os.path.join(glob.escape(_claude_folder()), "projects", folder))
-    main_sessions = [path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)]
-    return sorted(main_sessions, key=os.path.getmtime, reverse=True)
-
-
-def _find_transcript(context: Context, needed: bool = True) -> str:
-    """The transcript named by the flag, else the running session's, else this project's newest."""
-    if "transcript" in context.flags:
-        return str(os.path.abspath(os.path.expanduser(context.flags["transcript"])))
-    if name := os.environ.get("CLAUDE_CODE_SESSION_ID"):
-        for path in _sessions(f"*/{_pattern(r'[^A-Za-z0-9_-]').sub('', name)}.jsonl"):
-            return path
-        raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
-    for folder in (os.getcwd(), context.root):
-        slug = _pattern("[^A-Za-z0-9]").sub("-", folder)
-        for path in _sessions(f"{slug if len(slug) <= 200 else slug[:200] + '*'}/*.jsonl"):
-            _warn(f"reading this project's newest session, {path}")
-            return path
-    if needed:
-        raise Problem(f"Claude Code has no session for {context.root}; name a transcript with --transcript")
-    return ""
-
-
-def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
-    with _transcript(path) as file:
-        reader = Reader(file, keep)
-        reader.read()
-    _require_rows(path, reader.rows)
-    return reader.events
-
-
-def _print_brief(context: Context, session: Session, transcript: str, fetch: bool) -> int:
-    wanted = "project" in context.config.sections
-    project = _project(context, lambda: _offline_map(context.root, session), fetch) if wanted else None
-    layout = _layout(context, transcript)
-    brief, notes = _compose(context, session, project, layout), _live_notes(session, layout.unpinned)
-
-    def listed(decisions: bool) -> list[dict[str, object]]:
-        return [
-            {"text": note.text, "turn": note.turn, "kind": note.kind}
-            for note in notes
-            if (note.kind in _DECISIONS) == decisions and note.text
-        ]
-
-    data = {
-        "text": brief.text,
-        "tokens": estimate_tokens(brief.text),
-        "goal": session.goal and session.goal.text,
-        "task": session.task and session.task.text,
-        "rules": listed(False),
-        "decisions": listed(True),
-        "todos": [{"text": text, "status": status} for text, status in session.open_todos],
-        "edited_files": list(reversed(session.edits)),
-        "related_files": list(project.related) if project else [],
-    }
-    return _report(context, data, brief.text) if brief.text or context.flags.get("json") else 0
-
-
-def _run(context: Context) -> int:
-    if (payload := _payload(context)) is not None:
-        try:
-            _hook(context, payload)
-        except Exception as error:
-            if payload.get("hook_event_name") == "SessionStart":
-                _tell_user(f"Uncompact restored nothing: {_describe(error)}")
-            raise
-        return 0
-    session, transcript = Session(), context.flags.get("transcript", "")
-    try:
-        session = _scan(transcript, context.store)[0] if transcript else session
-    except Problem as problem:
-        context.problems.append(str(problem))
-    return _print_brief(context, session, transcript, fetch=not _in_hook() and not context.flags.get("mistyped"))
-
-
-def _dry_run(context: Context) -> int:
-    if context.flags.get("list_upload"):
-        files, withheld = _upload_files(context.root, context.config)
-        size = sum(map(len, files.values()))
-        _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
-        for path in withheld:
-            _warn(f"{path} is left out: it seems to contain a secret")
-        return _report(context, {"files": list(files), "bytes": size, "withheld": withheld}, *files)
-    transcript = _find_transcript(context, needed=False)
-    _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
-    return 1 if context.config_problems else 0
+# ==== Set-up commands =================================================================================================
 
 
 def _show_diff(path: str, old: str, new: str) -> None:
@@ -5306,6 +5228,9 @@ def _status(context: Context) -> int:
     return _report(context, data, *_table(rows))
 
 
+# ==== Log commands ====================================================================================================
+
+
 def _log_entries(context: Context, since: float = 0) -> list[Entry]:
     entries = context.store.entries(since)
     if context.store.trouble:
@@ -5366,6 +5291,9 @@ def _cache_clear(context: Context) -> int:
         raise Problem(context.store.trouble)
     whose = f" of {project}" if project else ""
     return _report(context, {"removed": removed}, f"Removed {_count(removed, 'graph')}{whose}. Pins are kept.")
+
+
+# ==== Account commands ================================================================================================
 
 
 def _store_key(key: str) -> None:
@@ -5436,6 +5364,101 @@ def _auth_logout(context: Context) -> int:
     context.store.forget("fetched")
     _say("Logged out." + " SUPERMODEL_API_KEY is still set in this shell." * bool(os.environ.get("SUPERMODEL_API_KEY")))
     return 0
+
+
+# ==== Session commands ================================================================================================
+
+
+def _sessions(folder: str) -> list[str]:
+    """The transcripts in the project folders whose names match a glob, newest first."""
+    import glob
+
+    found = glob.glob(os.path.join(glob.escape(_claude_folder()), "projects", folder))
+    main_sessions = [path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)]
+    return sorted(main_sessions, key=os.path.getmtime, reverse=True)
+
+
+def _find_transcript(context: Context, needed: bool = True) -> str:
+    """The transcript named by the flag, else the running session's, else this project's newest."""
+    if "transcript" in context.flags:
+        return str(os.path.abspath(os.path.expanduser(context.flags["transcript"])))
+    if name := os.environ.get("CLAUDE_CODE_SESSION_ID"):
+        for path in _sessions(f"*/{_pattern(r'[^A-Za-z0-9_-]').sub('', name)}.jsonl"):
+            return path
+        raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
+    for folder in (os.getcwd(), context.root):
+        slug = _pattern("[^A-Za-z0-9]").sub("-", folder)
+        for path in _sessions(f"{slug if len(slug) <= 200 else slug[:200] + '*'}/*.jsonl"):
+            _warn(f"reading this project's newest session, {path}")
+            return path
+    if needed:
+        raise Problem(f"Claude Code has no session for {context.root}; name a transcript with --transcript")
+    return ""
+
+
+def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
+    with _transcript(path) as file:
+        reader = Reader(file, keep)
+        reader.read()
+    _require_rows(path, reader.rows)
+    return reader.events
+
+
+def _print_brief(context: Context, session: Session, transcript: str, fetch: bool) -> int:
+    wanted = "project" in context.config.sections
+    project = _project(context, lambda: _offline_map(context.root, session), fetch) if wanted else None
+    layout = _layout(context, transcript)
+    brief, notes = _compose(context, session, project, layout), _live_notes(session, layout.unpinned)
+
+    def listed(decisions: bool) -> list[dict[str, object]]:
+        return [
+            {"text": note.text, "turn": note.turn, "kind": note.kind}
+            for note in notes
+            if (note.kind in _DECISIONS) == decisions and note.text
+        ]
+
+    data = {
+        "text": brief.text,
+        "tokens": estimate_tokens(brief.text),
+        "goal": session.goal and session.goal.text,
+        "task": session.task and session.task.text,
+        "rules": listed(False),
+        "decisions": listed(True),
+        "todos": [{"text": text, "status": status} for text, status in session.open_todos],
+        "edited_files": list(reversed(session.edits)),
+        "related_files": list(project.related) if project else [],
+    }
+    return _report(context, data, brief.text) if brief.text or context.flags.get("json") else 0
+
+
+def _run(context: Context) -> int:
+    if (payload := _payload(context)) is not None:
+        try:
+            _hook(context, payload)
+        except Exception as error:
+            if payload.get("hook_event_name") == "SessionStart":
+                _tell_user(f"Uncompact restored nothing: {_describe(error)}")
+            raise
+        return 0
+    session, transcript = Session(), context.flags.get("transcript", "")
+    try:
+        session = _scan(transcript, context.store)[0] if transcript else session
+    except Problem as problem:
+        context.problems.append(str(problem))
+    return _print_brief(context, session, transcript, fetch=not _in_hook() and not context.flags.get("mistyped"))
+
+
+def _dry_run(context: Context) -> int:
+    if context.flags.get("list_upload"):
+        files, withheld = _upload_files(context.root, context.config)
+        size = sum(map(len, files.values()))
+        _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
+        for path in withheld:
+            _warn(f"{path} is left out: it seems to contain a secret")
+        return _report(context, {"files": list(files), "bytes": size, "withheld": withheld}, *files)
+    transcript = _find_transcript(context, needed=False)
+    _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
+    return 1 if context.config_problems else 0
 
 
 def _list_snapshots(context: Context) -> int:

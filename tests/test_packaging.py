@@ -95,7 +95,7 @@ def test_each_section_uses_only_the_sections_above_it():
     source = (ROOT / "uncompact.py").read_text(encoding="utf-8")
     _, *parts = re.split(r"(?m)^# ==== (.+?) =+$", source)
     titles, trees = parts[::2], [ast.parse(part) for part in parts[1::2]]
-    assert titles == [line[13:28].strip() for line in uncompact.__doc__.split("\n\n")[2].splitlines()]
+    assert titles == [line[13:31].strip() for line in uncompact.__doc__.split("\n\n")[2].splitlines()]
     defined = {}
     for index, tree in enumerate(trees):
         for node in tree.body:
