@@ -4,23 +4,28 @@ The main job: a transcript's rows become events, events fold into a session, the
 items that fit the budget are the brief. Each section below has one job and uses only the sections above it.
 
     pure     Records           constants, shared records, the one user-facing error
-             Text              token estimate, clipping, quoting, sentences
+             Text              token estimate, clipping, quoting
              Secrets           redaction
              Pastes            which lines of a message the user wrote themselves
-             Checks            which shell commands are tests, builds or linters, and how they ended
-             Transcript        Claude Code's rows to events; the only place that knows that format
+             Checks            which commands are tests, builds or linters, and how they ended
+             Transcript        rows to events
              Instructions      which of the user's sentences bind, correct or withdraw
              Session           events folded into the state of the work
-             Map               a project's files and history to a description and a ranking
-             Brief             items and a budget to Markdown
-             Recall            a search of a session's events
+             Manifests         what a project's top files say of it
+             Map               a project's size, domains and key files
+             Ranking           the files likeliest to be needed next
+             Brief             what gets the budget
+             Recall            a search of all that was said and run
              Audit             what each compaction's summary kept
-             Hook settings     the text of a settings file, with our hooks added or removed
+             Hook settings     the text of a settings file, with our entries added or removed
     I/O      System            paths, atomic writes, config, pins, processes
-             Project           a project's files and git history
+             Checkouts         repositories and worktrees, read without git
+             Git               owns the git process
+             Files             a project's own files
+             Project           the offline map
              Store             owns sqlite3
              Snapshots         the Markdown file saved at each compaction
-             Supermodel        owns the upload and urllib
+             Supermodel        owns the API and urllib
              Installation      the zipapp, and where our hooks are set
     wiring   Briefing          the one path to a brief, for hook, terminal and preview
              Hooks             what `run` does for each event
@@ -1719,6 +1724,14 @@ def _stems(text: str) -> set[str]:
     return set().union(*map(_word_stems, _words(text)))
 
 
+def _hard_rules(memory: str) -> list[str]:
+    """The firmest rules of a CLAUDE.md, in its order."""
+    _, prose = _without_pastes(memory[:40_000].replace("**", ""))
+    found = [finding for finding in _findings(prose) if finding.weight >= 3 and len(finding.text) < 300]
+    firmest = sorted(found, key=lambda finding: -finding.weight)[:6]
+    return [_quotable(finding.text) for finding in found if finding in firmest]
+
+
 # ==== Session =========================================================================================================
 
 MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
@@ -2119,31 +2132,162 @@ def _is_retyped(old: str, new: str) -> bool:
     return len(before & after) >= 0.8 * len(before) > 0
 
 
+# ==== Manifests =======================================================================================================
+
+MAX_README = 20_000  # characters in which a description is looked for
+
+
+class Manifest(NamedTuple):
+    """What one file says of its project; any part may be empty."""
+
+    name: str = ""
+    description: str = ""
+    dependencies: Sequence[str] = ()  # those needed at run time
+
+
+def _json_manifest(text: str) -> Manifest:
+    try:
+        data = _object(json.loads(text))
+    except (ValueError, RecursionError):
+        return Manifest()
+    dependencies = _object(data.get("dependencies", data.get("require")))
+    return Manifest(_text(data.get("name")), _text(data.get("description")), list(dependencies))
+
+
+def _toml_tables(text: str, *names: str) -> str:
+    """The bodies of some tables of a TOML or INI file."""
+    bodies = [f"\n{text}".partition(f"\n[{name}]")[2].partition("\n[")[0] for name in names]
+    return "\n".join(bodies)
+
+
+_MANIFEST_FIELD = r'''(?mx)
+    ^[ ]{0,4} (name|description) [ ]?[=:][ ]? (?:"""\n?)?
+    ( "[^"\n]{1,300}"
+    | '[^'\n]{1,300}'
+    | (?!\w+[.(,]) \w[^\n]{0,300}  # bare text, but not a variable or a call
+    )'''
+_REQUIREMENT_LIST = r"""(?mx)
+    ^[ ]{0,4} (?:dependencies|install_requires) [ ]?=[ ]?
+    \[ ( (?: [^\]"] | "[^"]{0,300}" ){0,9999} )  # a bracket in quotes does not end it: "redis[fast]"
+"""
+_REQUIREMENT = r"""(?x) ["'] ([A-Za-z][\w.-]{0,99}) [^"\n]{0,300}? ["'] [ ]? (?:,|$|\n)  # "flask>=3", """
+
+
+def _plain_manifest(text: str) -> Manifest:
+    """The fields that are set in TOML, INI, YAML or a call's arguments. The first of each counts."""
+    fields: dict[str, str] = {}
+    for key, value in _pattern(_MANIFEST_FIELD).findall(text):
+        fields.setdefault(key, value.rstrip(",").strip("\"'"))
+    requirements = []
+    if listed := _pattern(_REQUIREMENT_LIST).search(text):
+        requirements = _pattern(_REQUIREMENT).findall(listed[1])
+    return Manifest(fields.get("name", ""), fields.get("description", ""), requirements)
+
+
+def _toml_manifest(text: str) -> Manifest:
+    own = _plain_manifest(_toml_tables(text, "project", "tool.poetry", "package", "workspace.package", "metadata"))
+    tables = _toml_tables(text, "dependencies", "workspace.dependencies", "tool.poetry.dependencies")
+    keys = _pattern(r"(?m)^([\w-]{1,99})(?:\.\w{1,20})? ?=").findall(tables)  # log.workspace = true
+    return own._replace(dependencies=[*own.dependencies, *(key for key in keys if key != "python")])
+
+
+def _go_manifest(text: str) -> Manifest:
+    name, dependencies = "", []
+    for line in _pattern(r"/v\d{1,3}(?!\S)").sub("", text).split("\n"):  # a major version is no part of a name
+        words = line.removeprefix("require ").split()
+        if len(words) != 2:  # an indirect dependency has a comment
+            continue
+        if words[0] == "module":
+            name = words[1].rpartition("/")[2]
+        elif "." in words[0] and words[1].startswith("v"):
+            dependencies.append(words[0].removeprefix("github.com/"))
+    return Manifest(name, dependencies=dependencies)
+
+
+def _dependency_list(pattern: str) -> Callable[[str], Manifest]:
+    """A reader for a manifest in which each match of `pattern` names a dependency."""
+    return lambda text: Manifest(dependencies=_pattern(pattern).findall(text))
+
+
+_GRADLE_DEPENDENCY = r"""(?:implementation|api)[ (]["'][\w.-]{1,99}:([\w.-]{1,99})"""  # api("org.x:name:1")
+_MAVEN_DEPENDENCY = r"<dependency>\s{0,99}<groupId>[^<]{0,200}</groupId>\s{0,99}<artifactId>([^<]{1,99})"
+_MANIFEST_READERS: dict[str, Callable[[str], Manifest]] = {  # by lower-case file name; an earlier one's word counts
+    "pyproject.toml": _toml_manifest,
+    "package.json": _json_manifest,
+    "cargo.toml": _toml_manifest,
+    "go.mod": _go_manifest,
+    "composer.json": _json_manifest,
+    "setup.cfg": _toml_manifest,
+    "setup.py": _plain_manifest,
+    "requirements.txt": _dependency_list(r"(?m)^([A-Za-z][\w.-]{0,99})(?![\w.+:-])"),  # Django==5.0
+    "gemfile": _dependency_list(r"""(?m)^gem ["']([\w.-]{1,99})"""),  # gem "rails"
+    "pom.xml": _dependency_list(_MAVEN_DEPENDENCY),
+    "build.gradle": _dependency_list(_GRADLE_DEPENDENCY),
+    "build.gradle.kts": _dependency_list(_GRADLE_DEPENDENCY),
+    "pubspec.yaml": _plain_manifest,
+    "mix.exs": _dependency_list(r'\{:(\w{1,99}), "'),  # {:plug, "~> 1.0"}
+}
+
+_README_DECORATION = r"""(?sx)
+      <!-- .{0,2000}? -->
+    | <h1 .{0,500}? </h1>
+    | !\[ [^\[\]]{0,200} \] [(\[] [^()\[\]]{0,500} [)\]]  # ![logo](logo.png)
+"""
+_README_LINK = r"""(?x)
+      \[ ([^\[\]]{0,200}) \] [(\[] [^()\[\]]{0,500} [)\]]  # [text](address) or [text][label]
+    | <a[ ] [^<>]{0,500} > ([^<>]{0,200}) </a>
+"""
+_README_MARKUP = r"<[^<>]{1,500}>|\*\*|__|&nbsp;"
+_NOT_PROSE = ("#", "..", ":", "|", "- ", "* ", "=")  # how headings, directives, tables and lists start
+_NOT_A_DESCRIPTION = ("[", "Please ", "See ", "Visit ")
+_UNSPACED_BYTES = 20  # extra bytes of UTF-8 that show a sentence in a script with no spaces
+
+
+def _readme_paragraphs(readme: str) -> Iterator[str]:
+    """A README's paragraphs of prose, each on one line: no code, logos, badges, headings, tables or lists."""
+    text = _pattern(_README_DECORATION).sub("", readme[:MAX_README])
+    outside_code = "".join(text.split("```")[::2])
+    stripped = "\n".join(line.strip() for line in outside_code.split("\n"))
+    for paragraph in stripped.split("\n\n"):
+        lines = paragraph.strip().split("\n")
+        is_underlined = len(lines) > 1 and not lines[-1].strip("=-~")
+        if not is_underlined:
+            yield " ".join(line.lstrip("> ") for line in lines if not line.startswith(_NOT_PROSE))
+
+
+def _first_sentence(readme: str) -> str:
+    """A README's first real sentence, past navigation and notices."""
+    link, markup = _pattern(_README_LINK), _pattern(_README_MARKUP)
+    for paragraph in _readme_paragraphs(readme):
+        unlinked = markup.sub("", link.sub("", paragraph))
+        says_something = len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + _UNSPACED_BYTES
+        prose = " ".join(markup.sub("", link.sub(r"\1\2", paragraph)).split())
+        if says_something and not prose.startswith(_NOT_A_DESCRIPTION):
+            return _sentences(prose)[0]
+    return ""
+
+
 # ==== Map =============================================================================================================
 
-_LANGUAGES = {
-    extension: language for language, extensions in {
-        "Python": "py pyi", "TypeScript": "ts tsx mts cts", "JavaScript": "js jsx mjs cjs", "Go": "go", "Rust": "rs",
-        "Java": "java", "Kotlin": "kt kts", "Swift": "swift", "C": "c h", "C++": "cc cpp cxx hpp hh", "C#": "cs",
-        "Ruby": "rb", "PHP": "php", "Scala": "scala", "Elixir": "ex exs", "Erlang": "erl", "Haskell": "hs",
-        "Lua": "lua", "Dart": "dart", "Zig": "zig", "OCaml": "ml", "Clojure": "clj", "R": "r", "Julia": "jl",
-        "Perl": "pl pm", "Objective-C": "m mm", "Shell": "sh bash zsh", "SQL": "sql", "Vue": "vue", "Svelte": "svelte",
-        "HTML": "html", "CSS": "css scss less", "Terraform": "tf", "Jupyter": "ipynb",
-    }.items() for extension in extensions.split()}  # fmt: skip
+_EXTENSIONS = {
+    "Python": "py pyi", "TypeScript": "ts tsx mts cts", "JavaScript": "js jsx mjs cjs", "Go": "go", "Rust": "rs",
+    "Java": "java", "Kotlin": "kt kts", "Swift": "swift", "C": "c h", "C++": "cc cpp cxx hpp hh", "C#": "cs",
+    "Ruby": "rb", "PHP": "php", "Scala": "scala", "Elixir": "ex exs", "Erlang": "erl", "Haskell": "hs",
+    "Lua": "lua", "Dart": "dart", "Zig": "zig", "OCaml": "ml", "Clojure": "clj", "R": "r", "Julia": "jl",
+    "Perl": "pl pm", "Objective-C": "m mm", "Shell": "sh bash zsh", "SQL": "sql", "Vue": "vue", "Svelte": "svelte",
+    "HTML": "html", "CSS": "css scss less", "Terraform": "tf", "Jupyter": "ipynb",
+}  # fmt: skip
+_LANGUAGE_OF = {extension: language for language, listed in _EXTENSIONS.items() for extension in listed.split()}
 _SIDE_FOLDERS = _set("""test tests testing __tests__ spec specs e2e testdata fixtures mocks doc docs www website site
     example examples samples demo bench benches benchmark benchmarks scripts contrib third_party vendor""")
-_MANIFESTS = ("pyproject.toml", "package.json", "Cargo.toml", "go.mod", "composer.json", "setup.cfg", "setup.py",
-              "requirements.txt", "Gemfile", "pom.xml", "build.gradle", "build.gradle.kts",
-              "pubspec.yaml", "mix.exs")  # fmt: skip
-_DEPENDENCY_LINES = {  # for the manifests that are not JSON or TOML: a pattern whose group is one dependency
-    "go.mod": r"(?m)^(?:require |\t)(?:github\.com/)?(\S{1,200}?)(?:/v\d{1,3})? v\S{1,99}$",
-    "requirements.txt": r"(?m)^([A-Za-z][\w.-]{0,99})(?![\w.+:-])",
-    "Gemfile": r"(?m)^gem [\"']([\w.-]{1,99})",
-    "pom.xml": r"<dependency>\s{0,99}<groupId>[^<]{0,200}</groupId>\s{0,99}<artifactId>([^<]{1,99})",
-    "build.gradle": r"(?:implementation|api)[ (][\"'][\w.-]{1,99}:([\w.-]{1,99})",
-    "build.gradle.kts": r"(?:implementation|api)\(\"[\w.-]{1,99}:([\w.-]{1,99})",
-    "mix.exs": r"\{:(\w{1,99}), \"",
-}
+_ENTRY_POINTS = _set("main index app lib cli server core __main__")
+_ENTRY_POINT_BONUS = 3  # as many changes as an entry point's name is worth
+_CHURN_COMMITS, _CHURN_FILES = 500, 30  # key files are judged by the latest commits that are no larger than this
+_LEADING_SHARE = 0.1  # of the source files, for a language to be named
+_OPENED_SHARE = 0.7  # of the source files, for a folder to be shown as its subfolders
+MAX_DOMAINS, MAX_KEY_FILES, MAX_DEPENDENCIES = 10, 10, 30
+
+History = Sequence[Sequence[str]]  # the files of each recent commit, newest first
 
 
 class ProjectMap(NamedTuple):
@@ -2162,300 +2306,296 @@ class ProjectMap(NamedTuple):
     notice: str = ""  # where it came from, when that matters
 
 
-def _toml_table(text: str, name: str) -> str:
-    return ("\n" + text).partition(f"\n[{name}]")[2].partition("\n[")[0]
+def _restore_map(saved: object) -> ProjectMap | None:
+    """A map from the JSON of its `_asdict()`; None for anything else."""
+    if not isinstance(saved, dict) or "name" not in saved:
+        return None
+    blank = ProjectMap("")._asdict()
+    for field, value in saved.items():
+        if isinstance(blank.get(field), str):
+            fits = isinstance(value, str)
+        else:
+            fits = field in blank and isinstance(value, list) and all(isinstance(part, str) for part in value)
+        if not fits:
+            return None
+    return ProjectMap(**saved)
 
 
-def _manifest_value(text: str, key: str) -> str:
-    """A string set in TOML, INI, YAML or a call's arguments; empty if it is computed."""
-    value = r"\"[^\"\n]{1,300}\"|'[^'\n]{1,300}'|(?!\w+[.(,])\w[^\n]{0,300}"
-    found = _pattern(rf'(?m)^ {{0,4}}{key} ?[=:] ?(?:"""\n?)?({value})').search(text)
-    return found[1].rstrip(",").strip("\"'") if found else ""
-
-
-def _manifest(name: str, text: str) -> tuple[str, str, list[str]]:
-    """The project's name, description and run-time dependencies, as far as one manifest gives them."""
-    if name.endswith(".json"):
-        try:
-            data = _object(json.loads(text))
-        except (ValueError, RecursionError):
-            return "", "", []
-        dependencies = _object(data.get("dependencies", data.get("require")))
-        return _text(data.get("name")), _text(data.get("description")), list(dependencies)
-    if name in _DEPENDENCY_LINES:
-        module = _pattern(r"(?m)^module \S{0,200}?([\w.-]{1,99})(?:/v\d{1,3})?$").search(text)
-        return module[1] if module else "", "", _pattern(_DEPENDENCY_LINES[name]).findall(text)
-    tables = ("project", "tool.poetry", "package", "workspace.package", "metadata")
-    head = "\n".join(_toml_table(text, table) for table in tables) if name.endswith((".toml", ".cfg")) else text
-    array = r"(?m)^ {0,4}(?:dependencies|install_requires) ?= ?\[((?:[^\]\"]|\"[^\"]{0,300}\"){0,9999})"
-    requirement = r"[\"']([A-Za-z][\w.-]{0,99})[^\"\n]{0,300}?[\"'] ?(?:,|$|\n)"
-    listed = _pattern(array).search(head)
-    names = _pattern(requirement).findall(listed[1]) if listed else []
-    for table in ("dependencies", "workspace.dependencies", "tool.poetry.dependencies"):
-        names += _pattern(r"(?m)^(?!python\b)([\w-]{1,99})(?:\.\w{1,20})? ?=").findall(_toml_table(text, table))
-    return _manifest_value(head, "name"), _manifest_value(head, "description"), names
-
-
-def _first_sentence(readme: str) -> str:
-    """A README's first real sentence: past logos, badges, headings, navigation and notices."""
-    decoration = r"(?s)<!--.{0,2000}?-->|<h1.{0,500}?</h1>|!\[[^\[\]]{0,200}\][(\[][^()\[\]]{0,500}[)\]]"
-    text = _pattern(decoration).sub("", readme[:20_000])
-    for paragraph in _pattern(r"\n[ \t]{0,40}\n").split("".join(text.split("```")[::2])):
-        lines = [line.strip() for line in paragraph.strip().split("\n")]
-        if len(lines) > 1 and set(lines[-1]) <= set("=-~"):
-            continue
-        prose = " ".join(
-            line.lstrip("> ") for line in lines if not line.startswith(("#", "..", ":", "|", "- ", "* ", "="))
-        )
-        link = r"\[([^\[\]]{0,200})\][(\[][^()\[\]]{0,500}[)\]]|<a [^<>]{0,500}>([^<>]{0,200})</a>"
-        unlinked = _pattern(link + "|<[^<>]{1,500}>").sub("", prose)
-        prose = " ".join(_pattern(r"<[^<>]{1,500}>|\*\*|__|&nbsp;").sub("", _pattern(link).sub(r"\1\2", prose)).split())
-        says_something = len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + 20  # or has no spaces
-        if says_something and not prose.startswith(("[", "Please ", "See ", "Visit ")):
-            return _sentences(prose)[0]
-    return ""
-
-
-def _hard_rules(memory: str) -> list[str]:
-    """The firmest rules of a CLAUDE.md, in its order."""
-    _, prose = _without_pastes(memory[:40_000].replace("**", ""))
-    found = [finding for finding in _findings(prose) if finding.weight >= 3 and len(finding.text) < 300]
-    firmest = sorted(found, key=lambda finding: -finding.weight)[:6]
-    return [_quotable(finding.text) for finding in found if finding in firmest]
+def _folder_of(path: str) -> str:
+    """The folder of a path as git spells it; empty at the project's top."""
+    return path.rpartition("/")[0]
 
 
 def _language(path: str) -> str:
-    return _LANGUAGES.get(path[path.rfind(".") + 1 :].lower(), "") if "." in path else ""
+    _, dot, extension = path.rpartition(".")
+    return _LANGUAGE_OF.get(extension.lower(), "") if dot else ""
 
 
 def _is_side_file(path: str) -> bool:
     """Whether a file is a test, a doc, an example or hidden, and not the product itself."""
-    lower = path.lower()
-    return (
-        lower[0] == "."
-        or not _SIDE_FOLDERS.isdisjoint(lower.split("/")[:-1])
-        or "test" in lower.rpartition("/")[2]
-        or ".spec." in lower
-    )
+    *folders, name = path.lower().split("/")
+    return path.startswith(".") or not _SIDE_FOLDERS.isdisjoint(folders) or "test" in name or ".spec." in name
 
 
-def _size(files: Sequence[str], complete: bool) -> str:
-    languages: Counter[str] = Counter()
-    for extension, number in Counter([path[path.rfind(".") + 1 :] for path in files]).items():
-        languages[_LANGUAGES.get(extension.lower(), "")] += number
-    del languages[""]
-    leading = [name for name, number in languages.most_common(3) if number * 10 >= sum(languages.values())]
-    return ", ".join([*leading, ("" if complete else "over ") + _count(len(files), "file")])
+def _project_size(files: Sequence[str], complete: bool) -> str:
+    """Such as "Go, Shell, 120 files"; empty if there was no time to list any."""
+    if not files and not complete:
+        return ""
+    languages = Counter(filter(None, map(_language, files)))
+    least = _LEADING_SHARE * sum(languages.values())
+    leading = [name for name, number in languages.most_common(3) if number >= least]
+    count = _count(len(files), "file")
+    return ", ".join([*leading, count if complete else f"over {count}"])
 
 
 def _domains(source: Sequence[str]) -> list[str]:
-    """The folders that hold the source, opening any that holds much of it."""
-    counts: Counter[str] = Counter()
-    for folder, number in Counter([path[: path.rfind("/") + 1] for path in source]).items():
-        for end in [index for index, character in enumerate(folder) if character == "/"][:8]:
-            counts[folder[: end + 1]] += number
-    large = {folder for folder, number in counts.items() if number * 10 > len(source) * 7}
-    parent = {folder: folder[: folder.rfind("/", 0, -1) + 1] for folder in counts}
-    shown = Counter(
-        {folder: number for folder, number in counts.items() if not parent[folder] or parent[folder] in large}
-    )
-    for folder in list(shown):
-        if parent[folder]:
-            shown[parent[folder]] -= counts[folder]
-    return [f"{folder} ({number})" for folder, number in shown.most_common(10) if number > 1]
+    """The folders that hold the source. One that holds most of it is shown as its subfolders and its own files."""
+    sizes: Counter[str] = Counter()
+    opened, inside = "", source
+    while True:
+        level = Counter(path[: path.find("/", len(opened)) + 1] or opened for path in inside)
+        sizes.update(level)
+        large = [folder for folder, number in level.items() if number > _OPENED_SHARE * len(source)]
+        if large in ([], [opened]):
+            break
+        opened = large[0]
+        del sizes[opened]
+        inside = [path for path in inside if path.startswith(opened)]
+    del sizes[""]
+    return [f"{folder} ({number})" for folder, number in sizes.most_common(MAX_DOMAINS) if number > 1]
 
 
-def _key_files(source: Sequence[str], history: Sequence[Sequence[str]]) -> list[str]:
-    """Source files that change most, with entry points and shallow paths to break ties."""
-    churn = Counter(path for commit in history[:500] if len(commit) <= 30 for path in commit)
-    entries = ("main", "index", "app", "lib", "cli", "server", "core", "__main__")
+def _key_files(source: Sequence[str], history: History) -> list[str]:
+    """The source files that change most, with entry points and shallow paths to break ties."""
+    churn = Counter(path for commit in history[:_CHURN_COMMITS] if len(commit) <= _CHURN_FILES for path in commit)
 
-    def order(path: str) -> tuple[int, int]:
-        is_entry = path[path.rfind("/") + 1 : path.rfind(".")] in entries
-        return -churn.get(path, 0) - 3 * is_entry, path.count("/")
+    def importance(path: str) -> tuple[int, int]:
+        changes = churn.get(path, 0)
+        if path.rpartition("/")[2].rpartition(".")[0] in _ENTRY_POINTS:
+            changes += _ENTRY_POINT_BONUS
+        return changes, -path.count("/")
 
-    return sorted(source, key=order)[:10]
-
-
-# A file's rank is the weighted sum of its signals, each from 0 to 1 (fitted as docs/measurements.md says).
-_SIGNAL_WEIGHTS = {"together": 0.5, "together_share": 2.0, "churn": 0.6, "recent": 1.2, "stem": 0.3, "folder": 0.6,
-                   "kind": 2.5, "test": 0.5, "path_words": 1.9, "content_words": 3.8,
-                   "mentions": 0.7, "names": 2.0}  # fmt: skip
-MAX_READ = 1500  # files whose contents are searched: the best by the other signals
-
-Signal = dict[str, float]
+    return sorted(source, key=importance, reverse=True)[:MAX_KEY_FILES]
 
 
-def _scaled(signal: Signal) -> Signal:
-    top = max(signal.values(), default=0)
-    return {path: (value / top) ** 0.5 for path, value in signal.items()} if top else {}
+def _map_text(text: str, tokens: int) -> str:
+    """Someone else's text, made fit to stand in a map."""
+    return _clip(_quotable(text[:2000]), tokens)
 
 
-def _history_signals(history: Sequence[Sequence[str]], edited: Sequence[str]) -> dict[str, Signal]:
-    """What changed together with the edited files, and what changes often or lately. Large commits count less."""
-    together: Signal = {}
-    churn: Signal = {}
-    recent: Signal = {}
-    wanted = set(edited)
-    for age, commit in enumerate(history):
-        if len(commit) > 60:
-            continue
-        weight = 1 / (1 + age / 200) / (1 + len(commit) / 5)
-        shared = len(wanted.intersection(commit))
-        for path in commit:
-            churn[path] = churn.get(path, 0) + weight
-            recent.setdefault(path, 1 / (1 + age / 15))
-            if shared:
-                together[path] = together.get(path, 0) + weight * shared
-    for path in wanted:
-        together.pop(path, None)
-    share = {path: value / (churn[path] + 0.5) for path, value in together.items()}
-    return {"together": _scaled(together), "together_share": _scaled(share), "churn": _scaled(churn), "recent": recent}
+def _map_list(texts: Iterable[str], most: int) -> list[str]:
+    distinct = list(dict.fromkeys(filter(None, texts)))
+    return [_map_text(text, 50) for text in distinct[:most]]
 
 
-def _stem(path: str) -> str:
-    """A file's name without its extension and test marks; its folder's, if the name says nothing."""
-    folder, _, name = path.lower().rpartition("/")
-    stem = name.lstrip(".").partition(".")[0].removeprefix("test_").removesuffix("_spec")
-    stem = stem.removesuffix("tests").removesuffix("test").rstrip("_-")
-    return folder.rpartition("/")[2] if stem in ("index", "mod", "__init__", "main", "") else stem
+def _node_names(graph: dict[str, Any], *labels: str) -> dict[str, str]:
+    """The names of a graph's nodes that have any of the lower-case `labels`, by id."""
+    names = {}
+    for node in map(_object, _array(graph.get("nodes"))):
+        name = _text(_object(node.get("properties")).get("name"))
+        if name and any(_text(label).lower() in labels for label in _array(node.get("labels"))):
+            names[_text(node.get("id"))] = name
+    return names
 
 
-def _name_signals(files: Sequence[str], edited: Sequence[str]) -> dict[str, Signal]:
-    """Files named like an edited one, beside one, or of the same type."""
-    stems = {_stem(path) for path in edited} - {""}
-    folders = {path.rpartition("/")[0] for path in edited}
-    kinds = tuple({os.path.splitext(path)[1] for path in edited} - {""})
-    alike = {path for stem in stems for path in files if stem in path.lower() and _stem(path) == stem}
-    beside = [path for path in files if path.rpartition("/")[0] in folders]
-    namesakes, crowd = Counter(map(_stem, alike)), Counter(path.rpartition("/")[0] for path in beside)
-    return {
-        "stem": {path: namesakes[_stem(path)] ** -0.4 for path in alike},
-        "folder": {path: crowd[path.rpartition("/")[0]] ** -0.25 for path in beside},
-        "kind": {path: 1 for path in files if path.endswith(kinds)},
-        "test": {path: 1 for path in files if "test" in path or "spec" in path},
-    }
+def _graph_edges(graph: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for edge in map(_object, _array(graph.get("relationships") or graph.get("edges"))):
+        yield _text(edge.get("startNode")), _text(edge.get("endNode"))
 
 
-def _task_words(task: str) -> list[str]:
-    parts = _pattern(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])").findall(task)
-    words = [word.lower() for word in (*_pattern(r"[A-Za-z]\w{2,60}").findall(task), *parts)]
-    singular = [word.removesuffix("s") if len(word) > 4 else word for word in words if word not in _STOP_WORDS]
-    return list(dict.fromkeys(singular))[:40]
+def _graph_dependencies(graph: dict[str, Any]) -> list[str]:
+    """The most used first."""
+    names = _node_names(graph, "externaldependency", "externalmodule")
+    uses = Counter(names[end] for _, end in _graph_edges(graph) if end in names)
+    return sorted(names.values(), key=lambda name: -uses[name])
 
 
-def _word_signal(texts: Iterable[tuple[str, str]], words: Sequence[str], by_length: bool = False) -> Signal:
-    """How much of `words` each (path, lower-case text) holds, rare words counting most."""
-    from math import log
-
-    holders: dict[str, list[tuple[str, float]]] = {word: [] for word in words}
-    total = 0
-    for total, (path, text) in enumerate(texts, 1):  # noqa: B007
-        for word in words:
-            if word in text:
-                hits = text.count(word)
-                holders[word].append((path, hits / (hits + 0.5 + len(text) / 15_000) if by_length else 1))
-    signal: Signal = {}
-    for paths in holders.values():
-        for path, strength in paths:
-            signal[path] = signal.get(path, 0) + strength * log((total + 1) / len(paths)) ** 2
-    return _scaled(signal)
+def _graph_relations(graph: dict[str, Any]) -> Iterator[str]:
+    names = _node_names(graph, "domain")
+    for start, end in _graph_edges(graph):
+        if start != end and start in names and end in names:
+            yield f"{names[start]} → {names[end]}"
 
 
-def _shared_names(texts: Iterable[tuple[str, str]], edited: str) -> Signal:
-    """How many rare identifiers each (path, text) shares with the edited files' text."""
-    identifiers = _pattern(r"[a-z_][a-z_0-9]{5,}").findall
-    own = {name: name for name in identifiers(edited)}
-    shared = {path: (sorted(own[name] for name in own.keys() & identifiers(text)), len(text)) for path, text in texts}
-    spread = Counter(name for names, _ in shared.values() for name in names)
-    rarity = {path: sum(1 / spread[name] for name in names) for path, (names, _) in shared.items()}
-    return _scaled({path: rarity[path] / (1 + size / 20_000) ** 0.5 for path, (_, size) in shared.items()})
+def _graph_key_files(domains: Sequence[dict[str, Any]]) -> list[str]:
+    """Each domain's first key file, then each one's second and third; tests and docs last."""
+    listed = [_array(domain.get("keyFiles")) for domain in domains]
+    in_turn = [_text(paths[place]) for place in range(3) for paths in listed if place < len(paths)]
+    return sorted(in_turn, key=_is_side_file)
 
 
-def _ranked(signals: dict[str, Signal], candidates: Iterable[str]) -> list[str]:
-    scores = dict.fromkeys(candidates, 0.0)
-    for name, signal in signals.items():
-        weight = _SIGNAL_WEIGHTS[name]
-        for path in signal.keys() & scores.keys():
-            scores[path] += weight * signal[path]
-    return sorted(scores, key=scores.__getitem__, reverse=True)
-
-
-def _related(
-    files: Sequence[str],
-    history: Sequence[Sequence[str]],
-    edited: Sequence[str],
-    task: str,
-    read: Callable[[str], str],
-    deadline: float,
-) -> list[str]:
-    """The files likeliest to be needed next, from as many signals as the deadline allows."""
-    words = _task_words(task)
-    if not words and not edited:
-        return []
-    signals = _history_signals(history, edited)
-    if time.monotonic() + len(files) * 1e-6 * (2 + len(edited)) / 4 < deadline:
-        signals.update(_name_signals(files, edited))
-    if time.monotonic() + len(files) * 1e-7 * (4 + len(words)) < deadline:
-        signals["path_words"] = _word_signal(((path, path.lower()) for path in files), words)
-    done = set(edited)
-    pool = files
-    if len(files) > MAX_READ:  # being a test, or of the same type, singles out too many
-        noticed = (path for name, signal in signals.items() if name not in ("kind", "test") for path in signal)
-        pool = sorted(set(files).intersection(noticed))
-    best = _ranked(signals, (path for path in pool if path not in done))[:MAX_READ]
-    stems = [stem for stem in dict.fromkeys(map(_stem, edited)) if len(stem) > 2]
-
-    def contents() -> Iterator[tuple[str, str]]:
-        for path in best:
-            if time.monotonic() > deadline:
-                return
-            yield path, read(path).lower()
-
-    signals["content_words"] = _word_signal(contents(), words, by_length=True) if words else {}
-    if edited:
-        signals["mentions"] = _word_signal(contents(), stems, by_length=True)
-        signals["names"] = _shared_names(contents(), " ".join(map(read, edited)).lower())
-    return _ranked(signals, best)[:25]
+def _domain_summary(domain: dict[str, Any]) -> str:
+    parts = [_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1]]
+    return ": ".join(filter(None, parts)).rstrip(".")
 
 
 def _graph_map(result: dict[str, Any]) -> ProjectMap:
     """The parts of a Supermodel graph that the brief uses. Anything in it may be null or absent."""
-    graph, domains = _object(result.get("graph")), [_object(domain) for domain in _array(result.get("domains"))]
-    names: dict[str, dict[str, str]] = {"domain": {}, "externaldependency": {}, "externalmodule": {}}
-    for node in map(_object, _array(graph.get("nodes"))):
-        for label in _array(node.get("labels")):
-            if _text(label).lower() in names and (name := _text(_object(node.get("properties")).get("name"))):
-                names[label.lower()][_text(node.get("id"))] = name
-    external = {**names["externalmodule"], **names["externaldependency"]}
-    uses, relations = Counter(dict.fromkeys(external.values(), 0)), []
-    for edge in map(_object, _array(graph.get("relationships") or graph.get("edges"))):
-        start, end = _text(edge.get("startNode")), _text(edge.get("endNode"))
-        if end in external:
-            uses[external[end]] += 1
-        elif start != end and start in names["domain"] and end in names["domain"]:
-            relations.append(f"{names['domain'][start]} → {names['domain'][end]}")
-    key_files = [
-        _text(path)
-        for rank in range(3)
-        for domain in domains
-        for path in _array(domain.get("keyFiles"))[rank : rank + 1]
-    ]
-
-    def summary(domain: dict[str, Any]) -> str:
-        parts = (_text(domain.get("name")), *_sentences(_text(domain.get("descriptionSummary")))[:1])
-        return ": ".join(filter(None, parts)).rstrip(".")
-
-    def tidy(texts: Iterable[str], most: int) -> list[str]:
-        return [_clip(_quotable(text[:2000]), 50) for text in list(dict.fromkeys(filter(None, texts)))[:most]]
-
+    graph = _object(result.get("graph"))
+    domains = [_object(domain) for domain in _array(result.get("domains"))]
     return ProjectMap(
-        "",
-        domains=tidy(map(summary, domains), 20),
-        key_files=tidy(sorted(filter(None, key_files), key=_is_side_file), 15),
-        dependencies=tidy((name for name, _ in uses.most_common()), 30),
-        relations=tidy(relations, 20),
+        name="",
+        domains=_map_list(map(_domain_summary, domains), most=20),
+        key_files=_map_list(_graph_key_files(domains), most=15),
+        dependencies=_map_list(_graph_dependencies(graph), most=MAX_DEPENDENCIES),
+        relations=_map_list(_graph_relations(graph), most=20),
     )
+
+
+# ==== Ranking =========================================================================================================
+
+# A file's rank is the weighted sum of its signals (fitted as docs/measurements.md says).
+_SIGNAL_WEIGHTS = {
+    "together": 2.1,  # the share of its changes that came with an edited file's
+    "recent": 0.6,  # it changed lately
+    "folder": 1.2,  # it lies beside an edited file
+    "kind": 3.4,  # it has an edited file's extension
+    "path_words": 2.4,  # the task's words are in its path
+    "content_words": 4.6,  # the task's words are in its text
+    "names": 1.6,  # it shares rare identifiers with the edited files
+}
+MAX_RELATED, MAX_TASK_WORDS = 25, 40
+_SWEEPING_COMMIT = 60  # files; a larger commit says nothing of any one of them
+
+# Each of these is the amount at which something counts half.
+_HALF_AGE, _HALF_RECENT = 200, 15  # later commits: for changing together, and for having changed lately
+_HALF_COMMIT = 5  # files in a commit
+_HALF_CHANGES = 0.5  # weighted changes of a file, as evidence for a share of them
+_HALF_HITS = 0.5  # times that a short text holds a word
+_CHARACTERS_A_HIT = 15_000  # a text needs one more hit for each so many characters
+_LONG_TEXT = 20_000  # characters, past which a text shares identifiers by its length alone
+
+Signal = dict[str, float]  # from 0 to 1, by path; a path that is absent has 0
+Texts = Iterable[tuple[str, str]]  # paths, each with a lower-case text
+
+
+def _scaled(signal: Signal) -> Signal:
+    top = max(signal.values(), default=0)
+    if not top:
+        return {}
+    return {path: (value / top) ** 0.5 for path, value in signal.items()}
+
+
+def _aged_commits(history: History) -> Iterator[tuple[int, Sequence[str]]]:
+    """The commits that are about something, each with the number of later ones."""
+    return ((age, commit) for age, commit in enumerate(history) if len(commit) <= _SWEEPING_COMMIT)
+
+
+def _together_signal(history: History, edited: frozenset[str]) -> Signal:
+    changes: Signal = {}
+    shared: Signal = {}
+    for age, commit in _aged_commits(history):
+        weight = 1 / (1 + age / _HALF_AGE) / (1 + len(commit) / _HALF_COMMIT)
+        overlap = len(edited.intersection(commit))
+        for path in commit:
+            changes[path] = changes.get(path, 0) + weight
+            if overlap and path not in edited:
+                shared[path] = shared.get(path, 0) + weight * overlap
+    return _scaled({path: value / (changes[path] + _HALF_CHANGES) for path, value in shared.items()})
+
+
+def _recent_signal(history: History) -> Signal:
+    signal: Signal = {}
+    for age, commit in _aged_commits(history):
+        for path in commit:
+            signal.setdefault(path, 1 / (1 + age / _HALF_RECENT))
+    return signal
+
+
+def _folder_signal(files: Sequence[str], edited: Sequence[str]) -> Signal:
+    """A crowded folder counts less."""
+    folders = set(map(_folder_of, edited))
+    beside = [path for path in files if _folder_of(path) in folders]
+    crowd = Counter(map(_folder_of, beside))
+    return {path: crowd[_folder_of(path)] ** -0.25 for path in beside}
+
+
+def _kind_signal(files: Sequence[str], edited: Sequence[str]) -> Signal:
+    extensions = tuple({os.path.splitext(path)[1] for path in edited} - {""})
+    return {path: 1 for path in files if path.endswith(extensions)}
+
+
+def _task_words(task: str) -> list[str]:
+    """A task's distinct words, then the parts of its identifiers, in lower case and in the singular."""
+    whole = _pattern(r"[A-Za-z]\w{2,60}").findall(task)
+    parts = _pattern(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])").findall(task)  # parseHTTPHeader has three
+    words = [word for word in map(str.lower, whole + parts) if word not in _STOP_WORDS]
+    singular = [word.removesuffix("s") if len(word) > 4 else word for word in words]
+    return list(dict.fromkeys(singular))[:MAX_TASK_WORDS]
+
+
+def _word_signal(texts: Texts, words: Sequence[str], strength: Callable[[str, str], float]) -> Signal:
+    """How much of `words` each text holds, by `strength(word, text)`. Words that few texts hold count most."""
+    from math import log
+
+    holders: dict[str, Signal] = {word: {} for word in words}
+    searched = 0
+    for path, text in texts:
+        searched += 1
+        for word in words:
+            if word in text:
+                holders[word][path] = strength(word, text)
+    signal: Signal = {}
+    for strengths in filter(None, holders.values()):
+        rarity = log((searched + 1) / len(strengths)) ** 2
+        for path, value in strengths.items():
+            signal[path] = signal.get(path, 0) + value * rarity
+    return _scaled(signal)
+
+
+def _density(word: str, text: str) -> float:
+    hits = text.count(word)
+    return hits / (hits + _HALF_HITS + len(text) / _CHARACTERS_A_HIT)
+
+
+def _names_signal(texts: Texts, edited_text: str) -> Signal:
+    identifiers = _pattern(r"[a-z_][a-z_0-9]{5,}").findall
+    holders: dict[str, list[str]] = {name: [] for name in identifiers(edited_text)}
+    discount: Signal = {}
+    for path, text in texts:
+        discount[path] = (1 + len(text) / _LONG_TEXT) ** -0.5
+        for name in holders.keys() & identifiers(text):
+            holders[name].append(path)
+    signal: Signal = {}
+    for paths in holders.values():
+        for path in paths:
+            signal[path] = signal.get(path, 0) + discount[path] / len(paths)
+    return _scaled(signal)
+
+
+class Ranking:
+    """A project's files, by how likely each is to be needed next. Making one reads no file."""
+
+    def __init__(self, files: Sequence[str], history: History, edited: Sequence[str], words: Sequence[str]) -> None:
+        self.edited, self.words = edited, words
+        self.scores = dict.fromkeys(files, 0.0)
+        for path in edited:
+            self.scores.pop(path, None)
+        self._add("together", _together_signal(history, frozenset(edited)))
+        self._add("recent", _recent_signal(history))
+        self._add("folder", _folder_signal(files, edited))
+        self._add("kind", _kind_signal(files, edited))
+        self._add("path_words", _word_signal(((path, path.lower()) for path in files), words, lambda *_: 1))
+
+    def _add(self, name: str, signal: Signal) -> None:
+        for path in signal.keys() & self.scores.keys():
+            self.scores[path] += _SIGNAL_WEIGHTS[name] * signal[path]
+
+    def best(self, most: int) -> list[str]:
+        return sorted(self.scores, key=self.scores.__getitem__, reverse=True)[:most]
+
+    def search(self, most: int, read: Callable[[str], str], deadline: float) -> None:
+        """Add what the texts of the `most` best files show, as far as the deadline allows."""
+        paths = self.best(most)
+
+        def texts() -> Texts:
+            for path in takewhile(lambda _: time.monotonic() < deadline, paths):
+                yield path, read(path).lower()
+
+        if self.words:
+            self._add("content_words", _word_signal(texts(), self.words, _density))
+        if self.edited:
+            self._add("names", _names_signal(texts(), " ".join(map(read, self.edited)).lower()))
 
 
 # ==== Brief ===========================================================================================================
@@ -3617,29 +3757,27 @@ def _read_input(patience: float, enough: Callable[[bytes], bool]) -> bytes:
     return bytes(data)
 
 
-# ==== Project =========================================================================================================
+# ==== Checkouts =======================================================================================================
 
-MAX_FILES = 200_000  # listed in a project
-GIT_SECONDS = 20  # for one call
-_DEPENDENCY_FOLDERS = _set("""node_modules bower_components vendor third_party .venv venv site-packages __pycache__
-    .git .hg .svn .tox .nox .mypy_cache .pytest_cache .ruff_cache .gradle .next .nuxt .terraform .yarn Pods
-    .papercuts""")
-_OUTPUT_FOLDERS = _set("build dist target out coverage")  # at the top only: src/build/ is source
-
-
-def _git_root(folder: str) -> str:
-    """The checkout that holds a folder, or empty. A home folder kept in git holds no project."""
-    while not _is_too_wide(folder):
-        if os.path.exists(os.path.join(folder, ".git")):
-            return folder
-        folder = os.path.dirname(folder)
-    return ""
+# All that is known of a repository from its files alone. Nothing here starts git.
 
 
 def _is_too_wide(folder: str) -> bool:
     """Whether a folder is a drive's root, the home folder or above it; those are never walked."""
     home = os.path.join(os.path.realpath(_home()), "")
     return os.path.dirname(folder) == folder or home.startswith(os.path.join(folder, ""))
+
+
+def _git_root(folder: str) -> str:
+    """The checkout that holds a folder, or empty. A home folder kept in git holds no project."""
+    while not os.path.exists(os.path.join(folder, ".git")) and os.path.dirname(folder) != folder:
+        folder = os.path.dirname(folder)
+    return "" if _is_too_wide(folder) else folder
+
+
+def _checkout_around(folder: str) -> str:
+    """As `_git_root`, for a folder that a transcript names: it may be gone, behind a link, or no path at all."""
+    return _git_root(os.path.realpath(folder)) if os.path.isdir(folder) else ""
 
 
 def _project_root(folder: str = "") -> str:
@@ -3658,22 +3796,117 @@ def _project_name(root: str) -> str:
     return f"{os.path.basename(root)[:40]}-{_fingerprint(root):x}"
 
 
+def _linked_path(folder: str, name: str) -> str:
+    """Where one of git's one-line files points; empty if there is no such file."""
+    target = _peek(os.path.join(folder, name)).removeprefix("gitdir:").strip()
+    return target and os.path.realpath(os.path.join(folder, target))
+
+
 def _git_folder(root: str) -> str:
+    """Where git keeps the state of this one checkout, or empty. In a worktree or submodule, `.git` points there."""
     checkout = _git_root(root)
-    link = _peek(os.path.join(checkout, ".git"), 4000).removeprefix("gitdir:").strip()  # a worktree's or a submodule's
-    return checkout and os.path.normpath(os.path.join(checkout, link or ".git"))
+    if not checkout:
+        return ""
+    return _linked_path(checkout, ".git") or os.path.join(checkout, ".git")
 
 
-def _branch(root: str) -> str:
-    """The branch, the commit of a detached head, or empty; read without starting git."""
-    head = _peek(os.path.join(folder, "HEAD"), 400).strip() if (folder := _git_folder(root)) else ""
-    return head.removeprefix("ref: refs/heads/") if head.startswith("ref:") else head and f"detached at {head[:10]}"
+def _repository(root: str) -> str:
+    """The git folder that all of a project's checkouts share, or empty."""
+    own = _git_folder(root)
+    if not own:
+        return ""
+    return _linked_path(own, "commondir") or os.path.realpath(own)
+
+
+def _main_checkout(repository: str) -> str:
+    """The checkout that a repository was made with, if the repository tells; a bare one has none."""
+    for line in _peek(os.path.join(repository, "config")).split("\n"):
+        key, _, value = map(str.strip, line.partition("="))
+        if (key, value) == ("bare", "true"):
+            return ""
+        if key == "worktree":  # a submodule's
+            return os.path.realpath(os.path.join(repository, value))
+    return os.path.dirname(repository) if os.path.basename(repository) == ".git" else ""
+
+
+def _worktrees(root: str) -> list[str]:
+    """All the checkouts of a project that still exist, the main one first. A folder outside git is its only one."""
+    repository = _repository(root)
+    if not repository:
+        return [root]
+    checkouts = [_main_checkout(repository)]
+    register = os.path.join(repository, "worktrees")
+    with suppress(OSError):
+        for name in sorted(os.listdir(register)):
+            checkouts.append(os.path.dirname(_linked_path(os.path.join(register, name), "gitdir")))
+    checkouts.append(_git_root(root))  # it is not registered if it was moved by hand
+    return [path for path in dict.fromkeys(checkouts) if _git_root(path) == path and _repository(path) == repository]
+
+
+def _working_root(root: str, folder: str) -> str:
+    """The other worktree of the project that holds `folder`, where the model now works; else `root`."""
+    own = _git_root(root)
+    checkout = _checkout_around(folder)
+    while own and checkout and checkout != own:
+        if _repository(checkout) == _repository(own):
+            return checkout
+        checkout = _git_root(os.path.dirname(checkout))  # out of a submodule
+    return root
 
 
 def _pin_key(root: str) -> str:
     """One name for a repository, from any of its folders or worktrees."""
-    checkout, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
-    return os.path.realpath(checkout) if linked else _git_root(root) or root
+    repository = _repository(root)
+    if os.path.basename(repository) == ".git":
+        return os.path.dirname(repository)
+    return repository or root
+
+
+def _pin_key_of_1_0(root: str) -> str:
+    """Release 1.0.0 gave each checkout its own key, unless the repository's folder was named `.git`."""
+    main, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
+    return main if linked else _git_root(root) or root
+
+
+def _pin_keys(root: str) -> list[str]:
+    """Every key under which a project's pins may be stored. New pins go under the first."""
+    older = map(_pin_key_of_1_0, [root, *_worktrees(root)])
+    return list(dict.fromkeys([_pin_key(root), *older]))
+
+
+# ==== Git =============================================================================================================
+
+GIT_SECONDS = 20  # for one call
+BRANCH_SECONDS = 1  # for a branch that only git can name
+MAX_COMMIT_IDS = 200  # on one command line
+_GIT_OVERRIDES = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "log.showSignature=false", "color.ui=false")
+_GIT_VARIABLES = {
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "none",
+    "GIT_TERMINAL_PROMPT": "0",
+}
+
+
+class Change(NamedTuple):
+    """A line of `git status`."""
+
+    status: str  # such as M or ??
+    path: str  # from the top of the checkout
+
+
+def _git_environment() -> dict[str, str]:
+    """Ours, without the API key and without what would point git at another repository."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("GIT_CONFIG") or not name.startswith(("GIT_", "SUPERMODEL_"))
+    }
+    return {**kept, **_GIT_VARIABLES}
+
+
+def _git_options(settings: Iterable[str]) -> list[str]:
+    return [word for setting in settings for word in ("-c", setting)]
 
 
 def _git(root: str, deadline: float, *arguments: str) -> str | None:
@@ -3683,18 +3916,125 @@ def _git(root: str, deadline: float, *arguments: str) -> str | None:
         return None
     if os.name == "nt":  # or a git.exe in the project would be the one that runs
         os.environ.setdefault("NoDefaultCurrentDirectoryInExePath", "1")
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith("GIT_CONFIG") or not name.startswith(("GIT_", "SUPERMODEL_"))
-    }
-    environment.update(
-        GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", GIT_TERMINAL_PROMPT="0"
-    )
-    off = ("core.fsmonitor=", f"core.hooksPath={os.devnull}", "log.showSignature=false", "color.ui=false")
-    overrides = [word for setting in off for word in ("-c", setting)]
-    status, output, _ = _execute(["git", "--no-pager", "-C", root, *overrides, *arguments], seconds, environment)
+    command = ["git", "--no-pager", "-C", root, *_git_options(_GIT_OVERRIDES), *arguments]
+    status, output, _ = _execute(command, seconds, _git_environment())
     return output.decode("utf-8", "surrogateescape") if status == 0 else None
+
+
+def _git_entries(root: str, deadline: float, *arguments: str) -> list[str]:
+    """The output of a git command that was given `-z`; empty if it fails."""
+    return (_git(root, deadline, *arguments) or "").split("\0")[:-1]
+
+
+def _head(root: str) -> str:
+    """`ref: refs/heads/NAME`, a commit's id, or empty. Git is started only for a repository in the reftable format."""
+    folder = _git_folder(root)
+    head = folder and _peek(os.path.join(folder, "HEAD")).strip()
+    if head != "ref: refs/heads/.invalid":
+        return head
+    deadline = time.monotonic() + BRANCH_SECONDS
+    reference = (_git(root, deadline, "symbolic-ref", "HEAD") or "").strip()
+    if reference:
+        return f"ref: {reference}"
+    return (_git(root, deadline, "rev-parse", "--verify", "HEAD") or "").strip()
+
+
+def _branch(root: str) -> str:
+    """The branch, the commit of a detached head, or empty."""
+    head = _head(root)
+    if head.startswith("ref:"):
+        return head.removeprefix("ref: refs/heads/")
+    return head and f"detached at {head[:10]}"
+
+
+def _files_by_commit(root: str, deadline: float, *selection: str) -> list[list[str]]:
+    """The files under `root` of each commit that `git log` selects."""
+    options = ("-z", "--no-merges", "--no-renames", "--no-ext-diff", "--name-only", "--relative", "--format=%x01")
+    log = _git(root, deadline, "log", *options, *selection, "--") or ""
+    return [commit.lstrip("\0\n").split("\0")[:-1] for commit in log.split("\x01")[1:]]
+
+
+def _is_commit_id(text: str) -> bool:
+    return 4 <= len(text) <= 64 and not text.lower().strip("0123456789abcdef")
+
+
+def _committed_files(folder: str, commits: Sequence[str], deadline: float) -> list[str]:
+    """The absolute paths in some commits of the checkout around `folder`. What names no commit is passed over."""
+    checkout = _checkout_around(folder)
+    ids = list(filter(_is_commit_id, commits))[:MAX_COMMIT_IDS]
+    if not checkout or not ids:
+        return []
+    listed = _files_by_commit(checkout, deadline, "--no-walk=unsorted", "--ignore-missing", "--root", *ids)
+    paths = dict.fromkeys(path for commit in listed for path in commit)
+    return [os.path.normpath(os.path.join(checkout, path)) for path in paths]
+
+
+def _without_filters(root: str, deadline: float) -> list[str] | None:
+    """Options that blank each filter, which `git status` would run; None if that cannot be made sure."""
+    keys = _git_entries(root, deadline, "config", "-z", "--name-only", "--list")
+    filters = {key.rpartition(".")[0] for key in keys if key.startswith("filter.")}
+    if not keys or any("=" in name for name in filters):
+        return None
+    return _git_options(f"{name}.{blank}" for name in filters for blank in ("clean=", "process=", "required=false"))
+
+
+def _uncommitted(root: str, deadline: float, untracked: str = "normal") -> list[Change]:
+    """What `git status` shows under `root`. With `untracked` as "all", a new folder is shown as its files."""
+    blanks = _without_filters(root, deadline)
+    if blanks is None:
+        return []
+    options = ("--porcelain", "-z", "--no-renames", "--ignore-submodules=all", f"--untracked-files={untracked}")
+    entries = _git_entries(root, deadline, *blanks, "status", *options, ".")
+    return [Change(status=entry[:2].strip(), path=entry[3:]) for entry in entries]
+
+
+def _changed_since(folder: str, since: float, deadline: float) -> list[str]:
+    """The changed and new files of the checkout around `folder` that were written at or after `since`, newest first."""
+    checkout = _checkout_around(folder)
+    written = {}
+    for change in _uncommitted(checkout, deadline, untracked="all"):
+        path = os.path.normpath(os.path.join(checkout, change.path))
+        with suppress(OSError):  # it was deleted
+            found = os.lstat(path)
+            if found.st_mtime >= since and not stat.S_ISDIR(found.st_mode):
+                written[path] = found.st_mtime
+    return sorted(written, key=written.__getitem__, reverse=True)
+
+
+# ==== Files ===========================================================================================================
+
+MAX_FILES = 200_000  # listed in a project
+_DEPENDENCY_FOLDERS = _set("""node_modules bower_components vendor third_party .venv venv site-packages __pycache__
+    .git .hg .svn .tox .nox .mypy_cache .pytest_cache .ruff_cache .gradle .next .nuxt .terraform .yarn Pods
+    .papercuts""")
+_OUTPUT_FOLDERS = _set("build dist target out coverage")  # at the top only: src/build/ is source
+
+
+class Ignore(NamedTuple):
+    """One line of a .gitignore file or of `exclude`."""
+
+    depth: int  # of the folder that it applies in
+    globs: Sequence[str]  # one for each part of a path
+    folders_only: bool
+    negated: bool
+
+
+def _globs(pattern: str) -> list[str]:
+    if "/" not in pattern:
+        return ["**", pattern]
+    globs = pattern.removeprefix("./").lstrip("/").split("/")
+    if globs[-1] == "**":  # all that is in a folder, but not the folder
+        globs.append("*")
+    return globs
+
+
+def _ignores(lines: Iterable[str], depth: int = 0) -> list[Ignore]:
+    rules = []
+    for line in map(str.rstrip, lines):
+        pattern = line.removeprefix("!").removeprefix("\\").replace("\\ ", " ").rstrip("/")
+        if pattern and not line.startswith("#"):
+            rules.append(Ignore(depth, _globs(pattern), folders_only=line.endswith("/"), negated=line.startswith("!")))
+    return rules
 
 
 def _matches(parts: Sequence[str], globs: Sequence[str]) -> bool:
@@ -3711,24 +4051,6 @@ def _matches(parts: Sequence[str], globs: Sequence[str]) -> bool:
     return len(parts) in reach
 
 
-class Ignore(NamedTuple):
-    """One line of a .gitignore file or of `exclude`."""
-
-    depth: int  # of the folder that it applies in
-    globs: Sequence[str]
-    folders_only: bool
-    negated: bool
-
-
-def _ignores(lines: Iterable[str], depth: int = 0) -> list[Ignore]:
-    rules = []
-    for line in map(str.rstrip, lines):
-        if (glob := line.removeprefix("!").removeprefix("\\").replace("\\ ", " ").rstrip("/")) and line[0] != "#":
-            globs = glob.removeprefix("./").lstrip("/").split("/") if "/" in glob else ["**", glob]
-            rules.append(Ignore(depth, globs + ["*"] * (globs[-1] == "**"), line.endswith("/"), line[0] == "!"))
-    return rules
-
-
 def _is_ignored(parts: Sequence[str], is_folder: bool, rules: Sequence[Ignore]) -> bool:
     for rule in reversed(rules):
         if (is_folder or not rule.folders_only) and _matches(parts[rule.depth :], rule.globs):
@@ -3736,75 +4058,82 @@ def _is_ignored(parts: Sequence[str], is_folder: bool, rules: Sequence[Ignore]) 
     return False
 
 
+def _is_passed_over(parts: Sequence[str], is_folder: bool, rules: Sequence[Ignore]) -> bool:
+    is_output = is_folder and len(parts) == 1 and parts[0] in _OUTPUT_FOLDERS
+    return is_output or parts[-1] in _DEPENDENCY_FOLDERS or _is_ignored(parts, is_folder, rules)
+
+
 def _walk(root: str, deadline: float) -> tuple[list[str], bool]:
-    """The files under a folder, shallowest first, honouring .gitignore; and whether that is all of them."""
+    """The files under a folder that .gitignore allows, and whether that is all of them. Shallow ones come first."""
     files: list[str] = []
-    folders: list[tuple[tuple[str, ...], list[Ignore]]] = [
-        ((), _ignores(_peek(f"{root}/.git/info/exclude").split("\n")))
-    ]
-    for parts, rules in folders:
-        folder = os.path.join(root, *parts)
-        rules = rules + _ignores(_peek(os.path.join(folder, ".gitignore")).split("\n"), len(parts))
+    excluded = _ignores(_peek(os.path.join(root, ".git", "info", "exclude")).split("\n"))
+    queue: list[tuple[list[str], list[Ignore]]] = [([], excluded)]
+    for parents, inherited in queue:
+        folder = os.path.join(root, *parents)
+        rules = inherited + _ignores(_peek(os.path.join(folder, ".gitignore")).split("\n"), len(parents))
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 if len(files) >= MAX_FILES or time.monotonic() > deadline:
                     return files, False
-                path, is_folder = (*parts, entry.name), entry.is_dir(follow_symlinks=False)
-                if entry.name in _DEPENDENCY_FOLDERS or _is_ignored(path, is_folder, rules):
+                parts, is_folder = [*parents, entry.name], entry.is_dir(follow_symlinks=False)
+                if _is_passed_over(parts, is_folder, rules):
                     continue
-                if not is_folder:
-                    files.append("/".join(path))
-                elif parts or entry.name not in _OUTPUT_FOLDERS:
-                    folders.append((path, rules))
+                if is_folder:
+                    queue.append((parts, rules))
+                else:
+                    files.append("/".join(parts))
     return sorted(files), True
+
+
+def _without_dependencies(files: list[str]) -> list[str]:
+    folders = set(map(_folder_of, files))
+    foreign = {folder for folder in folders if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))}
+    if not foreign:
+        return files
+    return [path for path in files if _folder_of(path) not in foreign]
 
 
 def _list_files(root: str, deadline: float, untracked: bool = True) -> tuple[list[str], bool]:
     """A project's own files, relative to its root, and whether the list is complete."""
-    halfway = (time.monotonic() + deadline) / 2
-    listing = _git(root, halfway, "ls-files", "-z", "--cached", *["--others", "--exclude-standard"] * untracked)
-    if not listing:
+    options = ["-z", "--cached"]
+    if untracked:
+        options += ["--others", "--exclude-standard"]
+    halfway = (time.monotonic() + deadline) / 2  # the other half is for a walk, if git does not answer
+    listed = _git_entries(root, halfway, "ls-files", *options)
+    if not listed:
         return _walk(root, min(deadline, time.monotonic() + GIT_SECONDS))
-    files = list(dict.fromkeys(listing.split("\0")[:-1]))
-    folders = {path[: path.rfind("/") + 1] for path in files}
-    foreign = {folder for folder in folders if not _DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))}
-    files = [path for path in files if path[: path.rfind("/") + 1] not in foreign] if foreign else files
+    files = _without_dependencies(list(dict.fromkeys(listed)))  # a file in conflict is listed for each side
     return files[:MAX_FILES], len(files) <= MAX_FILES
 
 
-def _history(root: str, deadline: float, commits: int) -> list[list[str]]:
-    """The files of each recent commit, newest first."""
-    options = ("-z", "--no-merges", "--no-renames", "--no-ext-diff", "--name-only", "--relative", "--format=%x01")
-    log = _git(root, deadline, "log", f"-{commits}", *options) or ""
-    return [commit.lstrip("\0\n").split("\0")[:-1] for commit in log.split("\x01")[1:]]
+# ==== Project =========================================================================================================
+
+MAX_EDITED = 12  # the newest edited files, which the ranking starts from
+MAX_CHANGES = 15  # uncommitted ones that are named
+HURRY_SECONDS = 1  # with less time than this, someone is waiting for the map
+_READMES = ("readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc")
 
 
-def _uncommitted(root: str, deadline: float) -> list[str]:
-    """`git status` as lines like `M path`. It would run the repository's clean filters, so each is blanked."""
-    filters = (_git(root, deadline, "config", "-z", "--name-only", "--list") or "").split("\0")
-    names = {key.rpartition(".")[0] for key in filters if key.startswith("filter.")}
-    if filters == [""] or any("=" in name for name in names):
-        return []
-    off = [
-        word for name in names for key in ("clean=", "process=", "required=false") for word in ("-c", f"{name}.{key}")
-    ]
-    status = (
-        _git(root, deadline, *off, "status", "--porcelain", "-z", "--no-renames", "--ignore-submodules=all", ".") or ""
-    )
-    inside = _relative(root + "/", _git_root(root))
-    return [f"{entry[:2].strip()} {entry[3:].removeprefix(inside)}" for entry in status.split("\0") if entry]
+class Focus(NamedTuple):
+    """What a map is ranked for."""
+
+    task: str = ""
+    edited: Sequence[str] = ()  # as the transcript has them, newest first
+    first_folder: str = ""  # where the session began
+    has_session: bool = False  # without one, git's state stands in for it
 
 
-def _git_state(root: str, changes: Sequence[str], deadline: float) -> list[str]:
-    more = f" and {len(changes) - 15:,} more" if len(changes) > 15 else ""
-    commits = (_git(root, deadline, "log", "-5", "--no-merges", "--format=%h %s") or "").splitlines()
-    branch = _branch(root)
-    lines = [
-        branch and f"Branch: {branch}",
-        changes and f"Uncommitted: {', '.join(changes[:15])}{more}",
-        commits and "Recent commits: " + "; ".join(_clip(_quotable(commit), 40) for commit in commits),
-    ]
-    return [_inert(line) for line in lines if isinstance(line, str) and line]
+class Effort(NamedTuple):
+    """How much of a project is looked at for its map."""
+
+    commits: int
+    ranked: int  # files; in a project with more, only those in the commits are ranked
+    searched: int  # files whose text is read
+    untracked: bool
+
+
+_THOROUGH = Effort(commits=2000, ranked=MAX_FILES, searched=1500, untracked=True)
+_HURRIED = Effort(commits=50, ranked=5000, searched=0, untracked=False)
 
 
 def _peek_inside(root: str, path: str) -> str:
@@ -3813,60 +4142,118 @@ def _peek_inside(root: str, path: str) -> str:
     return _peek(path) if path.startswith(os.path.join(root, "")) else ""
 
 
+def _top_files(root: str) -> dict[str, str]:
+    """The paths at a project's top, by lower-case name."""
+    try:
+        return {name.lower(): os.path.join(root, name) for name in sorted(os.listdir(root))}
+    except OSError:
+        return {}
+
+
+def _merged_manifest(top: dict[str, str]) -> Manifest:
+    merged = Manifest()
+    for name, read in _MANIFEST_READERS.items():
+        if name in top:
+            found = read(_peek(top[name]))
+            dependencies = [*merged.dependencies, *found.dependencies]
+            merged = Manifest(merged.name or found.name, merged.description or found.description, dependencies)
+    return merged
+
+
 def _overview(root: str) -> ProjectMap:
     """What the files at a project's top say of it."""
-    names = {}
-    with suppress(OSError):
-        names = {name.lower(): os.path.join(root, name) for name in sorted(os.listdir(root))}
-    manifests = [_manifest(name, _peek(names[name.lower()])) for name in _MANIFESTS if name.lower() in names]
-    description = next((text for _, text, _ in manifests if text), "")
-    readme = _first_text(names, "readme.md", "readme.rst", "readme.txt", "readme", "readme.adoc")
+    top = _top_files(root)
+    name, description, dependencies = _merged_manifest(top)
+    readme = _first_text(top, *_READMES)
     if readme and not description:
         description = _first_sentence(_peek_inside(root, readme))
-    memory = names.get("claude.md") or os.path.join(root, ".claude", "CLAUDE.md")
+    memory = _peek_inside(root, top.get("claude.md") or os.path.join(root, ".claude", "CLAUDE.md"))
     return ProjectMap(
-        _clip(_quotable(next((name for name, _, _ in manifests if name), os.path.basename(root))), 30),
-        _clip(_quotable(description[:2000]), 60),
-        dependencies=list(dict.fromkeys(_inert(name)[:80] for _, _, listed in manifests for name in listed))[:30],
-        rules=_hard_rules(_peek_inside(root, memory)),
+        name=_map_text(name or os.path.basename(root), tokens=30),
+        description=_map_text(description, tokens=60),
+        dependencies=list(dict.fromkeys(_inert(name)[:80] for name in dependencies))[:MAX_DEPENDENCIES],
+        rules=_hard_rules(memory) if memory else (),
     )
 
 
-def _offline_map(root: str, session: Session, deadline: float = NEVER) -> ProjectMap | None:
+def _own_changes(root: str, deadline: float) -> list[Change]:
+    """The uncommitted changes, with paths from `root`, which may be a subfolder of its checkout."""
+    prefix = _relative(root + "/", _git_root(root))
+    return [change._replace(path=change.path.removeprefix(prefix)) for change in _uncommitted(root, deadline)]
+
+
+def _git_state(root: str, changes: Sequence[Change], deadline: float) -> list[str]:
+    lines = []
+    if branch := _branch(root):
+        lines.append(f"Branch: {branch}")
+    if changes:
+        named = ", ".join(f"{change.status} {change.path}" for change in changes[:MAX_CHANGES])
+        if len(changes) > MAX_CHANGES:
+            named += f" and {len(changes) - MAX_CHANGES:,} more"
+        lines.append(f"Uncommitted: {named}")
+    if commits := _git_entries(root, deadline, "log", "-z", "-5", "--no-merges", "--format=%h %s"):
+        lines.append("Recent commits: " + "; ".join(_map_text(commit, tokens=40) for commit in commits))
+    return list(map(_inert, lines))
+
+
+def _edited_inside(root: str, focus: Focus) -> list[str]:
+    """The edited files that belong to the project, relative to its root."""
+    paths = [_relative(_relative(path, root), focus.first_folder) for path in focus.edited]
+    return [path for path in paths if not os.path.isabs(path)]
+
+
+def _related_files(
+    root: str, files: Sequence[str], history: History, focus: Focus, effort: Effort, deadline: float
+) -> list[str]:
+    """The files likeliest to be needed next, other than the edited ones."""
+    edited, words = _edited_inside(root, focus), _task_words(focus.task)
+    if not edited and not words:
+        return []
+    ranking = Ranking(files, history, edited[:MAX_EDITED], words)
+    if effort.searched:
+        ranking.search(effort.searched, lambda path: _peek(os.path.join(root, path)), deadline)
+    done = set(edited)
+    fresh = [path for path in ranking.best(MAX_RELATED + len(done)) if path not in done][:MAX_RELATED]
+    return [_inert(path) for path in fresh if os.path.isfile(os.path.join(root, path))]
+
+
+def _with_outline(project: ProjectMap, files: Sequence[str], history: History) -> ProjectMap:
+    """A map with its source folders and key files."""
+    source = list(filter(_language, files))
+    product = [path for path in source if not _is_side_file(path)]
+    return project._replace(
+        domains=list(map(_inert, _domains(product))),
+        key_files=list(map(_inert, _key_files(product or source, history))),
+    )
+
+
+def _offline_map(root: str, focus: Focus, deadline: float = NEVER) -> ProjectMap | None:
     """The map of a project from its files and history, or as much of it as the deadline allows."""
     if _is_too_wide(root):
         return None
-    hurried = deadline < time.monotonic() + 1
+    effort = _HURRIED if deadline < time.monotonic() + HURRY_SECONDS else _THOROUGH
     project = _overview(root)
-    files, complete = _list_files(root, deadline, untracked=not hurried)
-    project = project._replace(size=_size(files, complete) if files or complete else "")
-    changes = [] if session.turns else _uncommitted(root, deadline)
-    if not session.turns:
+    files, complete = _list_files(root, deadline, effort.untracked)
+    project = project._replace(size=_project_size(files, complete))
+    if not focus.has_session:
+        changes = _own_changes(root, deadline)
         project = project._replace(git=_git_state(root, changes, deadline))
-    history = _history(root, deadline - len(files) * 1e-6, 300 if hurried else 2000)
-    if time.monotonic() + len(files) * 3e-6 > deadline:  # no time to look at each file: history alone
-        files = sorted({path for commit in history if len(commit) < 60 for path in commit}.intersection(files))
-        complete = False
-    edited = [_relative(_relative(path, root), session.first_folder) for path in reversed(session.edits)]
-    edited = [path for path in edited if not os.path.isabs(path)] or [line.partition(" ")[2] for line in changes]
-    task = session.task.text if session.task else ""
-    related = _related(files, history, edited[:12], task, lambda path: _peek(os.path.join(root, path)), deadline)
-    related = [_inert(path) for path in related if path not in edited and os.path.isfile(os.path.join(root, path))]
-    if time.monotonic() + len(files) * 3e-6 > deadline or not (complete or deadline == NEVER):
-        return project._replace(related=related)
-    source = [path for path in files if _language(path)]
-    own = [path for path in source if not _is_side_file(path)]
-    return project._replace(
-        related=related,
-        domains=list(map(_inert, _domains(own))),
-        key_files=list(map(_inert, _key_files(own or source, history))),
-    )
+        focus = focus._replace(edited=focus.edited or [change.path for change in changes])
+    history = _files_by_commit(root, deadline, f"-{effort.commits}")
+    if len(files) > effort.ranked or time.monotonic() > deadline:
+        files = sorted(_recent_signal(history).keys() & files)
+    else:
+        project = _with_outline(project, files, history)
+    return project._replace(related=_related_files(root, files, history, focus, effort, deadline))
 
 
 # ==== Store ===========================================================================================================
 
 STORE_VERSION = 1
 GRAPH_FRESH, GRAPH_KEPT = 15 * MINUTE, 30 * DAY
+GRAPHS_KEPT, SCANS_KEPT, ENTRIES_KEPT = 3, 50, 5000  # graphs are counted for each branch
+MAX_DETAIL = 500  # characters in a line of the log
+LAST_TIME = 3e10  # the year 2920; not every system can print a later date
 _SCHEMA = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS state
@@ -3882,10 +4269,15 @@ _SCHEMA = f"""
 _PRUNING = (
     "DELETE FROM state WHERE expires < :now",
     "DELETE FROM state WHERE kind = 'scan' AND key NOT IN "
-    "(SELECT key FROM state WHERE kind = 'scan' ORDER BY expires DESC LIMIT 50)",
+    f"(SELECT key FROM state WHERE kind = 'scan' ORDER BY expires DESC LIMIT {SCANS_KEPT})",
     f"DELETE FROM graphs WHERE fetched < :now - {GRAPH_KEPT}",
-    "DELETE FROM log WHERE id <= (SELECT max(id) FROM log) - 5000",
+    f"DELETE FROM log WHERE id <= (SELECT max(id) FROM log) - {ENTRIES_KEPT}",
 )
+# SQLite's errors that do not show damage. Damage has too many faces to list, so any other error is taken for it.
+_LOCKED = "database is locked"
+_OUTSIDE_FAULTS = (_LOCKED, "database or disk is full", "disk I/O error", "unable to open database file")
+# Release 1.0.0 stored values with no checksum. These kinds are taken on their type; its scans and maps are made again.
+_TYPES_OF_1_0 = {"fetched": bool, "refresh": bool, "told": bool, "refused": bool, "failures": int, "job": dict}
 
 
 class Graph(NamedTuple):
@@ -3906,77 +4298,143 @@ class Entry(NamedTuple):
     detail: str = ""
 
 
-class Store:
-    """The SQLite file. It is an aid: when it fails, reads find nothing, writes do nothing and `trouble` says why."""
+def _has_types(row: Sequence[object], *types: type) -> bool:
+    """SQLite gives back whatever is in the file, whatever type the column has."""
+    return tuple(map(type, row)) == types
+
+
+def _stored_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _seal(kind: str, key: str, text: str, data: bytes) -> str:
+    """A value's JSON behind a checksum of its whole row."""
+    checksum = zlib.crc32(data, zlib.crc32(_id(f"{kind} {key} {text}")))
+    return f"#{checksum:08x} {text}"
+
+
+def _bindable(value: object) -> object:
+    """SQLite refuses the lone surrogates of an odd path."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-8", "backslashreplace").decode()
+    return value
+
+
+class Transacted(NamedTuple):
+    """Of a transaction's last statement."""
+
+    rows: Sequence[Any] = ()
+    changed: int = 0
+
+
+class Database:
+    """The SQLite file, opened at its first use. It raises nothing: a damaged file is started anew, and after any other
+    fault it does nothing and `trouble` says why."""
 
     def __init__(self, usable: bool = True) -> None:
         self.path = os.path.join(_user_folder("data"), "store.sqlite3")
         self.trouble = "" if usable else "not in use"
-        self._database: Any = None
+        self._connection: Any = None
 
     def close(self) -> None:
-        if self._database:
-            self._database.close()
-        self._database = None
+        if self._connection:
+            self._connection.close()
+        self._connection = None
 
-    def _open(self, sqlite3: Any) -> None:
+    def _open(self) -> None:
+        import _sqlite3  # `sqlite3` adds only date types to this, and twice the time to load
+
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))
-        self._database = sqlite3.connect(self.path, timeout=1)
-        self._database.execute("PRAGMA synchronous = OFF")  # safe against a kill; after a power cut it is rebuilt
-        version = self._database.execute("PRAGMA user_version").fetchone()[0]
+        self._connection = _sqlite3.connect(self.path, timeout=1)
+        version = self._connection.execute("PRAGMA user_version").fetchone()[0]
         if version > STORE_VERSION:
-            raise OSError("it is from a newer Uncompact")
+            raise Problem("it is from a newer Uncompact; upgrade, or start it anew with `uncompact cache clear`")
+        self._connection.execute("PRAGMA synchronous = OFF")  # safe against a kill; after a power cut it is rebuilt
         if version < STORE_VERSION:
-            self._database.executescript(_SCHEMA)
+            self._connection.executescript(_SCHEMA)
 
-    def _run(self, *statements: str, **values: object) -> list[Any]:
-        """Run statements as one transaction; the rows that the last one reads, or a row for each that it changes."""
-        if self.trouble or (statements[0].startswith("SELECT") and not (self._database or os.path.exists(self.path))):
-            return []
-        try:
-            import sqlite3
-        except ImportError:
-            self.trouble = "this Python has no sqlite3"
-            return []
-        for name, value in values.items():
-            if isinstance(value, str) and not value.isascii():  # SQLite refuses the lone surrogates of an odd path
-                values[name] = value.encode("utf-8", "backslashreplace").decode()
-        values["now"] = time.time()
+    def _discard(self) -> None:
+        self.close()
+        for suffix in ("-journal", "-wal", "-shm", ""):
+            with suppress(OSError):
+                os.remove(self.path + suffix)
+
+    def _transact(self, statements: Sequence[str], values: dict[str, object]) -> Transacted:
+        if not self._connection:
+            self._open()
+        bound = {name: _bindable(value) for name, value in values.items()}
+        bound["now"] = time.time()
+        with self._connection:
+            for statement in statements:
+                cursor = self._connection.execute(statement, bound)
+            return Transacted(cursor.fetchall(), cursor.rowcount)
+
+    def _run(self, *statements: str, **values: object) -> Transacted:
+        """Run statements as one transaction, and once more in a new file if this one is damaged."""
+        if self.trouble:
+            return Transacted()
         for _ in range(2):
             try:
-                if not self._database:
-                    self._open(sqlite3)
-                with self._database:
-                    for statement in statements:
-                        cursor = self._database.execute(statement, values)
-                    return list(cursor) or [()] * cursor.rowcount
-            except (sqlite3.Error, OSError) as error:
-                self.close()
-                trouble = f"cannot use {self.path}: {getattr(error, 'strerror', None) or error}"
-                if type(error) is not sqlite3.DatabaseError and "no such" not in str(error).lower()[:8]:
-                    break  # locked, full or read-only, but not damaged
-                with suppress(OSError):
-                    os.remove(self.path)
-        self.trouble = trouble
-        return []
+                return self._transact(statements, values)
+            except (ImportError, OSError, Problem) as error:
+                cause = getattr(error, "strerror", None) or str(error)
+                break
+            except Exception as error:  # damage also shows as a MemoryError, a UnicodeDecodeError and more
+                cause = str(error)
+                if cause in _OUTSIDE_FAULTS:
+                    break
+                self._discard()
+        self.close()
+        self.trouble = f"cannot use {self.path}: {cause}"
+        return Transacted()
+
+    def _select(self, query: str, **values: object) -> Sequence[Any]:
+        """A query's rows. Reading makes no file."""
+        if not self._connection and not os.path.exists(self.path):
+            return []
+        return self._run(query, **values).rows
+
+    def _mend(self) -> None:
+        """Check the whole file, and start anew unless it is sound or another process is using it."""
+        is_sound = self._select("PRAGMA integrity_check") == [("ok",)]
+        if not is_sound and not self.trouble.endswith(_LOCKED):
+            self._discard()
+            self.trouble = ""
+
+
+class Store(Database):
+    """What is kept between runs. It is an aid: when it fails, reads find nothing and writes do nothing. A row that is
+    damaged is not found."""
 
     def get(self, kind: str, key: str) -> tuple[Any, bytes]:
-        query = "SELECT value, data FROM state WHERE kind = :kind AND key = :key AND expires > :now"
-        for value, data in self._run(query, kind=kind, key=key):
-            with suppress(ValueError, TypeError):
-                return json.loads(value), data
+        """The value and data that `put` was given, or None and no bytes."""
+        query = "SELECT value, coalesce(data, x'') FROM state WHERE kind = :kind AND key = :key AND expires > :now"
+        for stored, data in self._select(query, kind=kind, key=key):
+            if not _has_types((stored, data), str, bytes):
+                continue
+            text = stored.partition(" ")[2]
+            if stored == _seal(kind, key, text, data):
+                return _stored_json(text), data
+            unsealed = _stored_json(stored)
+            if type(unsealed) is _TYPES_OF_1_0.get(kind):
+                return unsealed, b""
         return None, b""
 
     def put(self, kind: str, key: str, value: object, seconds: float, data: bytes = b"") -> None:
         replace = "REPLACE INTO state VALUES (:kind, :key, :now + :seconds, :value, :data)"
-        self._run(replace, kind=kind, key=key, seconds=seconds, value=json.dumps(value), data=data)
+        sealed = _seal(kind, key, json.dumps(value), data)
+        self._run(replace, kind=kind, key=key, seconds=seconds, value=sealed, data=data)
 
     def claim(self, kind: str, key: str, seconds: float) -> bool:
         """True for just one caller, until `seconds` have passed."""
         expire = "DELETE FROM state WHERE kind = :kind AND key = :key AND expires <= :now"
-        insert = "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, 'true', NULL)"
-        return bool(self._run(expire, insert, kind=kind, key=key, seconds=seconds))
+        insert = "INSERT OR IGNORE INTO state VALUES (:kind, :key, :now + :seconds, :value, NULL)"
+        sealed = _seal(kind, key, "true", b"")
+        return self._run(expire, insert, kind=kind, key=key, seconds=seconds, value=sealed).changed > 0
 
     def forget(self, kind: str, key: str | None = None) -> None:
         self._run("DELETE FROM state WHERE kind = :kind AND key = coalesce(:key, key)", kind=kind, key=key)
@@ -3984,34 +4442,44 @@ class Store:
     def graph(self, project: str, branch: str) -> Graph | None:
         query = (
             "SELECT version, fetched, digest, graph FROM graphs WHERE project = :project AND branch = :branch "
-            f"AND fetched > :now - {GRAPH_KEPT} ORDER BY version DESC LIMIT 1"
+            f"AND fetched BETWEEN :now - {GRAPH_KEPT} AND {LAST_TIME} ORDER BY version DESC LIMIT 1"
         )
-        for *row, graph in self._run(query, project=project, branch=branch):
-            with suppress(ValueError, TypeError):
-                return Graph._make([*row, ProjectMap(**json.loads(graph))])
+        for row in self._select(query, project=project, branch=branch):
+            version, fetched, digest, text = row
+            if _has_types(row, int, float, str, str) and (saved := _restore_map(_stored_json(text))):
+                return Graph(version, fetched, digest, saved)
         return None
 
     def put_graph(self, project: str, branch: str, graph: Graph) -> None:
-        replace = "REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :graph)"
-        prune = "DELETE FROM graphs WHERE project = :project AND branch = :branch AND version <= :version - 3"
-        version, fetched, digest, spelt = *graph[:3], json.dumps(graph.map._asdict())
-        self._run(
-            replace, prune, project=project, branch=branch, version=version, fetched=fetched, digest=digest, graph=spelt
+        replace = "REPLACE INTO graphs VALUES (:project, :branch, :version, :fetched, :digest, :map)"
+        prune = (  # a higher version is one that `graph` could not read, and would hide this one
+            "DELETE FROM graphs WHERE project = :project AND branch = :branch "
+            f"AND version NOT BETWEEN :version - {GRAPHS_KEPT - 1} AND :version"
         )
+        columns = {**graph._asdict(), "map": json.dumps(graph.map._asdict())}
+        self._run(replace, prune, project=project, branch=branch, **columns)
 
     def clear(self, project: str | None) -> int:
         """Remove one project's graphs, or all graphs and all else that can be made again; how many graphs went."""
-        for kind in ("refresh", "failures", "job") + (() if project else ("scan", "map")):
+        kinds = ["refresh", "failures", "job"]
+        if project is None:
+            kinds += ["scan", "map"]
+            self._mend()
+        for kind in kinds:
             self.forget(kind, project)
-        return len(self._run("DELETE FROM graphs WHERE project = coalesce(:project, project)", project=project))
+        return self._run("DELETE FROM graphs WHERE project = coalesce(:project, project)", project=project).changed
 
     def log(self, event: str, project: str, tokens: int = 0, ms: int = 0, detail: str = "") -> None:
         insert = "INSERT INTO log VALUES (NULL, :now, :event, :project, :tokens, :ms, :detail)"
-        self._run(insert, *_PRUNING, event=event, project=project, tokens=tokens, ms=ms, detail=detail[:500])
+        self._run(insert, *_PRUNING, event=event, project=project, tokens=tokens, ms=ms, detail=detail[:MAX_DETAIL])
 
     def entries(self, since: float = 0) -> list[Entry]:
-        query = "SELECT at, event, project, tokens, ms, detail FROM log WHERE at >= :since ORDER BY id"
-        return [Entry._make(row) for row in self._run(query, since=since)]
+        query = (
+            "SELECT at, event, project, tokens, ms, detail FROM log "
+            f"WHERE at BETWEEN max(:since, 0) AND {LAST_TIME} ORDER BY id"
+        )
+        rows = self._select(query, since=since)
+        return [Entry(*row) for row in rows if _has_types(row, float, str, str, int, int, str)]
 
 
 # ==== Snapshots =======================================================================================================
@@ -4718,6 +5186,11 @@ def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) 
     return session, complete
 
 
+def _focus(session: Session) -> Focus:
+    task = session.task.text if session.task else ""
+    return Focus(task, list(reversed(session.edits)), session.first_folder, bool(session.turns))
+
+
 def _session_name(transcript: str) -> str:
     return os.path.basename(transcript).removesuffix(".jsonl")
 
@@ -4890,7 +5363,7 @@ def _background(context: Context) -> int:
     store, root = context.store, context.root
     try:
         if transcript := context.flags.get("transcript"):
-            project = _offline_map(root, _scan(transcript, store)[0], time.monotonic() + MINUTE)
+            project = _offline_map(root, _focus(_scan(transcript, store)[0]), time.monotonic() + MINUTE)
             store.put("map", f"{root} {transcript}", project and project._asdict(), 30 * MINUTE)
     except Problem as problem:
         context.log("error", detail=str(problem))
@@ -4946,7 +5419,7 @@ def _ready_map(context: Context, session: Session, transcript: str) -> ProjectMa
     with suppress(TypeError):
         return ProjectMap(**context.store.get("map", f"{context.root} {transcript}")[0])
     context.debug("no ranked map is ready")
-    return _offline_map(context.root, session, time.monotonic() + MAP_SECONDS)
+    return _offline_map(context.root, _focus(session), time.monotonic() + MAP_SECONDS)
 
 
 def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -> Brief:
@@ -5406,7 +5879,7 @@ def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
 
 def _print_brief(context: Context, session: Session, transcript: str, fetch: bool) -> int:
     wanted = "project" in context.config.sections
-    project = _project(context, lambda: _offline_map(context.root, session), fetch) if wanted else None
+    project = _project(context, lambda: _offline_map(context.root, _focus(session)), fetch) if wanted else None
     layout = _layout(context, transcript)
     brief, notes = _compose(context, session, project, layout), _live_notes(session, layout.unpinned)
 
