@@ -25,6 +25,7 @@ items that fit the budget are the brief. Each section below has one job and uses
              Project           the offline map
              Store             owns sqlite3
              Snapshots         the Markdown file saved at each compaction
+             Upload            which files may be sent
              Supermodel        owns the API and urllib
              Installation      the zipapp, and where our hooks are set
     wiring   Briefing          the one path to a brief, for hook, terminal and preview
@@ -51,7 +52,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple
 
@@ -245,93 +246,518 @@ def _relative(path: str, folder: str) -> str:
 
 
 # ==== Secrets =========================================================================================================
+# A secret is found in one of three ways: by a form that only secrets have, by being random, or by a name beside it.
+# The surer the name and the closer its tie to a value, the less the value has to look like a secret.
 
 REDACTED = "[redacted]"
 
-_PASSWORD = r"(?=[^\s/]{0,40}[\d!@#%^&*])\w[^\s\"'`/(]{4,98}[^\s\"'`/(.,;)](?![\w/(])"  # no plain word, path or call
-# Secrets known by their form: lower-case hints, one of which must be in the text, and a pattern whose group 1 stays.
+
+class Look:
+    """How much a value looks like a secret, from least to most."""
+
+    CODE = 0  # a placeholder, a path, a call or a keyword: never a secret
+    WORD = 1  # swordfish, created_at, my-cert-v2, 8080
+    NUMBERED = 2  # hunter2
+    MIXED = 3  # Hunter2024, p@ssword
+    OPAQUE = 4  # long, and not made of words
+
+
+class Needs(NamedTuple):
+    """The least `Look` that makes a value a secret, for each way in which it can be tied to a name."""
+
+    literal: int  # NAME=value, name: "value", <name>value</name>
+    stated: int  # name: value, name = value, the name is value, --name value
+    near: int  # a few words from the name
+
+
+class Secret(NamedTuple):
+    start: int
+    end: int
+    maybe_variable: bool = False  # a bare word, which in source code is a variable or prose
+
+
+class SecretName(NamedTuple):
+    """An identifier or word such as `DB_PASSWORD`, and where it is in a text."""
+
+    start: int
+    end: int
+    needs: Needs
+
+
+class SecretForm(NamedTuple):
+    hints: tuple[str, ...]  # the pattern is tried only if the lower-case text holds one of these
+    pattern: str  # verbose; group 1 is the secret
+
+
+_PASSWORD_NEEDS = Needs(literal=Look.WORD, stated=Look.WORD, near=Look.MIXED)
+_CREDENTIAL_NEEDS = Needs(literal=Look.WORD, stated=Look.NUMBERED, near=Look.OPAQUE)  # API_KEY, JWT_SECRET
+_TOKEN_NEEDS = Needs(literal=Look.NUMBERED, stated=Look.NUMBERED, near=Look.OPAQUE)  # it may be a parser's
+_KEY_NEEDS = Needs(literal=Look.MIXED, stated=Look.MIXED, near=Look.OPAQUE)  # it may be a table's
+_LOGIN_NEEDS = Needs(literal=Look.MIXED, stated=Look.MIXED, near=Look.MIXED)  # a user's name may come first
+
+_PASSWORD_WORDS = (
+    *"password passwd passphrase passcode passwort kennwort wachtwoord contraseña senha hasło lösenord şifre".split(),
+    *"пароль パスワード 密码 密碼 口令 비밀번호".split(),
+    *("mot de passe", "mật khẩu", "seed phrase", "recovery phrase"),
+)
+_SHORT_PASSWORD_WORDS = ("pass", "pwd", "pw", "psk", "mdp")  # they have other meanings
+_SECRET_WORDS = {
+    **dict.fromkeys(_PASSWORD_WORDS, _PASSWORD_NEEDS),
+    **dict.fromkeys(_SHORT_PASSWORD_WORDS, _PASSWORD_NEEDS._replace(stated=Look.NUMBERED)),
+    **dict.fromkeys("secret token bearer jeton токен トークン 令牌 토큰 密钥 clave".split(), _TOKEN_NEEDS),
+    **dict.fromkeys("key auth salt chave clé schlüssel ключ キー 키".split(), _KEY_NEEDS),
+    **dict.fromkeys(("credential", "creds", "login", "log in", "sign in"), _LOGIN_NEEDS),
+}
+# Before "key" or "token", these say that it opens something.
+_CREDENTIAL_KINDS = tuple("api access auth secret private signing encryption master license refresh bot admin".split())
+_STAGES = _set("prod production staging stage dev test local live old new base value")  # as in DB_PASSWORD_PROD
+# After one of these words, a random string is no secret.
+_PUBLIC_LABELS = _set("""id ids uid sid uuid guid sha hash digest checksum integrity commit revision fingerprint etag nonce h
+    base public pub publishable rsa ed address version file path name cursor idempotency cache branch
+    toolu srvtoolu msg req call chatcmpl price prod cus sub pi ch cs evt acct pk dpl prj""")
+_FUNCTION_WORDS = _set("""a an the this that it its my your our their i you we is are was be been not no and or but so
+    if when to of in on at by for from with as into via must should can will may has have do does please then""")
+# What is said of a password, or stands in its place, without being one.
+_NOT_PASSWORDS = _FUNCTION_WORDS | _set("""true false none null nil undefined yes off string str text int bool boolean
+    number any bytes varchar char optional required empty blank same wrong right correct incorrect invalid valid weak
+    strong long short safe unsafe secure insecure fine ok okay good bad set unset hidden unknown known sent gone lost
+    there here below above mandatory necessary plain plaintext public private new old different stale random unique
+    input field value prompt stdin env vault ask reset shown forgotten broken too also now still what todo tbd n/a
+    redacted placeholder bcrypt scrypt skip continue later cancel stop done sure thanks nope yeah yep proceed""")
+
+_VENDOR_PREFIXES = tuple(
+    """sk- smsk_ sk_live_ sk_test_ rk_live_ rk_test_ whsec_ sb_secret_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat-
+    xoxb- xoxp- xoxa- xapp- pypi-AgE AIza ya29. SG. dop_v1_ shpat_""".split()
+)
 _SECRET_FORMS = (
-    (("private key",),
-     r"(?s)()-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,9}-----"
-     r"(?:(?:(?!-----).){0,9000}-----END [A-Z ]{0,40}-----|(?:\s{1,9}[A-Za-z0-9+/=]{16,})*)"),
-    (("://",), r"(://[^\s:/@]{0,99}:(?![$<{\[])|://(?=\w{20}))[^\s/]{1,200}(?=@)"),
-    (("hooks.slack.com", "/api/webhooks/"), r"(hooks\.slack\.com/services/|/api/webhooks/\d{9,30}/)[\w/-]{20,}"),
-    (("sk-", "sk_", "rk_", "whsec_", "sb_secret", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-",
-      "xox", "npm_", "pypi-", "hf_", "aiza", "ya29.", "sg.", "dop_v1", "shpat_"),
-     r"()(?<![\w/.-])(?:sk-(?=[\w-]{0,60}[A-Z0-9])|smsk_|[sr]k_(?:live|test)_|whsec_|sb_secret_|gh[pousr]_|github_pat_"
-     r"|glpat-|xox[a-z]-|(?:npm|hf)_(?=[A-Za-z0-9]{30})|pypi-AgE|AIza|ya29\.|SG\.|dop_v1_|shpat_)[\w-][\w.-]{8,}[\w-]"),
-    (("akia", "asia"), r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
-    (("eyj",), r"()(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
-    (("authorization", "bearer "),
-     r"(?i)(authorization[\"']?[:=] ?[\"']?(?:(?:basic|bearer|token|digest|apikey) |(?=[\w+/.=-]{16}))"
-     r"|bearer (?=[\w.~+/-]{12})(?=[a-z]{0,40}[\d._-]))[\w.~+/=:-]{4,}"),
-    (("cookie:",), r"(?i)(cookie: ?)[\w.-]{1,60}=[^\n\"']{8,}"),
-    (("pw", "passw", "passphrase"),  # "the password for the VPN is …"
-     r"(?i)(\b(?:pwd?|pass(?:word|phrase))(?: (?:for|to|of|on) [^\n:=]{1,40}?)?(?::| is:?) [\"'`]?)" + _PASSWORD),
-    ((" / ",), r"(?i)(\b(?:log ?in|sign ?in|creds|credentials)\b[^\n/]{1,60} / [\"'`]?)" + _PASSWORD),
-    (("curl ", "mysql", "sshpass"),
-     r"((?: -u| --user)[ =][\"']?[\w.@-]{1,60}:|mysql\w{0,5} [^\n|;]{0,99}?(?<= )-p|sshpass -p ?)(?!\$)[^\s\"']{3,}"),
-)  # fmt: skip
-_SECRET_HINTS = ("pass", "pwd", "secret", "token", "key", "credential", "auth")
-_NAMED_SECRET = (  # groups: the name, what joins it to the value, the value
-    r"(?i)((?:pass(?:word|wd|phrase)|[_-]pass|pwd|secret|token|credentials?|_auth|(?-i:_KEY)"
-    r"|(?:api|access|private|secret|signing|encryption|license|account|master)[ _-]?key)"
-    r"(?:_(?!file|path|dir|url|name|id|type|count|limit|len|ttl|exp)\w{1,20})?)"
-    r"([\"']? {0,3}(?::=|=>|=|:|：) {0,3}| is:? | )(\"[^\"\n]{1,500}\"|'[^'\n]{1,500}'|`[^`\n]{1,500}`"
-    r"|[^\s\"'`=]\S{0,499})"
+    SecretForm(
+        ("private key",),
+        r"""(?s)( -----BEGIN[ A-Z]{1,20}PRIVATE\ KEY[ A-Z]{0,9}-----
+            (?: (?:(?!-----).){16,9000} -----END[ A-Z]{1,40}-----
+              | (?: (?:\s|\\n){1,9} [A-Za-z0-9+/=]{16,} )+ ) )  # a paste that was cut short""",
+    ),
+    SecretForm(
+        ("://",),  # scheme://user:password@host, scheme://token@host
+        r"""(?: ://[^\s:/?\#"']{0,99}: (?![<{\[*]|%[sv(]|\$[{(A-Z]) | ://(?=\w{20}) )
+            (?!\d+[?\#]) ([^\s/"`]{1,200}) @""",
+    ),
+    SecretForm(("@tcp(",), r"\w: (?![<{\[*$%]) ([^\s:]{1,200}) @tcp\("),  # Go's MySQL addresses
+    SecretForm(
+        ("hooks.slack.com", "/api/webhooks/"),
+        r"(?: hooks\.slack\.com/services/ | /api/webhooks/\d{9,30}/ ) ([\w/-]{20,})",
+    ),
+    SecretForm(
+        tuple(map(str.lower, _VENDOR_PREFIXES)),
+        r"(?a) (?<![\w/.-]) ( (?:{}) (?=[\w.-]{{0,60}}[A-Z0-9]) [\w.-]{{9,}}[\w-] )".format(
+            "|".join(_VENDOR_PREFIXES).replace(".", r"\.")
+        ),
+    ),
+    SecretForm(("akia", "asia"), r"(?a) \b( (?:AKIA|ASIA) [A-Z0-9]{16} )\b"),  # AWS
+    SecretForm(("eyj",), r"(?a) (?<![\w-]) ( eyJ[\w-]{8,} \. [\w-]{8,} \. [\w-]* )"),  # JWT
+    SecretForm(
+        ("authorization",),
+        r"""(?ai) authorization ["']?[:=]\ ?["']? (?: (?:basic|bearer|token|apikey)\ | (?=[\w+/.=-]{16}) )
+            (?![a-z_.-]*(?:token|key|header)\b) ([\w.~+/=:-]{8,})""",
+    ),
+    SecretForm(("cookie:",), r"""(?i) cookie:\ ? ( [\w.-]{1,60}= (?![<{$]) [^\s"';]{8,} (?:;\ [^\s"';]+)* )"""),
+    SecretForm(
+        ("login", "log in", "sign in", "cred"),  # "log in with user / password"
+        r"""(?i) \b(?:log\ ?in|sign\ in|creds|credentials) (?:\ [\w-]{1,20}){0,4}? (?::|\ (?:is|are|with|as))
+            \ [\w.@-]{1,60} \ ?[/:]\ ? (?=[^\s/]{0,40}\d) ([a-z][^\s/"'`.,;()]{5,60}) (?![\w/(]|\.\w)""",
+    ),
+    SecretForm(
+        (" -u ", " --user"),  # curl -u user:password
+        r"""\ (?:-u|--user)[ =]["']? [\w.@-]{1,60}: (?![$<{\[]|\d+\b|//) ([^\s"'`]{3,})""",
+    ),
+    SecretForm(
+        ("mysql", "mariadb", "sshpass", "mongo", "login ", "redis-cli", "sqlcmd", "ldap", "zip "),
+        r"""(?: (?:mysql|mariadb)\w{0,5}          (?:\ [^\s|;&]{1,60}){0,8}? \ -p(?!\ )
+              | (?:sshpass|\ login|mongo\w{0,7})  (?:\ [^\s|;&]{1,60}){0,8}? \ -p\ ?
+              | redis-cli                         (?:\ [^\s|;&]{1,60}){0,8}? \ -a\ ?
+              | (?:sqlcmd|zip)                    (?:\ [^\s|;&]{1,60}){0,8}? \ -P\ ?
+              | ldap[a-z]{3,6}                    (?:\ [^\s|;&]{1,60}){0,8}? \ -w\ ?
+            ) ["']? (?![$<{\[-]|\d+:\d) ([^\s"'`]{3,})""",
+    ),
 )
 
+_NOT_A_VALUE = r"""(?x)
+      [<{\[(] | [$%]\W | \$[A-Z_][A-Z0-9_]*(?![a-z]) | \$[A-Za-z_:]+$ | %\w+%?$ | [*&@:!\#-]{1,2}[A-Za-z_.-]+$
+    | .*(?: \.\.\. | … | \*\*\* | (?i:xxxx) | \$\{ | \{\{ | :// | \[redacted )  # a placeholder, or an address
+    | (?: ~ | \.{1,2} )?/[A-Za-z.]?[a-z_.-]*(?:/|$) | [A-Z]:\\ | [\w.-]+(?:/[a-z_.-]+)+/?$  # a path
+    | [\w./@+-]+\.[a-z]{1,7}(?::\d+)*$  # a file, a host or an e-mail address
+    | [A-Za-z_]\w*(?: (?:\??\.|::|->)[A-Za-z_]+ )+!?$  # an attribute
+    | [&*]?[A-Za-z_][\w.:!?]*(?: [(\[{] | <[A-Za-z] )  # a call, an index or a generic type
+    | (?i: argon|sha|md|base|utf|oauth|auth|pbkdf|aes|rsa|[her]s|ed|x|u?int|[uif]|float|ipv|ntlmv|v )-?\d+[a-z]{0,2}$
+    | \d{1,4}-?[a-z]+$  # a quantity
+"""
+_TIE = r"""(?x)
+    (?P<mark>
+        ["'`\]*]{0,3} (?: :\ ?[&A-Za-z][\w.\[\]' ]{1,20}? | \ +string )? [ \t]{0,40} (?: := | => | =(?!=) )  # with a type
+      | ["']? ,? \s{1,40} ["']?value["']?\ ?[:=]  # Kubernetes: a name, then its value
+      | ["'], (?=\ ?["'])  # define('NAME', 'value')
+      | >(?=[^<>\s]{1,200}</)  # XML
+      | \ {0,40}\| (?=\ {0,40}[^\s|]{1,200}\ {0,40}\|)  # a table
+      | (?: \ (?:for|to|of|on|de|für) (?:\ [^\s:=,]{1,30}){1,4}? )?  # "the password for the VPN is"
+        (?: ["'`*]{0,3}\ ?[:：](?!:)\*{0,2} (?:\ ?\r?\n){0,2} | \ (?:is|was|to|ist|lautet|es|est|é|è|[—–→-])(?:\ now)?:?\  )
+      | \ ?[は是为는은]
+    )?
+    [ \t]{0,40}
+    (?: [bru]?(?P<quote>["'`]) (?P<quoted>(?:(?!(?P=quote)).){1,500}) (?P=quote)
+      | ["'`“「]? (?P<bare>[^\s"'`”\u3000-\ud7ff\uff00-\uffef]{1,200}) )
+"""
+_CLAUSE_END = r"""(?x) 
+    ["'`.,:;!)]* [ \t]* (?: $ | [\r\n|\#(—。] | (?<=[.,:;!)]\ ) | \w+[:=] | (?:and|but|for|if|so|on|by)\b )
+"""
+_OPAQUE_LENGTH = 12  # characters; a shorter value is too short to tell
+_LONG_VALUE = 200  # characters of a bare value that are judged
+_NAME_REACH = 60  # characters on each side of a name in which a value is near it
+_ALPHANUMERIC = bytes(byte if bytes([byte]).isalnum() else ord(" ") for byte in range(256))  # all else to spaces
+_user_patterns: list[re.Pattern[str]] = []
 
-def _is_secret_value(match: re.Match[str]) -> bool:
-    """Whether what follows a secret's name is its value, and not a placeholder, a path, code or prose."""
-    name, joint, raw = match.groups()
-    value = raw.strip("\"'`").rstrip(".,;:)\"'`")
-    if not value or value[0] in "$<{[%*(" or value.lower() in ("true", "false", "none", "null", "nil", name.lower()):
+
+def _name_parts(identifier: str) -> list[str]:
+    """The words and numbers of `DB_PASSWORD2` or `apiKey`."""
+    return _pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+").findall(identifier)
+
+
+def _alphanumeric_runs(text: str) -> list[bytes]:
+    return text.encode("ascii", "replace").translate(_ALPHANUMERIC).split()
+
+
+def _is_opaque(value: str) -> bool:
+    """Whether much of a value is in parts that cannot be spoken, as in a random string."""
+    parts = _name_parts(value)
+    speakable = _pattern(r"(?i)(?=.*[aeiouy])(?!.*[^aeiouy]{5})[a-z]{3,20}$").match
+    spoken = [len(part) for part in parts if speakable(part)]
+    if sum(length >= 6 for length in spoken) >= 2:  # two long words do not come by chance
         return False
-    path_or_code = r"(?:~|\.{0,2})/[A-Za-z.]?[a-z_.-]*(?:/|$)|[A-Za-z_][A-Za-z_.]*[(\[]|[a-z_]+\.[A-Za-z_.]+$"
-    if _pattern(path_or_code).match(value):
-        return False
-    random = len(value) >= 6 and not value.isalpha() and any(c.isdigit() or c in "!@#$%^&*+" for c in value)
-    if joint == " ":  # `--token VALUE`; in prose, only what cannot be a word, a hash or a path
-        if match.string[max(0, match.start() - 20) : match.end(1)].split()[-1].startswith("--"):
-            return value[0] != "-"
-        opaque = len(value) >= 20 and value.isalnum() and len(value) != 40
-        return random and "/" not in value and (opaque or name.lower().startswith("passw"))
-    ends_line = match.string[match.end() : match.end() + 1] in ("", "\n", "\r")
-    if " is" in joint:
-        return (random and "/" not in value[:12]) or (raw[0] in "\"'" and "pass" in name.lower())
-    return joint == "=" or random or raw[0] in "\"'" or name.isupper() or (ends_line and "pass" in name.lower())
+    has_long_run = any(len(run) >= 8 and not run.isdigit() for run in _alphanumeric_runs(value))
+    return has_long_run and sum(spoken) < 0.6 * sum(map(len, parts))
 
 
-def _hide_named(match: re.Match[str]) -> str:
-    name, joint, value = match.groups()
-    if _is_secret_value(match):
-        return name + joint + REDACTED + value[len(value.rstrip(".,;)")) :]
-    return name + joint + _pattern(_NAMED_SECRET).sub(_hide_named, value[:120]) + value[120:]
+def _word_look(value: str) -> int:
+    """The look of a value that is neither code nor opaque, by the kinds of characters in it."""
+    if _pattern(r"[\w!][!@#$%^&*+?~]+\w|\d[!@#$%^&*?]|^[!@#$%^&*].*\d|[a-z][@#$%^&]$").search(value):
+        return Look.MIXED
+    # Words with one short number among them, as in `my-cert-v2` and `LoginFormV2`, are a name.
+    words = [part for part in _name_parts(value) if part.isalpha()]
+    digits = sum(map(str.isdigit, value))
+    if not words or not digits or (digits == 1 and len(words) > 2 and min(map(len, words[:-1])) > 2):
+        return Look.WORD
+    has_both_cases = value not in (value.lower(), value.upper())
+    if has_both_cases and len(value) >= 8 and _pattern(r"[A-Za-z]\d{3}|\d[a-z]|\d[A-Z].*\d").search(value):
+        return Look.MIXED  # but Windows11 is only numbered
+    if len(value) >= 6 and (value.isalnum() or (has_both_cases and digits > 1)):
+        return Look.NUMBERED
+    return Look.WORD
 
 
-def _redact_forms(text: str) -> str:
-    lower = text.lower()
-    for hints, pattern in _SECRET_FORMS:
-        for hint in hints:
-            if hint in lower:
-                text = _pattern(pattern).sub(r"\1" + REDACTED, text)
-                break
-    return text
+@lru_cache(maxsize=256)
+def _look(value: str) -> int:
+    if len(value) < 3 or value.lower() in _NOT_PASSWORDS or not any(map(str.isalnum, value)):
+        return Look.CODE
+    if _pattern(_NOT_A_VALUE).match(value):
+        return Look.CODE
+    if " " in value:
+        return Look.WORD
+    if len(value) >= _OPAQUE_LENGTH and _is_opaque(value):
+        return Look.OPAQUE
+    return _word_look(value)
+
+
+def _is_labelled_public(text: str, start: int) -> bool:
+    """Whether the word before `start` says that a hash or an id follows."""
+    before = text[max(0, start - 30) : start].rpartition("\n")[2]
+    words = [part.lower() for part in _name_parts(before) if part.isalpha()]
+    words = [word for word in words if word not in ("is", "key")]
+    return bool(words) and words[-1] in _PUBLIC_LABELS
+
+
+def _has_random_run(text: str) -> bool:
+    """A quick sign of a random string, which needs no pattern."""
+    runs = [run for run in _alphanumeric_runs(text) if len(run) >= _OPAQUE_LENGTH]
+    return any(not (run.isalpha() or run.islower() or run.isupper() or run.isdigit()) for run in runs)
+
+
+def _is_random(value: str) -> bool:
+    """Whether a value is a secret with no name beside it. Hashes and UUIDs have one letter case, and are not."""
+    changes = len(_pattern(r"[a-z][A-Z]|[A-Za-z]\d").findall(value))
+    is_id = value.partition("_")[0] in _PUBLIC_LABELS or _pattern(r"sha\d+-|0x|AAAA|.*(?i:abcdefghij)").match(value)
+    return not is_id and changes >= len(value) / 8 and _has_random_run(value) and _look(value) == Look.OPAQUE
+
+
+def _random_secrets(text: str) -> Iterator[Secret]:
+    if not _has_random_run(text):
+        return
+    whole_run = r"(?a)(?:(?<=\\n)|(?<![\w+/\\%-]))[A-Za-z0-9][\w+/-]{23,200}={0,2}(?![\w+/-]|\.[a-z])"
+    for match in _pattern(whole_run).finditer(text):
+        start = match.start()
+        in_address = "/" in match[0] and text[start - 1 : start] in (".", ":")
+        if _is_random(match[0]) and not in_address and not _is_labelled_public(text, start):
+            yield Secret(*match.span())
+
+
+def _formed_secrets(text: str, lower: str) -> Iterator[Secret]:
+    for form in _SECRET_FORMS:
+        if any(hint in lower for hint in form.hints):
+            for match in _pattern("(?x)" + form.pattern).finditer(text):
+                yield Secret(*match.span(1))
+
+
+def _occurrences(text: str, word: str) -> Iterator[int]:
+    start = text.find(word)
+    while start >= 0:
+        yield start
+        start = text.find(word, start + len(word))
+
+
+def _is_in_identifier(character: str) -> bool:
+    return character.isascii() and (character.isalnum() or character in "_-")
+
+
+def _name_needs(head: str, word: str, tail: str) -> Needs | None:
+    """What a secret's word means in the identifier `head + word + tail`, if anything."""
+    needs = _SECRET_WORDS[word]
+    rest = {part.lower() for part in _name_parts(tail) if part.isalpha()} - _STAGES if tail else set()
+    if rest & _PUBLIC_LABELS or head.lower().rstrip("_- ").endswith(("public", "publishable", "idempotency")):
+        return None
+    if rest:  # PASSWORD_HASHER is about a password
+        return _KEY_NEEDS
+    is_qualified = head.lower().rstrip("_- ").endswith(_CREDENTIAL_KINDS)
+    if (word in ("key", "token") and is_qualified) or (word == "secret" and head.endswith("_")):
+        return _CREDENTIAL_NEEDS
+    if word in _SHORT_PASSWORD_WORDS and head.endswith("_") and head.isupper():
+        return _PASSWORD_NEEDS
+    return needs
+
+
+def _name_at(text: str, start: int, word: str) -> SecretName | None:
+    """The name around a secret's word, unless that is only part of another word, as in "keyboard" or "bypass"."""
+    end = start + len(word)
+    if word == "credential" and text[end : end + 1] in ("s", "S"):
+        end += 1
+    tail = "".join(takewhile(_is_in_identifier, text[end : end + 30]))
+    if word.isascii() and tail[:1].isalpha() and tail[0].isupper() == text[end - 1].isupper():
+        return None
+    before = text[max(0, start - 30) : start]
+    head = "".join(takewhile(_is_in_identifier, reversed(before)))[::-1]
+    is_glued = head[-1:].isalpha() and (text[start].islower() or head[-1].isupper())
+    if is_glued and len(word) <= 4 and word.isascii() and not head.lower().endswith((*_CREDENTIAL_KINDS, "db", "ssh")):
+        return None
+    needs = _name_needs(head or before, word, tail)
+    return needs and SecretName(start - len(head), end + len(tail), needs)
+
+
+def _secret_names(text: str, lower: str) -> list[SecretName]:
+    places = [(start, word) for word in _SECRET_WORDS if word in lower for start in _occurrences(lower, word)]
+    return sorted({name for start, word in places if (name := _name_at(text, start, word))})
+
+
+def _trimmed(value: str) -> str:
+    """A bare value without the punctuation, closing tag or next parameter that follows it."""
+    value = _pattern(r"</|\\n|[&;,][\w ]+=").split(value)[0]
+    return value if value.endswith(("-...", "_...")) else value.rstrip(".,;:)]}>\\")
+
+
+def _is_stand_in(name: str, value: str) -> bool:
+    """Whether a word names a secret instead of being one: `new_password`, `your-key-here`, `DB_PASS`."""
+    parts = [part.lower() for part in _name_parts(value)]
+    if len(parts) == 1:
+        return value.lower() in name.lower() and not name.isupper()
+    is_about_secrets = any(part in _SECRET_WORDS for part in parts) and not name.isupper()
+    return is_about_secrets or "your" in parts or (value.isupper() and "_" in value)
+
+
+def _is_given(tie: re.Match[str], name: str, value: str) -> bool:
+    """Whether a bare word after a name is its value, and not the sentence going on."""
+    mark = tie["mark"] or ""
+    if not mark:
+        return name.startswith("--")
+    if mark == "=":
+        return True
+    describes = _pattern(r"[a-z-]{3,}(?:ed|ing|ly|[ai]ble|ive|less|only)$|[a-z]+_[a-z_]+$|\d{1,3}$").match(value)
+    ends_clause = _pattern(_CLAUSE_END).match(tie.string, tie.start("bare") + len(value))
+    return bool(ends_clause) and not describes and not mark.endswith((" to ", "- ", "|"))
+
+
+def _quoted_secret(tie: re.Match[str], name: str, needs: Needs) -> Secret | None:
+    value = tie["quoted"]
+    look = _look(value)
+    if look == Look.WORD:
+        is_label = " " in value and not _FUNCTION_WORDS.isdisjoint(value.lower().split())
+        is_listed = (tie["mark"] or "").endswith(",") and not name.isupper()
+        is_mentioned = not tie["mark"] and tie["quote"] == "`"
+        if is_label or is_listed or is_mentioned or _is_stand_in(name, value):
+            return None
+    least = needs.literal if tie["mark"] else needs.stated
+    return Secret(*tie.span("quoted")) if look >= least else None
+
+
+def _bare_secret(tie: re.Match[str], name: str, needs: Needs) -> Secret | None:
+    value, start = _trimmed(tie["bare"]), tie.start("bare")
+    look = _look(value)
+    is_literal = tie["mark"] == ">" or (tie["mark"] == "=" and (name.isupper() or not name.isidentifier()))
+    is_literal = is_literal or (tie["mark"] == "=" and tie.string.endswith(("?" + name, "&" + name), 0, tie.start()))
+    if look < (needs.literal if is_literal else needs.stated):
+        return None
+    if look == Look.WORD and (_is_stand_in(name, value) or not (is_literal or _is_given(tie, name, value))):
+        return None
+    end = start + len(value)
+    if len(value) == _LONG_VALUE and (rest := _pattern(r"""[^\s"'`]+""").match(tie.string, end)):
+        end = rest.end()
+    return Secret(start, end, maybe_variable=not is_literal and look < Look.OPAQUE and value.isidentifier())
+
+
+def _tied_secret(text: str, name: SecretName) -> Secret | None:
+    """The value that is given to a name, if it is a secret."""
+    spelling = text[name.start : name.end]
+    if spelling.lower().endswith("phrase"):
+        words = _pattern(r"(?m)(?: is| ?[:=]) ?((?:[a-z]{3,12} ){2,23}[a-z]{3,12})(?=[.,]|\r?$)").match(text, name.end)
+        if words and _FUNCTION_WORDS.isdisjoint(words[1].split()):
+            return Secret(*words.span(1), maybe_variable=True)
+    tie = _pattern(_TIE).match(text, name.end)
+    if not tie or (not tie["mark"] and text[name.end] not in " \t"):
+        return None
+    if tie["quoted"]:
+        return _quoted_secret(tie, spelling, name.needs)
+    return _bare_secret(tie, spelling, name.needs)
+
+
+def _loose_secrets(text: str, start: int, end: int, least: int) -> Iterator[Secret]:
+    """The whole words between two places that look at least so much like a secret."""
+    word = r"""(?<![^\s"'`“「=:,|\u3000-\ud7ff\uff00-\uffef])[!#-&(-+\--9;<>-_a-{}~]{6,200}={0,2}"""
+    for match in _pattern(word).finditer(text, start, end + _LONG_VALUE):
+        if match.start() >= end:
+            return
+        value = _trimmed(match[0])
+        if _look(value) >= least and not _is_labelled_public(text, match.start()):
+            yield Secret(match.start(), match.start() + len(value), maybe_variable=True)
+
+
+def _secrets_near(text: str, name: SecretName) -> Iterator[Secret]:
+    """Secrets in the sentence around a name, as in "log in as bob with Hunter2024!". Hashes and UUIDs stay."""
+    stops = _pattern(r"\n|[.?;] |\[redacted\]")
+    before = stops.split(text[max(0, name.start - _NAME_REACH // 2) : name.start])[-1]
+    after = stops.split(text[name.end : name.end + _NAME_REACH])[0]
+    hash_or_uuid = _pattern(r"(?i)[0-9a-f]{7,12}|[0-9a-f]{40}|[0-9a-f]{8}-[0-9a-f-]{27}")
+    for secret in _loose_secrets(text, name.start - len(before), name.end + len(after), name.needs.near):
+        is_name = secret.start <= name.start < secret.end
+        if not is_name and not hash_or_uuid.fullmatch(text, secret.start, secret.end):
+            yield secret
+
+
+def _named_secrets(text: str, lower: str) -> Iterator[Secret]:
+    covered = 0
+    for name in _secret_names(text, lower):
+        if name.start < covered:
+            continue
+        if secret := _tied_secret(text, name):
+            covered = secret.end
+            yield secret
+        elif not text.startswith(REDACTED, text.find("[", name.end, name.end + _NAME_REACH)):
+            yield from _secrets_near(text, name)
+
+
+def _lower_in_place(text: str) -> str:
+    """Lower case with every character where it was: "İ" alone would become two."""
+    return text.replace("İ", "i").lower()
+
+
+def _find_secrets(text: str) -> Iterator[Secret]:
+    """Every secret in a text, in no order. They may overlap."""
+    for pattern in _user_patterns:
+        yield from (Secret(*match.span()) for match in pattern.finditer(text) if match[0])
+    lower = _lower_in_place(text)
+    is_words_alone = _is_plain(lower.rstrip(".?")) and text.isascii() and "akia" not in lower
+    if is_words_alone and not any(word in lower for word in _PASSWORD_WORDS):
+        return
+    yield from _formed_secrets(text, lower)
+    yield from _random_secrets(text)
+    yield from _named_secrets(text, lower)
+
+
+def _hide(text: str, secrets: Iterable[Secret]) -> str:
+    """`text` with one marker for each run of overlapping secrets. A marker that is already there stays whole."""
+    spans = list(secrets)
+    if not spans:
+        return text
+    spans += [Secret(start, start + len(REDACTED)) for start in _occurrences(text, REDACTED)]
+    pieces, done = [], 0
+    for secret in sorted(spans):
+        if secret.start >= done:
+            pieces += [text[done : secret.start], REDACTED]
+        done = max(done, secret.end)
+    return "".join(pieces) + text[done:]
 
 
 def _redact(text: str) -> str:
     """`text` with its secrets replaced. Redact before clipping: half a secret is not recognised."""
     text = _printable(text)
-    lower = text.lower()
-    if _is_plain(lower.rstrip(".?")) and "passw" not in lower and "akia" not in lower:
-        return text  # words alone
-    text = _redact_forms(text)
-    return _pattern(_NAMED_SECRET).sub(_hide_named, text) if any(hint in lower for hint in _SECRET_HINTS) else text
+    return _hide(text, _find_secrets(text))
 
 
 def _quotable(text: str) -> str:
     return _inert(_redact(text))
+
+
+def _asks_for(sentence: str, name: SecretName) -> bool:
+    """Whether a sentence asks for a secret itself, and not how to hash it or where to keep it."""
+    about = r"(?i)\W*(?:should|shall|how|where|why|(?:do|would) you (?:want|like|prefer)|want)\b"
+    request = r"(?i)[?？:]\W*$|\b(?:paste|provide|send|enter|give|share|need|tell|type|know)\b|ください|请"
+    next_word = _pattern(r" ([a-z]+)").match(sentence, name.end)
+    is_english = sentence[name.start : name.end].lower().endswith(("password", "phrase", "key", "token", "secret"))
+    if is_english and next_word and next_word[1] not in _FUNCTION_WORDS:  # "which password library"
+        return False
+    return bool(_pattern(request).search(sentence)) and not _pattern(about).match(sentence)
+
+
+def _answer_needs(question: str) -> Iterator[int]:
+    """For each secret that the end of a question names, the least `Look` that makes an answer that secret."""
+    ending = question[-600:]
+    if not _secret_names(ending, _lower_in_place(ending)):
+        return
+    for sentence in _sentences(ending)[-4:]:
+        for name in _secret_names(sentence, _lower_in_place(sentence)):
+            yield name.needs.stated if _asks_for(sentence, name) else name.needs.near
+
+
+def _redact_answer(question: str, answer: str) -> str:
+    """`answer` redacted, knowing that it replies to `question`, which may have asked for a password or a token."""
+    answer = _redact(answer)
+    least = min(_answer_needs(question), default=None)
+    if least is None:
+        return answer
+    secrets = list(_loose_secrets(answer, 0, 300, max(least, Look.NUMBERED)))
+    one_word = r"""(?i)\s*(?:(?:sure|ok|yes|it['’]?s|it is|use|try|just)[,:]? ){0,3}["'`]?(\S+?)["'`.]{0,2}\s*"""
+    bare = _pattern(one_word).fullmatch(answer[:300])
+    if bare and _look(bare[1]) >= least:
+        secrets.append(Secret(*bare.span(1)))
+    return _hide(answer, secrets)
+
+
+def _compile_user_pattern(source: str) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(source, re.MULTILINE)
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise Problem(f"is not a regular expression: {error}") from None
+    if any(not match[0] for sample in ("", "Some words, 12.") for match in pattern.finditer(sample)):
+        raise Problem("matches the empty string")
+    return pattern
+
+
+def _set_redact_patterns(sources: Iterable[str]) -> list[str]:
+    """Have the user's patterns redacted from now on, and say what is wrong with each that cannot be used.
+
+    A pattern is named by its number, since it may spell out a secret.
+    """
+    _user_patterns.clear()
+    problems = []
+    for number, source in enumerate(sources, 1):
+        try:
+            _user_patterns.append(_compile_user_pattern(source))
+        except Problem as problem:
+            problems.append(f'pattern {number} of "redact" {problem}')
+    return problems
 
 
 # ==== Pastes ==========================================================================================================
@@ -4597,76 +5023,117 @@ def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
             os.remove(old.path)
 
 
-# ==== Supermodel ======================================================================================================
+# ==== Upload ==========================================================================================================
+# Which of a project's files may leave the machine. In doubt, a file stays.
 
-KEY_PAGE = "https://dashboard.supermodeltools.com/api-keys/"
-MAX_UPLOAD, MAX_UPLOAD_FILE, MAX_REPLY = 50 << 20, 1 << 20, 200 << 20  # bytes: all source, one file, one reply
-JOB_SECONDS = 15 * MINUTE
-_SECRET_FILE = (
-    r"(?i)(?:^|/)(?:\.(?:ssh|aws|gnupg|kube|docker|claude)/|\.?secrets?/(?![^/]*\.(?:py|go|rs|[jt]sx?|java|rb)$)"
-    r"|(?:\.env[^/]*|[^/]*\.env|id_(?:rsa|dsa|ecdsa|ed25519)[^/]*|\.(?:npmrc|pypirc|netrc|pgpass|htpasswd"
-    r"|git-credentials|mcp\.json|dev\.vars)|kubeconfig|\.?(?:credentials?|secrets?|token)(?:\.(?:json|ya?ml|toml|ini"
-    r"|txt|xml|properties|csv))?|[^/]*\.(?:pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|gpg|asc|ovpn|tfvars|tfstate"
-    r"|tfstate\.backup|secret))$)"
-)
+MAX_UPLOAD = 50 << 20  # bytes of source
+MAX_UPLOAD_FILE = 1 << 20
 _NOT_SOURCE = tuple(
     ".zip .tar .gz .tgz .bz2 .xz .zst .7z .rar .jar .war .whl .pyz .pdf .min.js .map .log .csv .tsv .local.md".split()
 )
-_API_ERRORS = {
-    401: "the API key was refused; run `uncompact auth login`",
-    403: "the API key may not make graphs",
-    402: "the account needs a subscription",
-    413: 'the upload is too large; add patterns to "exclude" in the config',
-}
+_SECRET_FOLDERS = _set(".ssh .aws .gnupg .kube .docker .claude")
+_SECRET_FILE = r"""(?x)
+      \.env.* | .*\.env | id_(?:rsa|dsa|ecdsa|ed25519).* | kubeconfig
+    | \.(?: npmrc | pypirc | netrc | pgpass | htpasswd | git-credentials | mcp\.json | dev\.vars )
+    | \.?(?:credentials?|secrets?|token|passwords?) (?:\.(?:json|ya?ml|toml|ini|txt|xml|properties))?
+    | .*\.(?: pem | key | p8 | p12 | pfx | jks | keystore | ppk | kdbx | gpg | asc | ovpn | secret
+            | tfvars | tfstate | tfstate\.backup )
+"""
+_SECRET_PATH_WORDS = _set("env dotenv secrets")  # as in env.staging or secrets/db.txt; but env.py is code
 
 
-def _holds_secret(text: str) -> bool:
-    """Stricter than redaction: in source code, `token=token` is no secret, but a literal of mixed characters is."""
-
-    def is_literal(match: re.Match[str]) -> bool:
-        _, joint, raw = match.groups()
-        value = raw.strip("\"'`,;")
-        mixed = len(value) >= 8 and " " not in value and not value.isdigit() and any(map(str.isdigit, value))
-        assigned = joint != " " and " is" not in joint
-        return assigned and mixed and (raw[0] in "\"'" or "_" not in value) and _is_secret_value(match)
-
-    return _redact_forms(text) != text or any(map(is_literal, _pattern(_NAMED_SECRET).finditer(text)))
+class Upload(NamedTuple):
+    files: dict[str, bytes]  # by path, in order
+    withheld: list[str]  # these seem to contain a secret
 
 
-def _upload_files(root: str, config: Config) -> tuple[dict[str, bytes], list[str]]:
-    """The source that may be sent, by path, and the files held back because they seem to contain a secret."""
+def _is_program(path: str) -> bool:
+    """Whether a file is in a language where a bare word is a variable, and not a value as in YAML or a shell."""
+    return _language(path) not in ("", "Shell")
+
+
+def _is_named_like_secret(path: str) -> bool:
+    *folders, name = path.lower().split("/")
+    if not _SECRET_FOLDERS.isdisjoint(folders) or _pattern(_SECRET_FILE).fullmatch(name):
+        return True
+    if _is_program(name) or name.endswith(".md"):
+        return False
+    words = [*_pattern(r"[._-]").split(name), *(folder.lstrip(".") for folder in folders)]
+    return "secret" in folders or not _SECRET_PATH_WORDS.isdisjoint(words)
+
+
+def _holds_secret(path: str, data: bytes) -> bool:
+    secrets = _find_secrets(_printable(data.decode("utf-8", "replace")))
+    if _is_program(path):
+        return any(not secret.maybe_variable for secret in secrets)
+    return any(secrets)
+
+
+def _git_files(root: str, *options: str) -> set[str]:
+    listing = _git(root, NEVER, "ls-files", "-z", "--cached", "--exclude-standard", *options)
+    if listing is None:
+        raise Problem(
+            f"git cannot say which files of {root} are ignored, so nothing is uploaded; `git status` there shows why"
+        )
+    return set(listing.split("\0"))
+
+
+def _unignored_files(root: str) -> list[str]:
+    """A project's files, less those that git ignores, tracked or not. Only git knows all of a checkout's rules."""
     if _is_too_wide(root):
         raise Problem(f"{root} is not a project folder, so it is never uploaded")
     files, complete = _list_files(root, NEVER)
     if not complete:
         raise Problem(f"the project has over {MAX_FILES:,} files, or listing them took too long")
-    tracked_though_ignored = _git(root, NEVER, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
-    ignored = set((tracked_though_ignored or "").split("\0"))
-    rules, sizes = _ignores(config.exclude), {}
+    if not _git_root(root):
+        return files
+    allowed = _git_files(root, "--others") - _git_files(root, "--ignored")
+    return [path for path in files if path in allowed]
+
+
+def _is_excluded(path: str, rules: Sequence[Ignore]) -> bool:
+    parts = path.split("/")
+    return any(_is_ignored(parts[:end], end < len(parts), rules) for end in range(1, len(parts) + 1))
+
+
+def _is_small_text_file(path: str) -> bool:
+    """Whether a path, with no link in it, leads to text that is not too large to send."""
+    if os.path.realpath(path) != path or not os.path.isfile(path):
+        return False
+    size = os.path.getsize(path)
+    return size == 0 or (size <= MAX_UPLOAD_FILE and bool(_peek(path, 8000)))
+
+
+def _source_files(root: str, config: Config) -> Iterator[str]:
+    """The files that their names, kinds and sizes allow to be sent."""
+    rules = _ignores(config.exclude)
     snapshots = os.path.join(_snapshot_folders(root, config)[0], "")
-    for path in files:
-        parts, full = path.split("/"), os.path.normpath(os.path.join(root, path))
-        if (
-            path in ignored
-            or path != _printable(path)
-            or path.lower().endswith(_NOT_SOURCE)
-            or full.startswith(snapshots)
-            or _pattern(_SECRET_FILE).search(path)
-            or os.path.realpath(full) != full
-            or not os.path.isfile(full)
-            or any(_is_ignored(parts[:end], end < len(parts), rules) for end in range(1, len(parts) + 1))
-        ):
+    for path in _unignored_files(root):
+        if path != _printable(path) or path.lower().endswith(_NOT_SOURCE):
             continue
-        if (size := os.path.getsize(full)) <= MAX_UPLOAD_FILE and (not size or _peek(full, 8000)):
-            sizes[path] = size
-    if sum(sizes.values()) > MAX_UPLOAD:
+        if _is_named_like_secret(path) or _is_excluded(path, rules):
+            continue
+        full = os.path.normpath(os.path.join(root, path))
+        if not full.startswith(snapshots) and _is_small_text_file(full):
+            yield path
+
+
+def _upload_files(root: str, config: Config) -> Upload:
+    paths = sorted(_source_files(root, config))
+    size = sum(os.path.getsize(os.path.join(root, path)) for path in paths)
+    if size > MAX_UPLOAD:
         raise Problem(
-            f"the source is {sum(sizes.values()) >> 20} MB, over the upload limit of {MAX_UPLOAD >> 20} MB; "
+            f"the source is {size >> 20} MB, over the upload limit of {MAX_UPLOAD >> 20} MB; "
             f'add patterns to "exclude" in {_config_path()}'
         )
-    contents = {path: _read_bytes(os.path.join(root, path)) for path in sorted(sizes)}
-    safe = {path: data for path, data in contents.items() if not _holds_secret(data.decode("utf-8", "replace"))}
-    return safe, [path for path in contents if path not in safe]
+    upload = Upload({}, [])
+    for path in paths:
+        data = _read_bytes(os.path.join(root, path))
+        if _holds_secret(path, data):
+            upload.withheld.append(path)
+        else:
+            upload.files[path] = data
+    return upload
 
 
 def _zip(files: dict[str, bytes], compress: bool) -> bytes:
@@ -4678,84 +5145,213 @@ def _zip(files: dict[str, bytes], compress: bool) -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, data in files.items():
             entry = zipfile.ZipInfo(path)
-            entry.create_system, entry.external_attr = 3, 0o100644 << 16
+            entry.create_system = 3  # Unix, whose file mode follows
+            entry.external_attr = 0o100644 << 16
             archive.writestr(entry, data, zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED)
     return buffer.getvalue()
 
 
-def _endpoint(config: Config) -> tuple[str, bool]:
-    """The graph endpoint and whether it is on loopback, once it is known that the key may go there."""
+# ==== Supermodel ======================================================================================================
+# A job is made, and then polled, by posting the same archive under the same key until the API says that it has ended.
+
+KEY_PAGE = "https://dashboard.supermodeltools.com/api-keys/"
+MAX_REPLY = 200 << 20  # bytes
+JOB_SECONDS = 15 * MINUTE
+_SOCKET_SECONDS = 2 * MINUTE
+_KEY_CHECK_SECONDS = 10
+_POLL_SECONDS = 5  # unless the API asks for another wait
+_LEAST_PAUSE = 0.2
+_TRIES = 3  # failures in a row before giving up
+_PATIENT_TRIES = 5  # the same, for a running job or a rate limit
+_NO_REPLY = 0  # as a status
+_API_ERRORS = {
+    401: "the API key was refused; run `uncompact auth login`",
+    402: "the account needs a subscription",
+    403: "the API key may not make graphs",
+    413: 'the upload is too large; add patterns to "exclude" in the config',
+}
+
+
+class Pending(Problem):
+    """The API has the job and, for all that is known, is still working on it."""
+
+
+class JobFailed(Problem):
+    """The API has refused or ended the job, and would answer its key in the same way again."""
+
+
+class ApiReply(NamedTuple):
+    status: int
+    headers: dict[str, str]  # by lower-case name
+    body: dict[str, Any]  # empty unless a JSON object came
+
+    @property
+    def job_state(self) -> str:
+        """running, completed or failed; empty if the reply is not about the job."""
+        state = _text(self.body.get("status")).lower()
+        if self.status not in (200, 202):
+            return ""
+        if state in ("completed", "failed"):
+            return state
+        if self.status == 202 or state in ("pending", "processing"):
+            return "running"
+        return ""
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether asking again is of no use. A timeout or a rate limit passes."""
+        return 300 <= self.status < 500 and self.status not in (408, 429)
+
+
+def _is_loopback(url: str) -> bool:
     import ipaddress
     from urllib.parse import urlsplit
 
+    with suppress(ValueError):
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def _is_safe_address(url: str) -> bool:
+    from urllib.parse import urlsplit
+
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_private = parts.scheme == "https" or (parts.scheme == "http" and _is_loopback(url))
+        return is_private and bool(parts.hostname) and parts.port != 0
+    return False
+
+
+def _endpoint(config: Config) -> str:
+    """The graph endpoint, once it is known that the key may go there."""
     if not (config.api_key.isascii() and config.api_key.isprintable()) or " " in config.api_key:
         raise Problem("the API key holds a space or a character that no key has; copy it again")
-    scheme, local = "", False
-    with suppress(ValueError):
-        url = urlsplit(config.base_url)
-        scheme, host = url.scheme if url.hostname and url.port != 0 else "", url.hostname or ""
-        local = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    if scheme != "https" and not (scheme == "http" and local):
+    if not _is_safe_address(config.base_url):
         raise Problem(f'"base_url" in {_config_path()} must be an https:// address (http:// only on loopback)')
-    return config.base_url.rstrip("/") + "/v1/graphs/supermodel", local
+    return config.base_url.rstrip("/") + "/v1/graphs/supermodel"
 
 
-def _request(
-    config: Config, job: str, archive: bytes | None, seconds: float
-) -> tuple[int, dict[str, str], dict[str, Any]]:
-    """One exchange with the API as (status, headers, JSON body); status 0 if none came. No redirect is followed."""
+def _opener(url: str) -> Any:
+    """An opener that follows no redirect, and that reads a refusal which came before the upload was all sent."""
     import http.client
-    import threading
-    import urllib.request as web
+    import urllib.request
 
-    url, local = _endpoint(config)
+    def listening(connection_class: Any, *arguments: Any, **options: Any) -> Any:
+        connection = connection_class(*arguments, **options)
+        send_request = connection.request
+
+        def request(*arguments: Any, **options: Any) -> None:
+            connection.connect()
+            with suppress(OSError):  # a server that hangs up may have said why; if not, reading fails too
+                send_request(*arguments, **options)
+
+        connection.request = request
+        return connection
+
+    class Handler(urllib.request.AbstractHTTPHandler):
+        http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+
+        def http_open(self, request: Any) -> Any:
+            return self.do_open(partial(listening, http.client.HTTPConnection), request)
+
+        def https_open(self, request: Any) -> Any:
+            return self.do_open(partial(listening, http.client.HTTPSConnection), request)
+
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(Handler())
+    if not _is_loopback(url):
+        opener.add_handler(urllib.request.ProxyHandler())
+    return opener
+
+
+def _exchange(url: str, headers: dict[str, str], data: bytes | None, seconds: float) -> ApiReply:
+    from http.client import HTTPException
+    from urllib.request import Request
+
+    try:
+        response = _opener(url).open(Request(url, data, headers), timeout=min(seconds, _SOCKET_SECONDS))
+    except (OSError, ValueError, HTTPException) as error:
+        return ApiReply(_NO_REPLY, {}, {"message": str(getattr(error, "reason", error))})
+    body = {}
+    with response, suppress(OSError, ValueError, HTTPException, RecursionError):
+        body = _object(json.loads(response.read(MAX_REPLY)))
+    return ApiReply(response.status, {name.lower(): value for name, value in response.headers.items()}, body)
+
+
+def _form_data(archive: bytes, boundary: str) -> bytes:
+    opening = (
+        f"--{boundary}\r\n"
+        'Content-Disposition: form-data; name="file"; filename="source.zip"\r\n'
+        "Content-Type: application/zip\r\n\r\n"
+    )
+    return opening.encode() + archive + f"\r\n--{boundary}--\r\n".encode()
+
+
+def _request(config: Config, job: str, archive: bytes | None, seconds: float) -> ApiReply:
+    """Post an archive, or without one send a GET, and wait at most `seconds` for the reply."""
+    import threading
+
+    url, data = _endpoint(config), None
     headers = {"X-Api-Key": config.api_key, "Idempotency-Key": job, "User-Agent": f"uncompact/{__version__}"}
     if archive is not None:
         boundary = os.urandom(16).hex()
         headers["Content-Type"] = f"multipart/form-data; boundary={boundary}"
-        part = 'Content-Disposition: form-data; name="file"; filename="source.zip"\r\nContent-Type: application/zip'
-        archive = f"--{boundary}\r\n{part}\r\n\r\n".encode() + archive + f"\r\n--{boundary}--\r\n".encode()
-    opener = web.OpenerDirector()
-    opener.add_handler(web.ProxyHandler({} if local else None))
-    opener.add_handler(web.HTTPHandler() if url[4] == ":" else web.HTTPSHandler())
-    outcome: list[tuple[int, dict[str, str], dict[str, Any]]] = [(0, {}, {"message": "no answer in time"})]
-
-    def exchange() -> None:
-        try:
-            with opener.open(web.Request(url, archive, headers), timeout=min(seconds, 120)) as reply:
-                data, body = reply.read(MAX_REPLY), {}
-            with suppress(ValueError, RecursionError):
-                body = _object(json.loads(data))
-            outcome.append((reply.status, {name.lower(): value for name, value in reply.headers.items()}, body))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            outcome.append((0, {}, {"message": str(getattr(error, "reason", error))}))
-
-    thread = threading.Thread(target=exchange, daemon=True)  # a socket's timeout does not bound a reply that trickles
+        data = _form_data(archive, boundary)
+    replies = [ApiReply(_NO_REPLY, {}, {"message": "no answer in time"})]
+    # A socket's timeout does not bound a reply that trickles, so the wait is for a thread.
+    thread = threading.Thread(target=lambda: replies.append(_exchange(url, headers, data, seconds)), daemon=True)
     thread.start()
-    thread.join(seconds)
-    return outcome[-1]
+    thread.join(min(seconds, DAY))
+    return replies[-1]
 
 
 def _key_validity(config: Config) -> str:
     """valid, invalid or unknown. The API has no call for this, but it checks the key before it refuses a GET."""
     if config.mode == "local":
         return "unknown"
-    status, _, _ = _request(config, os.urandom(16).hex(), None, 10)
-    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(status, "unknown")
+    reply = _request(config, os.urandom(16).hex(), None, _KEY_CHECK_SECONDS)
+    return {200: "valid", 405: "valid", 401: "invalid", 403: "invalid"}.get(reply.status, "unknown")
 
 
-def _pause(status: int, headers: dict[str, str], body: dict[str, Any], failures: int) -> float:
-    """Seconds until the next attempt: what the API asks for, else a doubling wait."""
-    hints = [(body.get("retryAfter"), 0.0), (headers.get("retry-after"), 0.0)]
-    for hint, origin in hints + [(headers.get("ratelimit-reset"), time.time())] * (status == 429):
-        with suppress(TypeError, ValueError):
-            if abs(seconds := float(hint) - origin) < DAY:  # type: ignore[arg-type]
-                return max(seconds, 0.2)
-    return 2.0 ** (failures - 1) if failures else 5
+def _pause(reply: ApiReply, failures: int) -> float:
+    """Seconds until the next attempt: what the API asks for, if that makes sense; else a doubling wait."""
+    hints: list[tuple[Any, float]] = [(reply.body.get("retryAfter"), 0), (reply.headers.get("retry-after"), 0)]
+    if reply.status == 429:
+        hints.append((reply.headers.get("ratelimit-reset"), time.time()))
+    for hint, origin in hints:
+        with suppress(TypeError, ValueError, OverflowError):
+            seconds = float(hint) - origin
+            if abs(seconds) < DAY:
+                return max(seconds, _LEAST_PAUSE)
+    return 2.0 ** (failures - 1) if failures else _POLL_SECONDS
 
 
-class Pending(Problem):
-    """The API has the job and is still working on it."""
+def _reply_news(reply: ApiReply, config: Config) -> str:
+    """What a reply means, in words for the user."""
+    said = _first_text(reply.body, "error", "message").replace(config.api_key, REDACTED)
+    said = _clip(_quotable(said[:2000]), 60)
+    if reply.job_state == "running":
+        return "the job is still running"
+    if reply.job_state == "failed":
+        return f"the job has failed: {said or 'no reason given'}"
+    if reply.job_state == "completed":
+        return "the job has completed"
+    if reply.status in _API_ERRORS:
+        return f"{_API_ERRORS[reply.status]} (HTTP {reply.status})"
+    faults = {_NO_REPLY: "no connection", 200: "HTTP 200, but not the expected JSON"}
+    return f"{faults.get(reply.status, f'HTTP {reply.status}')} {said}".rstrip()
+
+
+def _final_graph(reply: ApiReply, news: str) -> ProjectMap | None:
+    """The graph, or None if the job may yet give one."""
+    if reply.job_state == "failed" or reply.is_refusal:
+        raise JobFailed(f"Supermodel: {news}")
+    if reply.job_state != "completed":
+        return None
+    if not _object(reply.body.get("result")):
+        raise JobFailed("Supermodel ended the job but sent no graph")
+    return _graph_map(reply.body["result"])
 
 
 def _fetch_graph(
@@ -4764,66 +5360,69 @@ def _fetch_graph(
     """Post the same job until it ends. `report` hears each reply's status and what it means."""
     failures, accepted, news = 0, False, "no time was left"
     while (seconds := deadline - time.monotonic()) > 0:
-        status, headers, body = _request(config, job, archive, seconds)
-        state = _text(body.get("status")).lower()
-        said = _clip(_quotable(_first_text(body, "error", "message")[:2000].replace(config.api_key, REDACTED)), 60)
-        working = status == 202 or (status == 200 and state in ("pending", "processing"))
-        if working or (status == 200 and state in ("completed", "failed")):
-            news = "the job is still running" if working else f"the job has {state}"
+        reply = _request(config, job, archive, seconds)
+        news = _reply_news(reply, config)
+        report(reply.status, news)
+        if graph := _final_graph(reply, news):
+            return graph
+        if reply.job_state == "running":
+            failures, accepted = 0, True
         else:
-            fault = {0: "no connection", 200: "HTTP 200, but not the expected JSON"}.get(status, f"HTTP {status}")
-            news = f"{fault} {said}".rstrip()
-        report(status, news)
-        if status == 200 and state == "completed" and isinstance(body.get("result"), dict):
-            return _graph_map(body["result"])
-        if status == 200 and state == "failed":
-            raise Problem(f"Supermodel could not make the graph: {said or 'no reason given'}")
-        failures, accepted = 0 if working else failures + 1, accepted or working
-        if status in _API_ERRORS:
-            raise Problem(f"Supermodel: {_API_ERRORS[status]} (HTTP {status})")
-        if failures > (4 if accepted or status == 429 else 2) or (300 <= status < 500 and status not in (408, 429)):
+            failures += 1
+        if failures >= (_PATIENT_TRIES if accepted or reply.status == 429 else _TRIES):
             raise Problem(f"Supermodel: {news}")
-        pause = _pause(status, headers, body, failures)
+        pause = _pause(reply, failures)
         if time.monotonic() + pause >= deadline:
             break
         time.sleep(pause)
-    raise (Pending if accepted else Problem)(f"Supermodel gave no graph in time: {news}")
+    error = Pending if accepted else Problem
+    raise error(f"Supermodel gave no graph in time: {news}")
+
+
+def _source_digest(files: dict[str, bytes]) -> str:
+    from hashlib import sha256
+
+    hashes = [(path, sha256(data).digest()) for path, data in files.items()]
+    return sha256(repr(hashes).encode()).hexdigest()
+
+
+@contextmanager
+def _job_key(store: Store, root: str, digest: str) -> Iterator[str]:
+    """The key of the job for this source. It is kept for an hour, through any outage, unless the job ends."""
+    job = _text(_object(store.get("job", root)[0]).get(digest))
+    if not job:
+        job = os.urandom(16).hex()
+        store.put("job", root, {digest: job}, HOUR)
+    try:
+        yield job
+    except JobFailed:
+        store.forget("job", root)
+        raise
+    store.forget("job", root)
 
 
 def _refresh_graph(
     root: str, config: Config, store: Store, force: bool, deadline: float, tell: Callable[[str], None]
 ) -> Graph:
     """Bring a project's graph up to date. Unchanged source is not sent again, and an unfinished job is taken up."""
-    import hashlib
 
-    _endpoint(config)
-    branch, (files, _) = _branch(root), _upload_files(root, config)
+    def report(status: int, news: str) -> None:
+        store.log("api", root, detail="no connection" if status == _NO_REPLY else f"HTTP {status}")
+        tell(news)
+
+    _endpoint(config)  # a bad address or key is reported before any file is read
+    branch, files = _branch(root), _upload_files(root, config).files
     if not any(map(_language, files)):
         raise Problem(f"{root} holds no source code, so nothing was uploaded")
-    hashes = [(path, hashlib.sha256(data).digest()) for path, data in files.items()]
-    digest = hashlib.sha256(repr(hashes).encode()).hexdigest()
+    digest = _source_digest(files)
     old = store.graph(root, branch)
     if old and old.digest == digest and not force:
         graph = old._replace(fetched=time.time())
     else:
-        unfinished = _object(store.get("job", root)[0])
-        job = unfinished.get(digest) or os.urandom(16).hex()
-        store.put("job", root, {digest: job}, HOUR)
         archive = _zip(files, compress=True)
         tell(f"uploading {_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB) of {root} to {config.base_url}")
-
-        def report(status: int, news: str) -> None:
-            store.log("api", root, detail=f"HTTP {status}" if status else "no connection")
-            tell(news)
-
-        try:
+        with _job_key(store, root, digest) as job:
             made = _fetch_graph(config, job, archive, deadline, report)
-        except Pending:
-            raise
-        except Problem:
-            store.forget("job", root)  # the API would answer this key with the same failure
-            raise
-        store.forget("job", root)
         graph = Graph(old.version + 1 if old else 1, time.time(), digest, made)
     store.put_graph(root, branch, graph)
     store.forget("failures", root)
