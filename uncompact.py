@@ -7,13 +7,25 @@ items that fit the budget are the brief. Each section below has one job and uses
              Text              token estimate, clipping, quoting
              Secrets           redaction
              Pastes            which lines of a message the user wrote themselves
+             Cues              the short list of phrases that a score cannot replace
+             Weights           the fitted table that scores a sentence
+             Sentences         a message to scored sentences
+             Shell             a shell line to its commands
              Checks            which commands are tests, builds or linters, and how they ended
+             Events            a record for each thing that a transcript can tell
+             Lines             a transcript's bytes to rows
+             Typed text        which text in the user's role the user typed
+             Tool results      what a call and its result prove
              Transcript        rows to events
-             Instructions      which of the user's sentences bind, correct or withdraw
+             Replies           what the assistant found, asks or means to do
+             Messages          what the user said, and what each sentence is worth
              Session           events folded into the state of the work
              Manifests         what a project's top files say of it
              Map               a project's size, domains and key files
              Ranking           the files likeliest to be needed next
+             Record            which sentences come first, and which stand together
+             Items             the facts offered to the brief
+             Wording           items to Markdown
              Brief             what gets the budget
              Recall            a search of all that was said and run
              Audit             what each compaction's summary kept
@@ -24,17 +36,26 @@ items that fit the budget are the brief. Each section below has one job and uses
              Files             a project's own files
              Project           the offline map
              Store             owns sqlite3
+             Links             the client's folder: sessions, their ancestors and subagents
              Snapshots         the Markdown file saved at each compaction
              Upload            which files may be sent
              Supermodel        owns the API and urllib
              Installation      the zipapp, and where our hooks are set
-    wiring   Briefing          the one path to a brief, for hook, terminal and preview
+    wiring   Context           what one invocation knows
+             Scan              transcript files to a session, from the saved offset on
+             Map sources       graph or offline map, and when to fetch
+             Briefing          the one path to a brief, for hook, terminal and preview
+             Compaction        its two hooks, and the worker between them
              Hooks             what `run` does for each event
              Terminal          tables, colours and questions
              Set-up commands   install, uninstall, verify-install, status
              Log commands      logs, stats, cache clear
              Account commands  auth
-             Session commands  run, dry-run, recall, pins, snapshots, audit
+             Past sessions     the session that a command means; digests for lists
+             Brief commands    run, dry-run, sessions, resume, snapshots
+             Recall command    recall
+             Pin commands      pin, unpin
+             Audit command     audit
              Command line      the command table, the parser, `main` and the error boundary
 
 A hook runs in tens of milliseconds, so costly modules are imported, and patterns compiled, where they are used.
@@ -49,11 +70,13 @@ import stat
 import sys
 import time
 import zlib
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache, partial
-from itertools import takewhile
+from functools import cache, cached_property, lru_cache, partial
+from itertools import chain, groupby, islice, takewhile
+from math import log
 from typing import Any, BinaryIO, NamedTuple
 
 __all__ = ["__version__", "estimate_tokens", "main"]
@@ -64,7 +87,8 @@ __version__ = "1.0.0"
 
 SECTIONS = ("goal", "rules", "work", "said", "project")
 MAX_UNITS = 9_900  # the client cuts a hook's output at 10,000 UTF-16 units
-MAX_LINE = 8 << 20  # bytes in one transcript line; a longer line is skipped
+MEGABYTE = 1 << 20
+MAX_LINE = 8 * MEGABYTE  # bytes in one transcript line; a longer line is skipped
 MAX_MESSAGE = 200_000  # characters of one message, outside marked pastes; past it only both ends are read
 MINUTE, HOUR, DAY = 60, 3_600, 86_400
 NEVER = float("inf")  # as a deadline
@@ -85,6 +109,8 @@ class Config(NamedTuple):
     strict: bool = False
     snapshot_dir: str = ".papercuts/compact-snapshots"
     exclude: tuple[str, ...] = ()
+    carry_over: bool = False
+    redact: tuple[str, ...] = ()
 
 
 def _set(words: str) -> frozenset[str]:
@@ -762,93 +788,1134 @@ def _set_redact_patterns(sources: Iterable[str]) -> list[str]:
 
 # ==== Pastes ==========================================================================================================
 
+_MACHINE_LINE = r"""(?x)
+    \s{0,9} (?:
+        [>$│|⎿●⏺❯✗✓×{}] | @@ | \+\+\+                     # a quotation, a shell prompt, a table, a diff
+      | // | /\* | \#[ ][a-z]                             # a comment
+      | (?:def|class|func|fn|const|import) [ ] \S{1,60} (?: $ | [ (:]\W )
+      | at[ ]\S{1,99}[ ]\( | File[ ]" | Traceback | E[ ]{3}
+      | \S{1,200} :\d+ [:)]                               # src/app.py:12:
+      | \[? \d\d(?:\d\d)? [-:/] \d\d [-:/] \d\d           # a date or a time
+      | \[ (?: \w{2,12} | [\d. ]{3,14} ) \] [ ] (?![Dd]o|[Nn]ever)  # [worker] started
+      | (?i: [\w.]{0,40} (?:error|warning|exception) | fatal|panic|hint|help|remote|usage|info|debug )
+        (?: \[\w{1,9}\] )? :                              # KeyError: or error[E0382]:
+      | (?: ERROR | WARN(?:ING)? | INFO | DEBUG | FAIL(?:ED)? | PASS(?:ED)? ) \b
+      | npm [ ] (?:WARN|ERR|warn|err)
+    )
+  | (?: [ ]{4} | \t ) \s{0,40} [^\s\d*•-]                 # indented, and no list item
+"""
+# What stands before a colon when the words after it are someone else's, or a text that the user wants written.
+_RELAYING = r"""(?xi)
+    (?: (?<!\bi) (?<!\bwe) (?<!\byou) (?<!\bit) (?<!\bas) (?<!ve) (?<!just) (?<!already) (?<!that)
+        (?<!error) (?<!log)
+        [ ] (?: said|says|wrote|writes|suggest(?:ed|s)|recommend(?:ed|s)|replied|answered|sent[ ](?:me|us|this) ) \b
+      | \b (?: got[ ]this|e-?mail|(?<!error[ ])message|reply|answer|letter ) [ ] (?:back[ ])? from [ ] (?!now|me\b)
+      | \b translate \b
+    ) [^:]{0,60} :
+  | (?: \b (?:text|message|label|banner|copy|title|tooltip|wording|string|prompt) [ ] to
+      | (?:should|to) [ ] (?:say|read)
+    ) :
+"""
+_GREETINGS = ("hi ", "hi,", "hello", "dear ", "hey ")
+_SIGN_OFFS = ("regards", "best", "kind regards", "thanks", "cheers", "sincerely")
+_FENCE = "```"
+_LONGEST_LETTER = 60  # lines
+_LONGEST_INTRODUCTION = 200  # characters before the colon of relayed words
+_SHOWN_PASTE_LINES = 5  # a paste with more lines or more characters than these becomes a pointer
+_SHOWN_PASTE_SIZE = 400
+_POINTER_TOKENS = 24
+
+
+class Passage(NamedTuple):
+    """Neighbouring lines of a message that have one source."""
+
+    source: str  # own, relayed (someone else's prose) or machine (code, a log, or marked as a paste)
+    lines: list[str]
+
 
 def _is_machine_line(line: str) -> bool:
     """Whether a line of a message looks like a log, a trace, a diff, code or quoted text."""
-    return bool(
-        _pattern(
-            r"\s{0,9}(?:[>$│|⎿●⏺❯✗✓×{}]|//|# [a-z]|/\*|@@|\+\+\+|at \S{1,99} \(|File \"|Traceback|E {3}|npm (?:WARN|ERR"
-            r"|warn|err)"
-            r"|\[?\d\d(?:\d\d)?[-:/]\d\d[-:/]\d\d|\[(?:\w{2,12}|[\d. ]{3,14})\] (?![Dd]o|[Nn]ever)|\S{1,200}:\d+[:)]"
-            r"|(?i:[\w.]{0,40}(?:error|warning|exception)|fatal|panic|hint|help|remote|usage|info"
-            r"|debug)(?:\[\w{1,9}\])?:"
-            r"|(?:ERROR|WARN(?:ING)?|INFO|DEBUG|FAIL(?:ED)?|PASS(?:ED)?)\b|(?:def|class|func|fn|const"
-            r"|import) \S{1,60}(?:$|[ (:]\W))"
-            r"|(?: {4}|\t)\s{0,40}[^\s\d*•-]"
-        ).match(line)
-    ) or line.rstrip().endswith(("{", ");", "};"))
+    return bool(_pattern(_MACHINE_LINE).match(line)) or line.rstrip().endswith(("{", ");", "};"))
 
 
-def _paste_pointer(lines: Sequence[str]) -> str:
-    first = next((line for line in lines if line.strip() and "```" not in line), "")
-    return f"[paste, {_count(len(lines), 'line')}: {_clip(_quotable(first[:2000]), 24)}]"
+def _is_prose(line: str) -> bool:
+    return bool(line.strip()) and _FENCE not in line and not _is_machine_line(line)
 
 
-def _without_pastes(text: str) -> tuple[str, str]:
-    """A message as (what to quote, with long pastes as pointers; the lines that the user wrote themselves)."""
-    if "\n" not in text and ":" not in text and "`" not in text and text[:1].isalpha():
-        return text, text
-    shown: list[str] = []
-    own: list[str] = []
-    for kind, lines in _runs(text.replace("\\\n", "\n")):
-        if kind == "own":
-            own += lines
-        elif kind == "paste":  # what is typed right after a paste often lands inside it
-            own += [line for line in "\n".join(lines).rstrip().split("\n")[-1:] if not _is_machine_line(line)]
-        long = kind in ("machine", "paste") and (len(lines) > 5 or sum(map(len, lines)) > 400)
-        shown += [_paste_pointer(lines)] if long else lines
-    return "\n".join(shown), "\n".join(own)
+def _relayed_length(following: Sequence[str]) -> int:
+    """How many lines are the relayed text: a letter up to its sign-off, else a paragraph. Machine output is neither."""
+    lines = [line.lower() for line in following]
+    start = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    if lines and lines[start].startswith(_GREETINGS):
+        start = next((index for index, line in enumerate(lines) if line.startswith(_SIGN_OFFS)), start)
+    return start + len(list(takewhile(_is_prose, following[start:])))
 
 
-# What stands before a colon when the words after it are someone else's, or a text that the user wants written.
-_RELAYING = (
-    r"(?i)(?<!\bi)(?<!\bwe)(?<!\byou)(?<!\bit)(?<!\bas)(?<!ve)(?<!error)(?<!log)(?<!just)(?<!already)(?<!that) "
-    r"(?:said|says|wrote|writes|suggest(?:ed|s)|recommend(?:ed|s)|replied|answered|sent (?:me|us|this))\b[^:]{0,60}:"
-    r"|\b(?:got this|e-?mail|(?<!error )message|reply|answer|letter) (?:back )?from (?!now|me\b)[^:]{1,60}:"
-    r"|(?P<dictated>\b(?:text|message|label|banner|copy|title|tooltip|wording|string|prompt) to|(?:should|to) "
-    r"(?:say|read)|\btranslate\b[^:]{0,40}):"
+def _introduces_relayed_lines(line: str) -> bool:
+    return line.rstrip().endswith(":") and bool(_pattern(_RELAYING).search(line[-_LONGEST_INTRODUCTION:]))
+
+
+def _unfenced_passages(lines: list[str]) -> list[Passage]:
+    passages = [Passage("own", [])]
+    last_relayed = 0
+    for number, line in enumerate(lines, 1):
+        source = "own"
+        if not line.strip():
+            source = passages[-1].source
+        elif _is_machine_line(line):
+            source = "machine"
+        elif number <= last_relayed:
+            source = "relayed"
+        elif _introduces_relayed_lines(line):
+            last_relayed = number + _relayed_length(lines[number : number + _LONGEST_LETTER])
+        if source != passages[-1].source:
+            passages.append(Passage(source, []))
+        passages[-1].lines.append(line)
+    return passages
+
+
+def _typed_passages(text: str) -> Iterator[Passage]:
+    """The passages of a text in which the client marked no paste."""
+    lines: list[str] = []
+    fenced = False
+    for line in text.splitlines():
+        if line.count(_FENCE) % 2 == 0:
+            lines.append(line)
+            continue
+        before, _, after = line.partition(_FENCE)
+        if fenced:
+            yield Passage("machine", [*lines, before + _FENCE])
+            lines = [after]
+        else:
+            yield from _unfenced_passages([*lines, before])
+            lines = [_FENCE + after]
+        fenced = not fenced
+    if fenced:
+        yield Passage("machine", lines)
+    else:
+        yield from _unfenced_passages(lines)
+
+
+def _pasted_passages(text: str) -> list[Passage]:
+    """What the client marked as a paste. Words typed right after a paste often land inside it, as its last line."""
+    lines = text.strip().split("\n")
+    if _is_prose(lines[-1]) and len(lines[-1]) <= _SHOWN_PASTE_SIZE:
+        return [Passage("machine", lines[:-1]), Passage("own", lines[-1:])]
+    return [Passage("machine", lines)]
+
+
+def _passages(message: str) -> Iterator[Passage]:
+    """A message's lines, all of them and in order, by who wrote them."""
+    message = message.replace("\\\n", "\n")
+    parts = [message]
+    if "pasted_content" in message:
+        parts = _pattern(r"</?pasted_content\b[^<>]{0,60}>").split(message)
+    if not "".join(parts[::2]).strip():  # a paste with nothing around it is the message
+        parts = ["\n".join(parts)]
+    for index, part in enumerate(parts):
+        yield from _pasted_passages(part) if index % 2 else _typed_passages(part)
+
+
+def _shown_lines(passage: Passage) -> list[str]:
+    """The lines to quote of a passage that the user did not write: one pointer, if it is a long paste."""
+    lines = [line.strip() for line in passage.lines if line.strip()]
+    short = len(lines) <= _SHOWN_PASTE_LINES and sum(map(len, lines)) <= _SHOWN_PASTE_SIZE
+    if short or passage.source == "relayed":
+        return lines
+    first = next((line for line in lines if _FENCE not in line), "")
+    opening = _clip(_quotable(first[:2000]), _POINTER_TOKENS)
+    return [f"[paste, {_count(len(lines), 'line')}: {opening}]"]
+
+
+# ==== Cues ============================================================================================================
+
+# A sentence is read as terms: its words in lower case, without apostrophes and cut to six letters, single CJK
+# characters, and these marks.
+_OPENING = "^"  # before the word that opens a clause, where an imperative would stand
+_PAUSE = ","  # any punctuation between clauses
+_END = "$"
+_TERM_LETTERS = 6
+_FIRST_CJK = "\u3040"  # from here on, scripts put no spaces between words, or join endings to them
+
+# Words that may stand before the opening of a clause.
+_LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep well so now just hey btw fyi actually again important
+    note remember rule reminder kindly ideally basically really simply definitely seriously still first lets good great
+    cool thanks hmm ah alright right absolutely generally otherwise instead bitte""")
+_CLAUSE_STARTS = _set(", and but then so though however or und aber et mais y pero mas и но а")
+_BEFORE_OPENING = _CLAUSE_STARTS | {word[:_TERM_LETTERS] for word in _LEAD_INS}
+_BEFORE_CLAUSE = _set("please pls lets") | {word[:_TERM_LETTERS] for word in _CLAUSE_STARTS}
+_RESPELT = {
+    "dnt": "dont", "donot": "dont", "dotn": "dont", "nver": "never", "nevr": "never", "allways": "always",
+    "alway": "always", "alwyas": "always", "alwasy": "always", "shoudl": "should", "shoud": "should", "onyl": "only",
+    "u": "you", "ur": "your", "everytime": "every time", "shouldnt": "should not", "mustnt": "must not",
+    "cannot": "cant", "nevermind": "never mind",
+}  # fmt: skip
+_QUOTATION_MARKS = {"`": "CODE", '"': "QUOTE"}
+_PAUSE_MARKS = ",;:.!?()—–。，、；：！？"
+_WRAPPING = _PAUSE_MARKS + "*_[]<>¿¡…-"
+
+# Phrases and what they suggest. `a/b` is either word, `…` is any words in between, and `|` or a line's end ends a
+# phrase. Rows are tried from the top, and each uses up the words that it matches: "never mind" forbids nothing.
+_CUES = {
+    "idiom": """
+        ^ dont know/think/see/understand/get/remember/like/have/really/even/care/mind/you/we/they/i/worry
+        ^ never seen/been/got/saw/had/was/heard/liked/worked/works/logs/happens/happened
+        ^ always fails/returns/shows/gets | ^ keep going/on/working/trying/at/up | must have/be been/a/an/the/something
+        ^ no idea/worries/problem/luck/thanks/error/errors/change/need/rush/clue/longer/matter/output
+        ^ no funciona/sé/hay/es | 要不要 | 特别 | 区别 | 分别 | 别的 | 识别 | 级别 | 不得不
+    """,
+    "withdrawal": """
+        what i said about | ^ scratch/scrap/forget/disregard/ignore what/everything i
+        ^ scratch/scrap/forget/disregard/ignore/drop/lift my/the/that … rule/restriction/constraint/ban/instruction
+        ^ scratch/scrap/forget/disregard/ignore my earlier/previous | changed my mind | i was wrong about
+        no longer applies/holds/need/frozen | doesnt apply anymore | feel free | change of plan/plans
+        is/are fine/ok/okay/allowed now/again/after | is/are now fine/ok/okay/allowed | is lifted/unfrozen | fair game
+        you/we can/may now | you can/may … now/anymore $ | whatever you like/want
+        ^ we/weve moved/switched/migrated to/from/off | ^ we have moved/switched/migrated to/from/off
+        ^ vergiss/oublie/olvida/esquece/esqueça/забудь | 现在可以 | 撤回 | 作废 | 忘れて | てもいい | 잊어
+    """,
+    "retraction": """
+        ^ scratch/scrap/forget/disregard/ignore/cancel/strike that/it ,/$/last | ^ never mind | ^ nvm
+        take that/it back | on second thought/thoughts | 算了 | 取り消 | 취소
+    """,
+    "correction": """
+        ^ no/nope/nah/nein/non/não/нет , ^ | ^ nope $ | ^ wrong/incorrect/correction/falsch/faux/errado/неверно
+        thats/youre/its/is wrong/incorrect/backwards ,/$ | thats/its the wrong | thats/its not right/correct/true/how
+        not what i | i meant/said/told | you misunderstood/misread | ^ not that/quite/like
+        ^ 不对/不是/错了/違い/違う/いいえ/아니/틀렸
+    """,
+    "permit": """
+        you can/may | go ahead | is/are/its/thats fine/ok/okay/allowed | fine/ok/okay/safe/allowed to | no need
+        anymore | after all | actually , | actually ^ | ^ switch to/back | ^ forget/scratch/scrap/disregard
+        darfst/kannst/peux/puedes/pode/можно | 可以
+    """,
+    "hold": """
+        ^ hold off/back | ^ dont/not/no … yet/until/till | ^ do not … yet/until/till | ^ wait until/till
+    """,
+    "gate": """
+        ^ wait for my/me/approval/confirmation | ask/tell/show/warn/ping me … first/before | check/confirm with me
+        ^ ask/confirm first/before | unless/until i/ive/told/asked/explicitly | without asking/my/checking
+        my approval/permission/confirmation | ^ stop/pause and ask/wait/tell | ^ stop/pause after/before/when/if
+    """,
+    "prohibition": """
+        ^ dont/never/avoid/refrain | ^ do not | lets ^ not | ^ try not to | sure not to | can/could you/we not
+        dont/never touch/change/modify/edit/commit/push/add/delete/remove/ever/use/write/put
+        should/must/shall never/not | i/we dont/never want | i/we do not want | dont like … when you | i hate when/it
+        ^ no new/more/extra/force/changes | ^ no … in/on our/any/commits/code | off limits | out of scope/bounds
+        ^ stop/quit adding/using/doing/making/writing/asking/putting/creating/changing/running/trying
+        is/are forbidden/banned/frozen | not/isnt allowed/permitted | under no | ^ hands/stay off/away/out
+        cant exceed/change/break/touch | want to avoid
+    """,
+    "keep": """
+        ^ keep/preserve/maintain/retain/stick/stay/respect | ^ leave … alone/untouched/unchanged/intact
+        ^ leave … as is/it/they | must/should/to stay/remain | stays/remains as/the/untouched/unchanged | to stick to
+        can/could you/we keep | important/want/need/like to keep
+    """,
+    "scope": """
+        ^ only ever/touch/change/edit/modify/work/use/do/add/commit/push/run/fix/write/read/update/test/ask
+        should/must/were/we/you only | ^ limit/restrict/confine the/your/yourself/changes | ^ focus only
+    """,
+    "reserved": """
+        ill/i … myself | ill/will handle/commit/push/merge/deploy | ill be the one | is my job/call/decision
+    """,
+    "habit": """
+        ^ always | should/must/we/you/to always | i always want/need | from now/here on | going/moving forward
+        ^ in future/general | ^ in the future | ^ next time | for the rest of | whenever | every/each/any time you
+        ^ when/before/after you/committing/pushing/merging | when in doubt | ^ one … per | as you go | at all times
+        after/before each/every/any
+    """,
+    "preference": """
+        ^ prefer/favor/favour | i/we/id prefer/rather | would prefer/rather | ^ use … not/never/instead/rather
+        ^ we use | ^ reply/respond/answer/speak/talk/write … in english/german/french/spanish/portuguese/japanese
+        british/american spelling/english | ^ call/address me
+    """,
+    "requirement": """
+        must | ^ every/each/all/any … should/needs/need | ^ every/each/all/any … has/have to | has/have to be
+        remember ,/^ | important/rule/rules/constraints/conventions , | important/essential/crucial that/to
+        ^ make sure … always/never/every/each/all
+    """,
+    "fact": """
+        fyi/btw/note/because/since/means/lives/located/installed/hosted/renamed/decided/chose/picked | ^ our/my
+        we use/are/have/dont | i use/have/am | im using/on | is called/in/at/on | runs on | go with | there is no
+        for future/your reference
+    """,
+    "step": """
+        yet | for now | for the moment | this time/once/one | right now | at the moment | today | ^ wait/hang
+        just ^ explain/tell/show/answer/look/check/validate/describe/list/give/investigate/review/report/read/plan
+        ^ only explain/tell/show/answer | change/fix/do/edit/implement/modify/touch anything | any code/changes/edits
+        ^ dont … it/this/that/them/those $ | first $ | before we/i
+    """,
+    "doubt": "maybe/perhaps/guess/might/wonder/whether/why | docs/it/he/she/they say/says/said | used to",
+    "redirect": """
+        ^ stop/wait/abort/cancel/abandon/undo/revert/halt | ^ hold on | ^ hang on | instead | actually ^ | actually , ^
+        ^ forget/scrap/scratch/drop/ditch that/this/it/about | ^ switch to/back | start over | were/im dropping/scrapping
+        ^ stopp/arrête/pare/стоп | stattdessen/plutôt | en vez/lugar de | em vez de | 停下 | 改成 | やめて | 대신
+    """,
+}
+# The same for other languages. The weights know few of their words, so there the cues do most of the ranking.
+_FOREIGN_CUES = {
+    "prohibition": """
+        niemals/keinesfalls/vermeide | bitte ^ nicht/nie/kein/keine/keinen | ^ nie/keine/keinen
+        ^ ändere/fass/benutze/verwende/nutze/lösche/committe/pushe/füge/mach/schreib … nicht/nichts/nie/kein/keine
+        darf/darfst/dürfen … nicht/nie/keine | ^ ne … jamais | évite/évitez/interdit | ^ pas de
+        ^ ne touche/touchez/modifie/change/changez/supprime/fais/pousse/mets | ^ nutilise/najoute/ninstalle
+        no toques/cambies/modifiques/hagas/borres/añadas/agregues/subas/edites/elimines/instales/uses/utilices
+        ^ nunca/jamás/jamais/evita/evite/mai | não/nao mexa/altere/mude/use/faça/apague/adicione/edite/remova/crie/deve
+        ^ non toccare/modificare/usare/cambiare/aggiungere/fare | никогда/нельзя/избегай
+        не трогай/меняй/используй/добавляй/удаляй/пиши/делай/коммить/пушь/запускай
+        不要/不许/不准/不得/禁止/请勿/切勿 | ^ 别 | 不能改/不能动/不能用 | ないで/ないこと/てはいけ/てはなら | 지마/지말/금지
+    """,
+    "keep": "^ behalte/mantén/mantenha/garde/gardez/mantieni/сохраняй | 保持 | のままに | 유지해",
+    "habit": """
+        ^ immer/siempre/sempre/toujours/всегда | ab jetzt/sofort | künftig/désormais/dorénavant/впредь/отныне
+        ^ verwende/benutze/nutze/schreib/schreibe/antworte/führe/frag/halte … immer/nur/jedem/bevor
+        ^ utilise/écris/réponds/lance/fais/demande/usa/use/utiliza/escribe/escreva/ejecuta … toujours/siempre/sempre
+        partir de ahora/agora/maintenant | ahora en adelante | agora em diante | cada vez que | chaque fois | dora in poi
+        以后/今后/从现在/始终/一律 | 每次 … 都/先 | 今後/これからは/必ず/常に/ようにして | 앞으로/항상/반드시/절대
+    """,
+    "preference": """
+        ^ háblame/respóndeme/responde/responda/fale/parle/réponds/antworte/sprich/rispondi/parlami/отвечай/говори
+        en español/français/castellano | auf deutsch | em português | in italiano | на русском | 用中文/日本語で/한국어로
+        prefiero/prefiro/préfère/bevorzuge/preferisco/предпочитаю | ^ используй/пиши
+    """,
+    "requirement": "muss/müssen/doit/doivent/debe/deben/deve/devem/должен/должны | tem/tiene que | 必须/务必/只能/记得",
+}
+_RULE_KINDS = ("hold", "gate", "prohibition", "keep", "scope", "reserved", "habit", "preference", "requirement")
+_REVISIONS = ("withdrawal", "retraction", "correction", "permit")
+_GAP = "…"
+
+# A message of these words alone agrees, thanks or greets: it asks for nothing by itself.
+_NOD_WORDS = _LEAD_INS | _set("""y n no yup ya yea k kk nope nah sure let us go on ahead continue proceed carry keep
+    going do it that this them both all one the a b c d option with and for sounds looks seems is its thats was fine
+    perfect nice awesome excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers
+    much very lot work job done works worked try retry push ship commit merge apply next resume to me i like idea plan
+    hi hello there claude yo morning got indeed makes sense lovely love way second third last why not course of fix
+    start wait thing where left off make by your recommendation suggestion nicely appreciated helpful im lunch back in
+    an hour minute minutes later tomorrow today bye night see brb ja weiter danke oui merci vas sí si dale gracias
+    sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい 続けて お願いします ありがとう 네 응 계속""")
+_LONGEST_NOD = 80
+_STOP_WORDS = _LEAD_INS.union(
+    _CLAUSE_STARTS,
+    _set("""the a an any all some this that these those it its to of in on at for from with by as about into is are was
+    be been do does dont no not never always only must should can could may will would you your we our us i me my im ill
+    ive they them what when if until unless before after yet there here have has had get make use using keep leave let
+    add new want need said sure fine go ahead up out one thing things anything else more than ever forget scratch ignore
+    earlier feel free anymore longer mind change file files code id like ask were youre which how"""),
 )
 
 
-def _relayed_lines(following: Sequence[str]) -> int:
-    """How many lines are the relayed text: a letter up to its sign-off, else a paragraph. Machine output is neither."""
-    start = next((index for index, line in enumerate(following) if line.strip()), 0)
-    if following and following[start].lower().startswith(("hi ", "hi,", "hello", "dear ", "hey ")):
-        closing = ("regards", "best", "kind regards", "thanks", "cheers", "sincerely")
-        start = next((index for index, line in enumerate(following) if line.lower().startswith(closing)), start)
-    paragraph = takewhile(
-        lambda line: line.strip() and "```" not in line and not _is_machine_line(line), following[start:]
-    )
-    return start + len(list(paragraph))
+class Cue(NamedTuple):
+    """One phrase of the tables above."""
+
+    rank: int  # its row's place
+    label: str
+    phrase: str
+    foreign: bool
 
 
-def _runs(text: str) -> Iterator[tuple[str, list[str]]]:
-    """A message's lines in runs: `own`, `relayed`, `machine` (fenced, or like a log) or `paste` (so marked)."""
-    parts = _pattern(r"</?pasted_content\b[^<>]{0,60}>").split(text) if "pasted_content" in text else [text]
-    if not "".join(parts[::2]).strip():
-        parts = ["\n".join(parts)]  # a paste with nothing around it is the message
-    for index, part in enumerate(parts):
-        if index % 2:
-            yield "paste", part.strip().split("\n")
+def _word_terms(word: str) -> list[str]:
+    """The terms of a word in lower case that holds no punctuation but `_PAUSE`."""
+    if max(word) >= _FIRST_CJK:
+        spaced = "".join(f" {letter} " if letter >= _FIRST_CJK else letter for letter in word)
+    else:
+        spaced = _RESPELT.get(word, word)
+    return [part[:_TERM_LETTERS] for part in spaced.split()]
+
+
+def _bare_terms(bare: str) -> list[str]:
+    """The terms of a chunk without the punctuation around it. All names of one sort, such as paths, are one term."""
+    if bare.isalpha():
+        return _word_terms(bare)
+    if max(bare) < _FIRST_CJK:
+        for signs, sort in (("://",), "URL"), ("/\\", "PATH"), ("_.=({@", "CODE"), ("0123456789", "NUMBER"):
+            if any(sign in bare for sign in signs):
+                return [sort]
+    spaced = "".join(letter if letter.isalnum() else " , " if letter in _PAUSE_MARKS else " " for letter in bare)
+    return [term for word in spaced.split() for term in _word_terms(word)]
+
+
+@lru_cache(50_000)
+def _chunk_terms(chunk: str) -> tuple[str, ...]:
+    """The terms of what stands between two spaces."""
+    if chunk in _QUOTATION_MARKS.values():
+        return (chunk,)
+    chunk = chunk.lower().replace("'", "").replace("’", "")
+    bare = chunk.strip(_WRAPPING)
+    if not bare:
+        return (_PAUSE,)
+    terms = _bare_terms(bare)
+    if chunk[0] == "(":
+        terms.insert(0, _PAUSE)
+    if chunk.rstrip("*_")[-1] in _PAUSE_MARKS:
+        terms.append(_PAUSE)
+    return tuple(terms)
+
+
+def _without_quotations(text: str) -> str:
+    """`text` with one word for each piece of code and each quotation: what they say is not the user's say."""
+    text = text.replace("“", '"').replace("”", '"')
+    for mark, name in _QUOTATION_MARKS.items():
+        if mark in text and text.count(mark) % 2 == 0:
+            text = f" {name} ".join(text.split(mark)[::2])
+    return text
+
+
+def _sentence_terms(text: str) -> list[str]:
+    """A sentence's terms: "OK, don't touch src/db." gives `ok , ^ dont touch PATH $`."""
+    terms = []
+    opening = True
+    for term in chain.from_iterable(map(_chunk_terms, _without_quotations(text).split())):
+        if term in _BEFORE_CLAUSE:
+            opening = True
+        elif opening and term not in _BEFORE_OPENING:
+            terms.append(_OPENING)
+            opening = False
+        terms.append(term)
+    if terms[-1:] == [_PAUSE]:
+        terms.pop()
+    terms.append(_END)
+    return terms
+
+
+def _grams(terms: list[str]) -> set[str]:
+    """Each term, and each pair of neighbours as `one+other`."""
+    return {*terms, *map("+".join, zip(terms, terms[1:]))}
+
+
+def _wordings(phrase: str) -> list[list[str]]:
+    """The terms of each way to say a cue's phrase."""
+    wordings: list[list[str]] = [[]]
+    for slot in phrase.split():
+        choices = [_word_terms(word) for word in slot.split("/")]
+        wordings = [start + choice for start in wordings for choice in choices]
+    return wordings
+
+
+@cache
+def _cue_index() -> dict[str, list[Cue]]:
+    """The cues, by the term or pair of terms that they start with."""
+    index: dict[str, list[Cue]] = {}
+    for rank, (label, phrases) in enumerate(_CUES.items()):
+        for foreign, row in (False, phrases), (True, _FOREIGN_CUES.get(label, "")):
+            for phrase in filter(str.strip, row.replace("\n", "|").split("|")):
+                cue = Cue(rank, label, phrase, foreign)
+                for terms in _wordings(" ".join(phrase.partition(_GAP)[0].split()[:2])):
+                    index.setdefault("+".join(terms[:2]), []).append(cue)
+    return index
+
+
+@cache
+def _cue_parts(phrase: str) -> list[list[str]]:
+    """A phrase's parts before and after its gap, each as the runs of terms that match it."""
+    return [[f" {' '.join(terms)} " for terms in _wordings(part)] for part in phrase.split(_GAP)]
+
+
+def _matching_run(phrase: str, line: str) -> str:
+    """The terms of `line` that a phrase starts with, if all of the phrase is there."""
+    starts, *later = _cue_parts(phrase)
+    for start in starts:
+        if start in line:
+            rest = " " + line.partition(start)[2]
+            if not later or any(end in rest for end in later[0]):
+                return start
+    return ""
+
+
+def _cues(terms: list[str], grams: set[str]) -> list[Cue]:
+    """The cues in a sentence, in the order of their rows."""
+    index = _cue_index()
+    candidates = {cue for gram in index.keys() & grams for cue in index[gram]}
+    line = f" {' '.join(terms)} "
+    found = []
+    for cue in sorted(candidates):
+        if run := _matching_run(cue.phrase, line):
+            found.append(cue)
+            if cue.label in ("idiom", "retraction"):
+                line = line.replace(run, " ")
+    return found
+
+
+def _is_nod(text: str) -> bool:
+    """Whether a message only agrees, thanks, greets or says to go on."""
+    return len(text) < _LONGEST_NOD and all(map(str.isdigit, set(_words(text)) - _NOD_WORDS))
+
+
+@lru_cache(20_000)
+def _word_stems(word: str) -> tuple[str, ...]:
+    if word[-1] >= _FIRST_CJK:
+        return tuple(word[index : index + 2] for index in range(len(word) - 1))
+    if word in _STOP_WORDS:
+        return ()
+    return (word.removesuffix("ing").removesuffix("ed").rstrip("se")[:_TERM_LETTERS] or word,)
+
+
+def _stems(text: str) -> set[str]:
+    """What a sentence is about, roughly: its rarer words without their endings, and pairs of CJK characters."""
+    return set().union(*map(_word_stems, _words(text)))
+
+
+# ==== Weights =========================================================================================================
+
+# Written by `make fit`; do not edit. After each number stand the features that add so many tenths to a score.
+_WEIGHTS = """
++13: cue:rule
++12: cue:prohibition
++11: develo
++10: cue:habit cue:keep possib
++9: cue:fact machin meanin projec use
++8: copilo cue:idiom cue:requirement deploy is pro repo
++7: cue:foreign cue:gate outcom sequen you
++6: antes ask before de dev expect github has keep once only plans reposi requir size:message1 window
++5: ^+be ^+you agains approv as automa be codex cue:step do each forked gh go implem longer over page para
+    public tdd throug typesc users utiliz workfl your youre
++4: PATH+$ ^+PATH ^+for ^+não ^+we always any are asking assume backen betwee build carefu chance checke
+    client creden cue:permit cue:preference das delega disagr discus do+not docker during em end:stop ensure
+    for+now git good ill intern me meanin+commit mentio mirror names need not não pr runner said servic stays
+    task tasks terms things to toolin trabal transf unless using vc web where why
++3: ^+any ^+make ^+not about accept ainda antes+de archit auto beside browse btw cada cat class classe code
+    commit compat contex contra data databa delive deprec drop during+the else encoun end:exclamation env esta
+    etc ever finali focus follow for glance go+throug hard harnes heres host i+have id in in+PATH in+terms
+    includ interf is+CODE is+a is+deploy its javasc just+^ later less lintin mainta mid mobile models need+it
+    needs no+longer nodes nothin number on onelin opus other others pipeli port positi pra precis primar
+    privac privat procee produc projet questi ram really record redis report safe saved scale ser sets setup
+    single size:message2 size:sentence2 stick stop strong style subage system testes thats the+produc thinki
+    thread to+CODE to+change to+not track until user uv very via way we+do were work worker works é そ
++2: ,+lets ,+please ,+so CODE+that PATH ^+cant ^+codex ^+e ^+each ^+if ^+ignore ^+ill ^+includ ^+no ^+nothin
+    ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi accoun act adapt add+$
+    addres agents ai along altera am am+the amount and and+then anythi api+key app app+, approa as+much ask+me
+    at+the automa+$ availa avoid backwa be+part behavi+is being believ benchm bias binary branch+, branch+name
+    bump camelc can+only change+when checke+out claude+code cluste codeba come commit+$ commun concer consol
+    coordi corres couple covere create+the criter cue:redirect cycles dashes days develo+$ did dont dont+have
+    drop+the dry e each+other each+time easily eat else+$ emails endpoi engine englis entire+is etc+$ eventu
+    every everyw exactl except execut facing faça featur featur+$ flow folder follow+this forgot forwar free
+    fricti friend from+there front fronte fyi goal going got+a guidel handle has+to has:capitals hash have+to
+    helpin hope howeve html i+said id+, if+it if+you ignore im implem+this implme import in+any indivi instru
+    into is+NUMBER is+checke is+curren is+now is+where it+, it+for it+right its+just just+got keep+going kept
+    key+$ know langua larger leave level librar linux macos main make make+sure master materi me+questi mind
+    minor mocks models+, most much+as name necess need+to never new+branch no note note+^ nothin+else now+,
+    of+data of+work often oh only+implem or org our outcom+$ own passes per phase plan planni play port+NUMBER
+    possib+$ possib+for presen princi projec+$ push+to put que querie range rate react ready redesi refer
+    refere repo+, reques reusab review rode round rule run+CODE run+git runner+$ same+pr scope scratc second
+    second+$ send senten serial server servic+, servin should+run showca simple simpli sistem size:message3
+    small softwa solid solve sounds source state state+and step store suffic só tablet tabs taken taking talks
+    terms+of that+CODE the+benchm the+dev the+expect the+gh the+only the+plan the+repo the+source the+test
+    the+way the+work there+are think+we this+in ticket time time+we to+go traces truth upon urls us use+PATH
+    valida we+are we+should week when when+you wherea while whole will window+$ with words work+it work+to
+    workfl+$ worktr write yet+$ you+create you+do you+need you+should you+try youll youve zero か こ や よ 使 意 直
++1: CODE+of CODE+on NUMBER+NUMBER NUMBER+or PATH+but PATH+is QUOTE+instea ^+assume ^+connec ^+contin ^+data
+    ^+discus ^+entire ^+faça ^+follow ^+green ^+hard ^+has ^+heres ^+i ^+im ^+keep ^+leave ^+list ^+read
+    ^+reques ^+stick ^+there ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad
+    adding addres+this agent+$ agente along+the also+want always+use ambigu analyt anythi+$ apis are+made
+    as+is as+possib as+you asking+me at at+a attach attach+to attack be+great be+very become bit+more bound
+    branch+from budget by+NUMBER can+also can+easily can+see catego change cheape check+it checkp+$ ci+, claim
+    clarif cloud code+$ collea commit+anythi compla connec consta constr contro conven counte dashbo data+and
+    data+for day db decomp design deskto detail+, did+you diff differ+is displa displa+$ do+in do+it e+a edit
+    end ends entity env+, errado erro execut+a experi+$ explic+$ fill fix+NUMBER follow+the for+URL for+future
+    from front+end fuckin genera+a going+forwar got grab green guide has:name have have+zero hey i+am i+can
+    i+got i+will ideas in+mind in+one inspec instea+of instru+$ integr+it into+PATH is+as is+for is+instal
+    is+really is+requir is+runnin issue+, it+didnt it+to item just just+a key known la launch leaks legacy
+    lets+just lettin level+$ level+, list+, made make+change make+that manage margin markdo+file mas match+the
+    maximu meant meant+to meta minima minimu mode+$ moment moment+$ monito naming needs+to new+change not+edit
+    notes number+in o of+QUOTE of+my of+our of+truth off+the only+have openai orches os others+$ our+own
+    over+the packag+name page+is patter plan+$ plan+and platfo playgr please please+^ pr+$ pr+, pr+and prefix
+    proble+, proof propos protot rather recomm+on refer+to relati releva review+$ review+, run+the same+for
+    see+the self sem should+be size:sentence3 size:sentence4 someti sounds+good source+of starts stat state+$
+    style+$ sub subjec sure system+$ takes task+$ team tests+, that+are that+in that+its that+will the+diff
+    the+implem the+link the+projec the+public the+servic the+tests the+versio them+$ this+, this+as those
+    throug+the to+build to+do to+ensure to+genera to+keep to+main to+my to+prompt to+resear to+restar to+store
+    to+that truth+$ try try+to up+to update+all update+this user+facing uses+CODE using+CODE using+QUOTE want
+    we+can we+ensure we+know we+not we+were weight weve when+it why+its with+CODE with+me work+in write+the
+    yeah+^ yes+^ yet you+dont you+just you+see yourse し だ ち っ は 境 方 環
+-1: ,+just CODE+PATH CODE+as CODE+is NUMBER+for PATH+CODE QUOTE+, ^+NUMBER ^+a ^+could ^+everyt ^+git ^+merge
+    ^+open ^+que ^+remove ^+see ^+should ^+since ^+tell ^+test ^+update ^+where ^+will ^+would a+CODE a+little
+    able+to accord add+a add+the adopt again+$ again+, agora ah all all+$ alread and+also anymor apps around
+    arquiv attrib audit back+to batch behind better bit black brains branch+and bring bugs built call called
+    can+find captur cards carry cases charts chat check+if claude cleanu cli cloned closed collec coming
+    consis contin contin+$ copy couldn count covera criar cue:reserved data+is debug deleti differ direct+$
+    disabl discov distin do+you doc docs easy either email enhanc entire+cli enviro especi este estão eu
+    expand explan expose extern fazer feels fetchi fields files find fixing for+CODE for+PATH found full
+    gitign give+me given go+ahead go+with gone great+$ havent head horizo how+to http i i+need idle if+its
+    if+there implem+$ improv incorr index inside instea+^ integr intere is+it is+just is+there it+seems learni
+    likely line+NUMBER llm local logic logs lost low main+$ main+, make+the matche maybe me+a merge metric
+    might migrat minha mise n nas new not+have now+$ now+^ npm null of+CODE offeri ok ok+^ old one+$ open
+    origin otherw ou outlin outro outsta overal page+$ parse pass passed perfec persis places plan+, player
+    please+$ proble promis promot quick quite ran raw recomm redact redund ref regula reliab rename replay
+    repo+$ repres respec respon rework rewrit scroll securi seems+to severi short should+we sim simula size
+    size:sentence1 slow someon soon sort space split stagin super tab the+follow the+latest the+result
+    the+second the+sessio the+table then+^ theyre this+one timest to+make to+see to+this today tracki unnece
+    up updati use+CODE verbos way+to we+just what+is when+the whenev white wire workin+in writin yeah+lets yep
+    yes+, え さ ど れ ッ 上 存 示
+-2: CODE+in NUMBER NUMBER+$ PATH+, PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how
+    ^+implem ^+is ^+move ^+push ^+when ^+which a above agree all+of alrigh also also+^ anyway aparec appear
+    argume artifa away awesom axis b backgr based+on basica been below best bootst both bottom bug cache
+    calcul card circle clean click colors commit+, como conden confli confus contai create+a cue:withdrawal
+    custom decide deep delete descri determ deve dialog dispat does doesnt dont+need double down dropdo duplic
+    empty errors exampl exerci exist exists exit extrac fact fetch few findin first flag fresh frozen funcio
+    functi gemini groups guess had have+a health home i+think if+the indica initia instal is+the is:prose
+    issue it it+$ it+in ive json lets lets+^ lint loaded logo look+at lot make+it making match may means
+    medium merged mergin method module mostra move multi multip next nice not+be notice okay one option out
+    parent passin person plugin point por post pre previo provid push re refs relate releas remain remove+the
+    removi render reset resume right risk root sandbo says screen search seen separa set showin shown shows
+    side simila size:message4 size:sentence6 skip smoke so so+^ someho someth somewh sorry stale status steps
+    strate stuck succes such summar suppor sync tables tell ter testin tests+$ thanks that+we the+QUOTE
+    the+agent the+curren the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top
+    trace trigge true turn use+the ux value values visibl vs wait wanted warnin we+have when+i work+on worked
+    worth writte yaml yeah き す せ た て の ー 実
+-3: ,+, ,+or NUMBER+, ^+create able add again ahead apenas calls check checkp checks clear close color column
+    config confir correc cue:retraction da date draft enable explai fail feel field file fine fix for+the get
+    header high image in+the intera invest is+not is:list left lines little looks manual mean metada modifi
+    more now object of+the output progra prompt proper rebase return revert row seeing settin should+not
+    size:message5 table tela text the+CODE thing this+$ to+the tool total type um valid view was with+the x
+    yes ま も を
+-4: ^ ^+can added agent an anothe back based can+you comman compar curren define ele even failed filter give
+    group hook hooks inform last like log missin na remote runs see show since some still the then there this
+    transc update whats wrong
+-5: BIAS but case conten could create end:question gettin help latest messag take they think would
+-6: if look select target which
+-7: button how remove seems sessio these
+-8: end:colon error is:item what
+-9: cue:doubt
+-14: $
+-17: is:question
+"""
+
+
+# ==== Sentences =======================================================================================================
+
+_NOT_THE_USERS = -20.0  # the score of a machine's or someone else's words, below any of the user's own
+_RULE_SCORE = -2.5  # from here on, a sentence with a cue reads as a rule
+_LASTING_SCORE = -0.5
+_LONGEST_LASTING = 240  # characters, as are the next three
+_LONGEST_SENTENCE = 400
+_LONGEST_JOINED_LIST = 360
+_LONGEST_HARD_RULE = 300
+_MOST_JOINED_ITEMS = 6
+_MOST_HARD_RULES = 6
+_MEMORY_READ = 40_000  # characters of a CLAUDE.md
+_USUAL_FEATURES = 25
+_PULL_OF_MESSAGE = 0.3  # how far a score moves towards its message's mean: what matters comes in company
+_LEANING_TERMS = 7  # a pronoun this early in a sentence points at the sentence before
+
+_ASKING = _set("what why how where which who whats hows is are was does did has should shall am isnt arent doesnt")
+_ENDINGS = {".": "end:stop", "!": "end:exclamation", "?": "end:question", ":": "end:colon"}
+_POLITE = _set("can+you could+you would+you can+we could+we please")
+_PRONOUNS = _set("it its them they theyre ^+this ^+that ^+thats ^+these ^+those there+$ that+$ this+$ otherw")
+
+
+class Sentence(NamedTuple):
+    """One sentence of a message, or a short list with its lead-in, and what it means for later work."""
+
+    text: str  # verbatim, but a long paste is a pointer
+    score: float  # the log-odds that the model will need it later
+    kind: str = ""  # one of `_RULE_KINDS`, if it reads as a rule
+    revises: str = ""  # one of `_REVISIONS`, if it may take something back
+    lasting: bool = False  # plainly worded as a constraint, and not for one step
+    leans: bool = False  # needs the sentence before it, or its list's lead-in
+
+
+class Piece(NamedTuple):
+    """A sentence that is cut out but not yet judged."""
+
+    text: str
+    role: str = "prose"  # or list (with its lead-in), item (under a lead-in), bullet (under none) or other (not own)
+
+
+class Reading(NamedTuple):
+    """What the wording of one of the user's own sentences shows."""
+
+    terms: list[str]
+    labels: list[str]  # of its cues, in the order of their rows
+    asks: bool
+    features: set[str]
+
+
+def _is_bullet(line: str) -> bool:
+    if line[:1].isdigit():
+        return line[:5].lstrip("0123456789").startswith((". ", ") "))
+    return line.startswith(("- ", "* ", "• "))
+
+
+def _is_lead_in(line: str) -> bool:
+    return line.rstrip("*").endswith((":", "：")) or line.startswith("#")
+
+
+def _split_run_on(sentence: str) -> Iterator[str]:
+    """A sentence in parts that are short enough to quote, cut between clauses where it has any."""
+    start = 0
+    while len(sentence) - start > _LONGEST_SENTENCE:
+        low, high = start + _LONGEST_SENTENCE // 3, start + _LONGEST_SENTENCE * 3 // 4
+        cuts = (sentence.find(mark, low, high) for mark in ("; ", ", and ", ", but ", " and ", ", ", "，", " "))
+        end = next((cut + 1 for cut in cuts if cut >= 0), high)
+        yield sentence[start:end].strip()
+        start = end
+    yield sentence[start:].strip()
+
+
+def _line_pieces(line: str, role: str) -> Iterator[Piece]:
+    """A line's sentences. Those within a quotation, or after words that pass something on, are not the user's."""
+    paired = line.count('"') % 2 == 0
+    quoted = relayed = False
+    for sentence in _sentences(line):
+        relayed = relayed or _passes_on_a_rule(sentence)
+        others = relayed or quoted or (paired and sentence[0] == '"' and sentence.count('"') == 1)
+        for part in filter(None, _split_run_on(sentence)):
+            yield Piece(part, "other" if others else role)
+        if paired and sentence.count('"') % 2:
+            quoted = not quoted
+
+
+def _passes_on_a_rule(sentence: str) -> bool:
+    """Whether a sentence is like "The tooltip should say: never leave the oven on"."""
+    start = sentence[:_LONGEST_INTRODUCTION]
+    relaying = ": " in start and _pattern(_RELAYING).search(start)
+    if not relaying:
+        return False
+    return bool(_first_of(_read_wording(sentence[relaying.end() :][:_LONGEST_SENTENCE]).labels, _RULE_KINDS))
+
+
+def _list_pieces(line: str, items: list[str]) -> Iterator[Piece]:
+    """A line and the list items after it. A short list is one piece with its lead-in, since neither stands alone."""
+    *before, last = _line_pieces(line, "bullet" if _is_bullet(line) else "prose")
+    yield from before
+    joined = "\n".join([last.text, *items])
+    if 0 < len(items) <= _MOST_JOINED_ITEMS and len(joined) <= _LONGEST_JOINED_LIST:
+        yield Piece(joined, "list")
+        return
+    yield last
+    for item in items:
+        yield from _line_pieces(item, "item")
+
+
+def _own_pieces(passage: Passage) -> Iterator[Piece]:
+    lines = list(filter(None, map(str.strip, passage.lines)))
+    start = 0
+    while start < len(lines):
+        end = start + 1
+        if _is_lead_in(lines[start]):
+            while end < len(lines) and _is_bullet(lines[end]):
+                end += 1
+        yield from _list_pieces(lines[start], lines[start + 1 : end])
+        start = end
+
+
+def _message_pieces(message: str) -> list[Piece]:
+    pieces: list[Piece] = []
+    for passage in _passages(message):
+        if passage.source == "own":
+            pieces += _own_pieces(passage)
+        else:
+            pieces += [Piece(line, "other") for line in _shown_lines(passage)]
+    return pieces
+
+
+def _only_asks(text: str, terms: list[str], grams: set[str]) -> bool:
+    """Whether a sentence is a question. "Can you keep it small?" is a request."""
+    opening = terms[terms.index(_OPENING) + 1] if _OPENING in grams else ""
+    if text.rstrip("!) ").endswith(("?", "？", "吗", "か。")):
+        return _POLITE.isdisjoint(grams) and opening not in ("dont", "never")
+    return opening in _ASKING and not text.endswith((".", "!", ":"))
+
+
+def _form_features(text: str) -> Iterator[str]:
+    """What the terms do not show: how a sentence ends, and whether it names something or shouts."""
+    if text[-1:] in _ENDINGS:
+        yield _ENDINGS[text[-1]]
+    rest = text.partition(" ")[2]
+    if not rest.islower():
+        words = [word for word in rest.split() if len(word) > len("OK")]
+        if any(map(str.istitle, words)):
+            yield "has:name"
+        if any(map(str.isupper, words)):
+            yield "has:capitals"
+
+
+def _read_wording(text: str) -> Reading:
+    unmarked = text.partition(" ")[2] if _is_bullet(text) else text
+    terms = _sentence_terms(unmarked)
+    features = _grams(terms)
+    cues = _cues(terms, features)
+    asks = _only_asks(text, terms, features)
+    features.update(_form_features(unmarked))
+    if asks:
+        features.add("is:question")
+    for cue in cues:
+        features.add(f"cue:{cue.label}")
+        if cue.label in _RULE_KINDS and not asks:
+            features.add("cue:foreign" if cue.foreign else "cue:rule")
+    return Reading(terms, [cue.label for cue in cues], asks, features)
+
+
+def _readings(pieces: list[Piece]) -> Iterator[Reading]:
+    """A reading of each piece, with features for its own size and its message's, in powers of two."""
+    message_size = f"size:message{len(pieces).bit_length()}"
+    for piece in pieces:
+        if piece.role == "other":
+            yield Reading([], [], False, set())
             continue
-        kind, run, fenced = "own", list[str](), False
-        lines, relayed_to = part.splitlines(), 0
-        for number, line in enumerate(lines, 1):
-            fence = line.count("```") % 2 == 1
-            if fence and not fenced and line.partition("```")[0].strip():  # the user's words, then the fence opens
-                yield kind, run
-                kind, run, line = "own", [line.partition("```")[0]], "```"
-            now = "machine" if fenced or fence or _is_machine_line(line) else "own" if line.strip() else kind
-            fenced ^= fence
-            if number <= relayed_to:
-                now = "relayed" if now == "own" else now
-            elif now == "own" and line.rstrip().endswith(":") and _pattern(_RELAYING).search(line[-200:]):
-                relayed_to = number + _relayed_lines(lines[number : number + 60])
-            if now != kind:
-                yield kind, run
-                kind, run = now, []
-            run.append(line)
-        yield kind, run
+        reading = _read_wording(piece.text)
+        reading.features.update((message_size, f"size:sentence{len(reading.terms).bit_length()}", f"is:{piece.role}"))
+        yield reading
+
+
+def _feature_value(features: set[str]) -> float:
+    """What one feature of a sentence counts for. Among many it counts less, or length alone would decide."""
+    return float((_USUAL_FEATURES / len(features)) ** 0.5)
+
+
+def _log_odds(features: set[str]) -> float:
+    weights = _weights()
+    evidence = sum(filter(None, map(weights.get, features)))
+    return (weights["BIAS"] + evidence * _feature_value(features)) / 10
+
+
+@cache
+def _weights() -> dict[str, int]:
+    """Each feature's weight in tenths."""
+    weights = {}
+    weight = 0
+    for word in _WEIGHTS.split():
+        if word.endswith(":"):
+            weight = int(word[:-1])
+        else:
+            weights[word] = weight
+    return weights
+
+
+def _first_of(labels: list[str], wanted: Sequence[str]) -> str:
+    for label in labels:
+        if label in wanted:
+            return label
+    return ""
+
+
+def _is_lasting(sentence: Sentence, labels: list[str]) -> bool:
+    plain = sentence.score >= _LASTING_SCORE and len(sentence.text) <= _LONGEST_LASTING
+    return plain and bool(sentence.kind) and {"step", "hold", "doubt"}.isdisjoint(labels)
+
+
+def _judge_piece(piece: Piece, reading: Reading, follows: bool) -> Sentence:
+    """What a piece means. It `follows` another of the same message."""
+    if piece.role == "other":
+        return Sentence(piece.text, _NOT_THE_USERS)
+    score = _log_odds(reading.features)
+    leans = piece.role == "item" or (follows and not _PRONOUNS.isdisjoint(_grams(reading.terms[:_LEANING_TERMS])))
+    if reading.asks or not reading.labels:
+        return Sentence(piece.text, score, leans=leans)
+    revises = _first_of(reading.labels, _REVISIONS)
+    binds = score >= _RULE_SCORE and revises not in ("withdrawal", "retraction")
+    kind = _first_of(reading.labels, _RULE_KINDS) if binds else ""
+    sentence = Sentence(piece.text, score, kind, revises, leans=leans)
+    return sentence._replace(lasting=_is_lasting(sentence, reading.labels))
+
+
+def _judged_alone(text: str) -> list[Sentence]:
+    """A message's sentences, each scored by its own words or by its list's lead-in."""
+    pieces = _message_pieces(text)
+    sentences: list[Sentence] = []
+    lead_in = Sentence("", _NOT_THE_USERS)
+    for piece, reading in zip(pieces, _readings(pieces)):
+        sentence = _judge_piece(piece, reading, follows=bool(sentences))
+        if piece.role != "item":
+            lead_in = sentence
+        elif lead_in.kind:  # under "Never:", each item is worth as much as a rule
+            sentence = sentence._replace(score=max(sentence.score, lead_in.score))
+        sentences.append(sentence)
+    return sentences
+
+
+def _read_message(text: str) -> list[Sentence]:
+    """All of a message, in order, as judged sentences."""
+    sentences = _judged_alone(text)
+    own = {index: sentence.score for index, sentence in enumerate(sentences) if sentence.score > _NOT_THE_USERS}
+    if len(own) > 1:
+        mean = sum(own.values()) / len(own)
+        for index, score in own.items():
+            sentences[index] = sentences[index]._replace(score=score + _PULL_OF_MESSAGE * (mean - score))
+    return sentences
+
+
+def _redirects(text: str) -> bool:
+    """Whether a message typed during a turn changes the course of the work, and is not a request on the side."""
+    readings = _readings(_message_pieces(text))
+    return any(_first_of(reading.labels, ("redirect", "retraction", "correction")) for reading in readings)
+
+
+def _hard_rules(memory: str) -> list[str]:
+    """The firmest rules of a CLAUDE.md, in its order."""
+    sentences = _judged_alone(memory[:_MEMORY_READ].replace("**", ""))
+    rules = [sentence for sentence in sentences if sentence.kind and len(sentence.text) < _LONGEST_HARD_RULE]
+    firmest = sorted(rules, key=lambda rule: -rule.score)[:_MOST_HARD_RULES]
+    return [_quotable(rule.text) for rule in rules if rule in firmest]
+
+
+# ==== Shell ===========================================================================================================
+
+_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\)?)*\)?"
+# Every closing quote and bracket is optional, so a match never fails and never backtracks.
+_SHELL_TOKEN = rf"""(?sx)
+      \#[^\n]* | \\\r?\n                                          # a comment, or a line that goes on
+    | (?P<redirect> [\d&]? (?: >[>&|]? | <<< | <[<&]? ) )
+    | (?P<joint> && | \|\| | [;&|\n()] ) &?
+    | (?P<word> (?: [^\s"'\\;&|()<>$]+ | {_SUBSTITUTION} | \$ | \\[^\r\n] | '[^']*'?
+                  | " (?: [^"\\$]+ | {_SUBSTITUTION} | \$ | \\. )* "? )+ )
+"""
+# A backslash before a letter, digit or dot stays, since it is more often part of a Windows path than an escape.
+_SHELL_QUOTING = r"""(?s)'([^']*)'?|"((?:[^"\\]|\\.)*)"?|\\([^\w.])"""
+_HEREDOC = r"""(?<!<)<<-?[ \t]*(['"\\]?)([A-Za-z_][\w.-]*)['"]?"""
+_MAX_SHELL_LINE = 20_000  # characters that are read, outside heredocs
+_MAX_SHELL_DEPTH = 4  # shells within shells
+
+_SHELLS = _set("sh bash zsh dash ksh fish pwsh powershell")
+# What only starts another command, with those of its options that take a value.
+_WRAPPERS = {
+    **dict.fromkeys("if then elif else while until do ! { } time nohup exec command builtin xvfb-run".split(), ""),
+    **dict.fromkeys(("poetry run", "pipenv run", "pdm run", "hatch run", "bundle exec", "coverage run"), ""),
+    **dict.fromkeys(("npx", "bunx", "npm exec", "pnpm exec", "pnpm dlx", "yarn exec", "yarn dlx"), "-p --package"),
+    **dict.fromkeys(("uv run", "uvx"), "-p --python --with --from --extra --group --project --directory --package"),
+    **dict.fromkeys(("mise exec", "mise x", "dotenv"), "-e -C"),
+    **dict.fromkeys(("python", "py"), "-W -X"),
+    **dict.fromkeys(_SHELLS, "-o -eo -euo"),
+    "sudo": "-u -g",
+    "env": "-u -C",
+    "nice": "-n",
+    "timeout": "-k -s",
+    "xargs": "-I -n -P -L -d",
+}
+# What starts a command on the machine that its first operand names, with those of its options that take a value.
+_REMOTE_WRAPPERS = {
+    "ssh": "-i -p -o -l -F -J -L -R",
+    "docker exec": "-e -u -w --env --user --workdir",
+    "docker compose exec": "-e -u -w --env --user --workdir",
+    "docker-compose exec": "-e -u -w --env --user --workdir",
+    "kubectl exec": "-n -c --namespace",
+}
+_WRAPPER_STARTS = frozenset(name.partition(" ")[0] for name in (*_WRAPPERS, *_REMOTE_WRAPPERS))
+
+_LOOKERS = _set("""ls cat head tail grep egrep rg ag find fd tree wc pwd cd echo printf which type file stat du df diff
+    cmp sort uniq cut tr awk sed jq nl less basename dirname realpath readlink date ps lsof test [ [[ true sleep for
+    done fi xxd od column printenv whoami uname""")
+_GIT_LOOKERS = _set("""status log diff show blame grep ls-files ls-tree ls-remote rev-parse rev-list cat-file describe
+    shortlog merge-base reflog check-ignore for-each-ref show-ref""")
+# Subcommands of git that only list when they stand alone or before one of `_LISTING_WORDS`.
+_GIT_LISTERS = _set("branch tag remote worktree config")
+_LISTING_WORDS = _set("list show view diff status checks -a -r -v -vv -l --list --show-current --contains --get")
+_WRITING_OPTIONS = {"sed": ("-i", "--in-place"), "find": ("-delete", "-exec", "-ok"), "sort": ("-o",)}
+
+
+class ShellCommand(NamedTuple):
+    """One simple command of a shell line."""
+
+    program: str  # without its wrappers, folder or `.exe`; empty if there are only assignments or redirects
+    arguments: tuple[str, ...] = ()  # unquoted
+    prefix: tuple[str, ...] = ()  # the assignments and wrappers before the program, and the program as it was spelt
+    text: str = ""  # as written, without redirects
+    folder: str = ""  # where the line had gone with `cd`
+    joint: str = ";"  # what follows it: `&&`, `||`, `|`, `&` or `;`
+    writes: tuple[str, ...] = ()  # the targets of `>` and `>>`, /dev/null too
+    stdin: str = ""  # the body of its heredoc
+
+
+def _cut_heredocs(line: str) -> tuple[str, dict[str, str]]:
+    """The line with a key in place of each heredoc, and the bodies by key."""
+    if "<<" not in line:
+        return line, {}
+    rows = line.split("\n")
+    marks, unread = set(map(str.strip, rows)), iter(rows)
+    bodies: dict[str, str] = {}
+
+    def cut(opening: re.Match[str]) -> str:
+        quote, mark = opening.groups()
+        if not quote and mark not in marks:  # a shift, or prose
+            return opening[0]
+        key = f"heredoc{len(bodies)}"
+        bodies[key] = "\n".join(takewhile(lambda row: row.strip() != mark, unread))
+        return f"<<{key}"
+
+    return "\n".join([_pattern(_HEREDOC).sub(cut, row) for row in unread]), bodies
+
+
+def _unquote(word: str) -> str:
+    if "'" not in word and '"' not in word and "\\" not in word:
+        return word
+    return _pattern(_SHELL_QUOTING).sub(lambda part: part[1] or part[3] or (part[2] or "").replace('\\"', '"'), word)
+
+
+def _program_name(word: str) -> str:
+    name = word.replace("\\", "/").rpartition("/")[2]
+    if name.lower().endswith((".exe", ".cmd", ".bat")):
+        name = name.lower().rpartition(".")[0]
+    return "python" if name.rstrip("0123456789.") == "python" else name
+
+
+def _past_options(words: Sequence[str], start: int, valued: str) -> int:
+    """The place of the first word from `start` that is no option, no number and no value of an option in `valued`."""
+    while start < len(words) and _pattern(r"-|[\d.]+[smh]?$").match(words[start]):
+        if words[start] in valued.split():
+            start += 1
+        start += 1
+    return start
+
+
+def _past_wrapper(words: Sequence[str], start: int) -> int:
+    """The place after the assignment or wrapper at `start`, or `start` if there is none."""
+    if _pattern(r"\w+=").match(words[start]):
+        return start + 1
+    program = _program_name(words[start])
+    if program not in _WRAPPER_STARTS or (program, *words[start + 1 : start + 2]) == ("command", "-v"):
+        return start
+    for end in range(start + 1, start + 4):
+        name = " ".join([program, *words[start + 1 : end]])
+        if name in _REMOTE_WRAPPERS:
+            host = _past_options(words, end, _REMOTE_WRAPPERS[name])
+            return _past_options(words, host + 1, "")
+        if name in _WRAPPERS:
+            after = _past_options(words, end, _WRAPPERS[name])
+            runs_code = program == "python" and (after >= len(words) or words[after - 1] in ("-c", "-"))
+            return start if runs_code else after
+    return start
+
+
+def _simple_command(written: list[str], redirects: list[tuple[str, str]], bodies: dict[str, str]) -> ShellCommand:
+    words = [_unquote(word) for word in written]
+    start = 0
+    while start < len(words) and (after := _past_wrapper(words, start)) > start:
+        start = after
+    writes, stdin = [], ""
+    for sign, target in redirects:
+        if "<<" in sign:
+            stdin = bodies.get(target, target)
+        elif ">" in sign and not sign.endswith("&"):
+            writes.append(target)
+    program = _program_name("".join(words[start : start + 1]))
+    arguments, prefix = tuple(words[start + 1 :]), tuple(words[: start + 1])
+    return ShellCommand(program, arguments, prefix, " ".join(written), writes=tuple(writes), stdin=stdin)
+
+
+def _split_shell(line: str) -> Iterator[tuple[ShellCommand, list[str], str]]:
+    """Each stretch of a line between two joints: its command, its words as written, and the joint after it."""
+    line, bodies = _cut_heredocs(line)
+    words: list[str] = []
+    redirects: list[tuple[str, str]] = []
+    pending = ""
+    for redirect, joint, word in (*_pattern(_SHELL_TOKEN).findall(line[:_MAX_SHELL_LINE]), ("", "\n", "")):
+        if joint:
+            yield _simple_command(words, redirects, bodies), words, joint
+            words, redirects = [], []
+        elif word and pending:
+            redirects.append((pending, _unquote(word)))
+        elif word:
+            words.append(word)
+        pending = redirect
+
+
+def _inner_script(command: ShellCommand) -> str:
+    """The shell line that a command hands to another shell, as `bash -c`, `ssh` and `bash <<EOF` do."""
+    wrappers = set(map(_program_name, command.prefix))
+    if "ssh" not in wrappers and wrappers.isdisjoint(_SHELLS):
+        return ""
+    if not command.prefix or _pattern(r"[\s;]").search(command.prefix[-1]) is None:
+        return "" if command.program else command.stdin
+    return command.prefix[-1]
+
+
+def _substitutions(words: list[str]) -> Iterator[str]:
+    for word in words:
+        if "$(" in word and not word.startswith("'"):
+            yield from (found[2:] for found in _pattern(rf"(?<!\\){_SUBSTITUTION}").findall(word))
+
+
+def _with_inner_commands(command: ShellCommand, words: list[str], depth: int) -> Iterator[ShellCommand]:
+    """What runs for one command: its `$(…)`, then itself or the script that it hands on."""
+    if depth >= _MAX_SHELL_DEPTH:
+        return
+    for script in _substitutions(words):
+        yield from _parse_shell(script, command.folder, depth + 1)
+    if script := _inner_script(command):
+        for inner in _parse_shell(script, command.folder, depth + 1):
+            yield inner._replace(prefix=command.prefix[:-1] + inner.prefix, writes=inner.writes + command.writes)
+    elif command.program or command.writes:
+        yield command
+
+
+def _changed_folder(command: ShellCommand) -> str:
+    import posixpath
+
+    target = "".join(command.arguments[-1:]).replace("\\", "/")
+    if target.startswith(("~", "$")) or ":" in target:
+        return target
+    return posixpath.normpath(posixpath.join(command.folder, target))
+
+
+def _parse_shell(line: str, folder: str, depth: int) -> list[ShellCommand]:
+    commands: list[ShellCommand] = []
+    outer_folders = []
+    for command, words, joint in _split_shell(line):
+        if folder:
+            command = command._replace(folder=folder)
+        commands += _with_inner_commands(command, words, depth)
+        if command.program in ("cd", "pushd"):
+            folder = _changed_folder(command)
+        if joint == "(":
+            outer_folders.append(folder)
+        elif joint == ")" and outer_folders:
+            folder = outer_folders.pop()
+        elif joint in ("&&", "||", "|", "&") and commands:
+            commands[-1] = commands[-1]._replace(joint=joint)
+    return commands
+
+
+@lru_cache(16)
+def _shell_commands(line: str) -> list[ShellCommand]:
+    """The commands that a shell line runs, in order. The list is shared between callers, who must not change it."""
+    return _parse_shell(line, "", 0)
+
+
+def _git_words(command: ShellCommand) -> tuple[str, ...]:
+    """A git command's words from its subcommand on."""
+    return command.arguments[_past_options(command.arguments, 0, "-C -c --git-dir --work-tree") :]
+
+
+def _git_commands(line: str) -> list[tuple[str, ...]]:
+    if "git" not in line:
+        return []
+    return [words for command in _shell_commands(line) if command.program == "git" and (words := _git_words(command))]
+
+
+def _written_files(command: ShellCommand) -> list[str]:
+    return [target for target in command.writes if not target.startswith("/dev/") and target.lower() != "nul"]
+
+
+def _git_only_looks(subcommand: str = "", first: str = "", *_: str) -> bool:
+    if subcommand == "stash":
+        return first in ("list", "show")
+    return subcommand in _GIT_LOOKERS or (subcommand in _GIT_LISTERS and (not first or first in _LISTING_WORDS))
+
+
+def _command_only_looks(command: ShellCommand) -> bool:
+    if _written_files(command):
+        return False
+    if command.program == "git":
+        return _git_only_looks(*_git_words(command))
+    if command.program == "gh":
+        return not _LISTING_WORDS.isdisjoint(command.arguments[:2])
+    writing = _WRITING_OPTIONS.get(command.program, ())
+    return command.program in _LOOKERS and not any(word.startswith(writing) for word in command.arguments)
+
+
+def _only_looks(line: str) -> bool:
+    """Whether every command of a line only reads."""
+    return all(map(_command_only_looks, _shell_commands(line)))
+
+
+def _subjects(line: str) -> set[str]:
+    """What a line works on: the operands that look like a file's or another thing's name, without their folders."""
+    operands = (
+        word.rpartition("=")[2].replace("\\", "/").rstrip("/").rpartition("/")[2]
+        for command in _shell_commands(line)
+        if not _command_only_looks(command)
+        for word in command.arguments
+    )
+    return set(filter(_pattern(r"(?=.*[A-Za-z])(?=.*\w[._:@-]\w)[\w.@][\w.:@-]{3,79}\Z").match, operands))
 
 
 # ==== Checks ==========================================================================================================
@@ -865,18 +1932,24 @@ _CHECKERS = {
 _TASK_RUNNERS = _set("make just task mise npm pnpm yarn bun rake turbo nx composer")
 _TOOLCHAINS = _set("""go cargo deno dotnet mvn mvnw gradle gradlew swift mix zig flutter dart bazel cmake sbt stack
     cabal next vite rails manage.py node""")
+_CHECK_PROGRAMS = frozenset((*_CHECKERS, *_TASK_RUNNERS, *_TOOLCHAINS))
 _TARGETS = {
-    **dict.fromkeys("test tests nextest spec e2e check ci verify".split(), "test"),
+    **dict.fromkeys("test tests nextest spec e2e check ci verify --test".split(), "test"),
     **dict.fromkeys("lint vet clippy typecheck type tsc analyze".split(), "lint"),
-    **dict.fromkeys("build compile all package assemble".split(), "build"),
+    **dict.fromkeys("build compile all package assemble --build".split(), "build"),
 }
-_WRAPPERS = _set("""env time timeout sudo nice uv uvx poetry pipenv pdm hatch bundle npx bunx exec run dlx coverage
-    python python3 py xvfb-run do then""")
-_NOT_A_RUN = _set("""--version --help install --write --collect-only --co --fixtures --no-run --list -list --listTests
-    --list-tests --dry-run --showConfig -DskipTests""")
+_TARGET_REACH = 4  # a target is among this many first arguments
+# Commands whose first two words mean something else than their target says. Empty: no check.
+_ODD_TARGETS = {("npm", "ci"): "", ("cargo", "check"): "build", ("ruff", "format"): ""}
+_NOT_A_RUN = _set("""--version version --help install i add remove get --write --collect-only --co --fixtures --no-run
+    --list -list --listTests --list-tests --dry-run --showConfig -DskipTests""")
 _QUIET_FLAGS = ("-v", "-q", "-x", "-s", "--tb", "--no-", "--verbose", "--quiet", "--color", "--reporter", "-count",
                 "--silent", "--noEmit", "--run", "--all", "--workspace", "-j", "-race",
                 "-timeout", "--maxfail")  # fmt: skip
+_NAME_FILTERS = _set("-k -run -t -m")  # options that choose tests by name
+_SETTING_UP = _set("cd pushd export set source .")  # commands that are never the reason why a line failed
+_MAX_CHECK_OUTPUT = 100_000  # characters; past it only both ends are read
+_MAX_FAILURES = 50
 
 # What names a failure: the kind of check, a hint that must be in the output, and a pattern whose group is the name.
 _FAILURE_NAMES = (
@@ -899,10 +1972,24 @@ _FAILURE_NAMES = (
     ("lint", ".py:", r"(?m)^(\S{1,200}\.py:\d{1,7}):\d{1,5}: [A-Z]{1,4}\d"),  # flake8
     ("lint", "  error  ", r"(?m)^(\S{1,200}\.\w{1,6})\n {1,6}\d{1,7}:\d{1,5} {2,6}error"),  # eslint
 )
-_FAILURE_SIGNS = (
-    r"(?m)^FAIL|\b[1-9]\d{0,5} (?:failed|failing|errors?\b)|^error(?:\[\w{1,9}\])?:|\*\*\* .{0,200}Error"
-    r"|BUILD FAIL|Build FAILED|ELIFECYCLE|^npm (?:ERR!|error)|task failed|^panic:"
-)
+# These three are searched in lower-case output, with a new line put before it.
+_FAILURE_SIGN = r"""(?x)
+      \n(?: fail\b | error(?:\[\w{1,9}\])?: | npm\ err | panic: )
+    | \ (?<=[\d]\ )(?<!\D0\ ) (?: fail(?:ed|ing|ures?)? | errors? )\b     # a count that is not 0
+    | \*\*\*\ .{0,200}error | build\ fail | task\ failed | elifecycle
+"""
+# A line that a tool prints once, when all of its run has passed.
+_PASS_SIGNS = {
+    "test": r"""(?x) \n[= ]*\d+\ pass(?:ed|ing)?\b | \n\ *tests:?\ +(?:\d+\ skipped,\ )?\d+\ passed | all\ tests\ passed
+                   | \nok(?:\ \(.*)?\s*(?:\n|$) | ,\ 0\ failures | \n[#ℹ]\ fail\ 0 | \npassed! | build\ success
+                   | \ndone\ \d+\ tests | 100%\ tests\ passed | test\ succeeded""",
+    "lint": r"all checks passed|no issues found|\b0 (?:issues|errors|problems)|no offenses|\n *finished |all matched",
+    "build": r"build succe|compiled successfully|built in \d|\n *finished |build complete|\b0 errors",
+}
+# A line that says so of one package or file. It counts only if no later failure can have been cut off.
+_PARTIAL_PASS_SIGN = r"\n(?:ok\s|pass\b|test result: ok)"
+_NEVER_RAN = ("command not found", ": not found", "is not recognized as", "missing script", "no rule to make target",
+              "could not determine executable", "failed to spawn", "no tests ran", "no tests to run")  # fmt: skip
 
 
 class Check(NamedTuple):
@@ -915,144 +2002,427 @@ class Check(NamedTuple):
     scope: tuple[str, ...]  # the arguments that narrow it; none when it checks everything
 
 
-def _check(words: list[str], folder: str) -> Check | None:
-    start = 0
-    while start < len(words):
-        word = words[start].rpartition("/")[2]
-        handed_on = word in _TASK_RUNNERS and words[start + 1 : start + 2] in (["exec"], ["dlx"])
-        wraps = word in _WRAPPERS or word.startswith("python3.") or "=" in words[start] or word[:1] in "-0123456789"
-        if not (wraps or handed_on):
-            break
+class CheckRan(NamedTuple):
+    """What a shell line proved about one check."""
+
+    check: Check
+    failures: tuple[str, ...] | None  # None if it visibly passed; empty if it failed and named nothing
+
+
+def _target_kind(word: str) -> str:
+    """What a target such as `test`, `test:unit` or `lint-go` checks, if anything."""
+    return _TARGETS.get(word) or _TARGETS.get(_pattern(r"[-_:]").split(word)[0]) or _CHECKERS.get(word, "")
+
+
+def _tool_and_kind(program: str, words: list[str]) -> tuple[str, str, list[str]]:
+    """The tool that does the checking, what it checks (empty if nothing), and the words that are left to narrow it."""
+    if program in _CHECKERS:
+        return program, _CHECKERS[program], words
+    target = next(filter(_target_kind, words[:_TARGET_REACH]), "")
+    rest = [word for word in words if word != target]
+    if target in _CHECKERS:
+        return target, _target_kind(target), rest
+    if target:
+        return program, _target_kind(target), rest if target in _TARGETS else words
+    default_target = program == "make" and _past_options(words, 0, "-C") >= len(words)
+    return program, "build" if default_target else "", words
+
+
+def _check_scope(words: list[str]) -> tuple[str, ...]:
+    narrowing = (word for word in words if not word.startswith(_QUIET_FLAGS))
+    paths = (word.removeprefix("./").removesuffix("...").rstrip("/") for word in narrowing)
+    return tuple(path for path in paths if path not in ("", ".", "check"))
+
+
+def _parse_check(command: ShellCommand) -> Check | None:
+    if command.program not in _CHECK_PROGRAMS or not _NOT_A_RUN.isdisjoint(command.arguments):
+        return None
+    if command.program == "make" and "-n" in command.arguments:
+        return None
+    words = [word for word in command.arguments if word not in ("run", "--")]
+    tool, kind, rest = _tool_and_kind(command.program, words)
+    if "--check" not in words:
+        kind = _ODD_TARGETS.get((command.program, "".join(command.arguments[:1])), kind)
+    return Check(command.text, tool, kind, command.folder, _check_scope(rest)) if kind else None
+
+
+def _checks_in_line(line: str) -> dict[int, Check]:
+    """A line's checks, by their place among its commands. Most lines name no such program and are not parsed."""
+    if _CHECK_PROGRAMS.isdisjoint(_pattern(r"manage\.py|py\.test|[\w+-]+").findall(line)):
+        return {}
+    return {place: check for place, command in enumerate(_shell_commands(line)) if (check := _parse_check(command))}
+
+
+def _last_chain(commands: list[ShellCommand]) -> range:
+    """The places of the commands that must all have succeeded if the line did."""
+    pipefail = any(command.program == "set" and "pipefail" in command.arguments for command in commands)
+    passing_on = ("&&", "|") if pipefail else ("&&",)
+    start = len(commands) - 1
+    if commands[start].joint == "&":
+        return range(0)
+    while start > 0 and commands[start - 1].joint in passing_on:
+        start -= 1
+    if start > 0 and commands[start - 1].joint == "||":
         start += 1
-    else:
-        return None
-    tool, rest = word, [word for word in words[start + 1 :] if word not in ("run", "--")]
-    kind = _CHECKERS.get(tool)
-    if tool in _TASK_RUNNERS or tool in _TOOLCHAINS:
-        if (rest[:1] and rest[0] in ("install", "i", "add", "remove", "get")) or (tool, rest[:1]) == ("npm", ["ci"]):
-            return None
-        for word in rest[:4]:
-            name = word.lstrip("-").replace("-", ":").replace("_", ":").partition(":")[0]
-            if (kind := _TARGETS.get(name) or _CHECKERS.get(word)) and (
-                word[0] != "-" or word in ("--test", "--build")
-            ):
-                kind = "build" if (tool, word) == ("cargo", "check") else kind
-                tool, rest = word if word in _CHECKERS else tool, [w for w in rest if w != word or ":" in w or "-" in w]
-                break
-        else:
-            kind = "build" if tool == "make" and all(word[0] == "-" for word in rest) else None
-    if not kind or not _NOT_A_RUN.isdisjoint(rest) or (tool == "make" and "-n" in rest):
-        return None
-    scope = [
-        word.strip("\"'").removeprefix("./").removesuffix("...").rstrip("/")
-        for word in rest
-        if not word.startswith(_QUIET_FLAGS)
-    ]
-    return Check(" ".join(words), tool, kind, folder, tuple(word for word in scope if word not in ("", ".", "check")))
+    return range(start, len(commands))
 
 
-@lru_cache(256)
-def _checks(line: str) -> tuple[tuple[Check, ...], bool]:
-    """The checks in a shell line, and whether the line's exit status is theirs alone."""
-    line = line.partition("<<")[0][:2000].replace("\\\n", " ").replace("2>&1", "").strip()
-    checks, folder, alone = [], "", True
-    words: list[str] = []
-    for word in (*_pattern(r"""(?:[^\s"';&|()]|"[^"]*"|'[^']*')+|&&|[;&|\n]""").findall(line), "&&"):
-        if word not in ("&&", ";", "&", "|", "\n"):
-            words += [word] if ">" not in word and words[-1:] != [">"] else [">"] if word.endswith(">") else [""]
-            continue
-        words = [word for word in words if word not in ("", ">")]
-        if words[:1] == ["cd"]:
-            folder = "".join(words[1:2])
-        elif check := _check(words, folder):
-            checks.append(check)
-        elif words:
-            alone = False
-        alone &= word == "&&"
-        words = []
-    return tuple(checks), alone
+def _checks_own_failure(commands: list[ShellCommand], chain: range, checks: dict[int, Check]) -> bool:
+    """Whether only a check can have made the line fail."""
+    suspects = {place for place in chain if commands[place].program not in _SETTING_UP}
+    return bool(suspects) and suspects.issubset(checks)
 
 
-def _verdicts(line: str, output: str, failed: bool) -> list[tuple[Check, tuple[str, ...] | None]]:
-    """Each check that a shell line proves something about, with its failing names, or None if it passed.
+def _failure_names(output: str) -> dict[str, str]:
+    """Each failing test or place that an output names, with the kind of check that prints it so."""
+    found = ((kind, _pattern(pattern).findall(output)) for kind, hint, pattern in _FAILURE_NAMES if hint in output)
+    return {name: kind for kind, names in found for name in names}
 
-    A pipe hides the exit status and another command may own it, so then only the output counts.
+
+def _keeps_failures(pipe: ShellCommand, output: str) -> bool:
+    """Whether a failure would still show after a check's output went through this command."""
+    options = " ".join(pipe.arguments).lower()
+    if pipe.program == "head":
+        limit = _pattern(r"(?:-n ?|-)(\d{1,9})").fullmatch(options or "-10")
+        return limit is not None and output.strip().count("\n") + 1 < int(limit[1])
+    if pipe.program in ("grep", "egrep", "rg"):
+        return "fail" in options and "-v" not in pipe.arguments
+    return pipe.program in ("tail", "tee", "cat")
+
+
+def _shows_pass(check: Check, commands: list[ShellCommand], shown: str) -> bool:
+    """Whether an output without failures shows that the check, the first of `commands`, passed."""
+    if _pattern(_PASS_SIGNS[check.kind]).search(shown):
+        return True
+    piped = len(list(takewhile(lambda command: command.joint == "|", commands)))
+    if not all(_keeps_failures(pipe, shown) for pipe in commands[1 : piped + 1]):
+        return False
+    if check.kind == "test":
+        return bool(_pattern(_PARTIAL_PASS_SIGN).search(shown))
+    diverted = any(command.writes or command.joint == "&" for command in commands[: piped + 1])
+    silent = shown.strip() in ("", "(bash completed with no output)")
+    return piped > 0 and silent and not diverted  # builds and linters pass in silence
+
+
+def _never_ran(checks: Iterable[Check], shown: str) -> bool:
+    missing = (sign for check in checks for sign in (f"no module named {check.tool}", f"{check.tool}: no such file"))
+    return any(sign in shown for sign in (*_NEVER_RAN, *missing))
+
+
+def _blame(checks: list[Check], names: dict[str, str]) -> CheckRan:
+    suspects = [check for check in checks if check.kind in names.values()] or checks
+    command = " && ".join(check.command for check in suspects)  # of several, it is not known which one failed
+    return CheckRan(suspects[-1]._replace(command=command), tuple(names)[:_MAX_FAILURES])
+
+
+def _visible_passes(commands: list[ShellCommand], checks: dict[int, Check], shown: str) -> list[CheckRan]:
+    passed: set[int] = set()
+    for place in reversed(checks):
+        let_next_run = commands[place].joint == "&&" and place + 1 in passed
+        if let_next_run or _shows_pass(checks[place], commands[place:], shown):
+            passed.add(place)
+    return [CheckRan(checks[place], None) for place in sorted(passed)]
+
+
+def _verdicts_from_output(line: str, checks: dict[int, Check], output: str | None, failed: bool) -> list[CheckRan]:
+    """What the output proves about checks that no exit status of 0 vouches for. `failed`: one of them failed."""
+    if output is None:
+        return [_blame(list(checks.values()), {})] if failed else []
+    output = _printable(_both_ends(output, _MAX_CHECK_OUTPUT))
+    names, shown = _failure_names(output), "\n" + output.lower()
+    if not names and _never_ran(checks.values(), shown):
+        return []
+    if names or failed or _pattern(_FAILURE_SIGN).search(shown):
+        return [_blame(list(checks.values()), names)]
+    return _visible_passes(_shell_commands(line), checks, shown)
+
+
+def _verdicts(line: str, output: str | None, failed: bool) -> list[CheckRan]:
+    """What a shell line proves about its checks. `output` is None where it was not seen, as for a background job.
+
+    The exit status counts only where it is the check's own. Behind a pipe or another command, only the output does.
     """
-    checks, alone = _checks(line)
-    if not checks or (alone and not failed):
-        return [(check, None) for check in checks]
-    output = _printable(output if len(output) < 100_000 else output[:50_000] + output[-50_000:])
-    names = {
-        name: kind
-        for kind, hint, pattern in _FAILURE_NAMES
-        if hint in output
-        for name in _pattern(pattern).findall(output)
-    }
-    if not (names or alone or _pattern(_FAILURE_SIGNS).search(output)):
-        return [] if failed else [(check, None) for check in checks]
-    blamed = [check for check in checks if check.kind in names.values()] or checks
-    command = " && ".join(check.command for check in blamed)  # of several, it is not known which one failed
-    return [(blamed[-1]._replace(command=command), tuple(names)[:50])]
+    checks = _checks_in_line(line)
+    if not checks:
+        return []
+    commands = _shell_commands(line)
+    chain = _last_chain(commands)
+    if failed:
+        return _verdicts_from_output(line, checks, output, _checks_own_failure(commands, chain, checks))
+    passed = [CheckRan(checks.pop(place), None) for place in chain if place in checks]
+    if not checks:
+        return passed
+    return _verdicts_from_output(line, checks, output, failed=False) + passed
+
+
+def _same_job(old: Check, new: Check) -> bool:
+    """Whether two checks do the same work in the same place, whatever their scope."""
+    if old.folder and new.folder and os.path.basename(old.folder) != os.path.basename(new.folder):
+        return False
+    if old.kind == new.kind:
+        return old.tool == new.tool or not _TASK_RUNNERS.isdisjoint((old.tool, new.tool))
+    return old.tool == new.tool and (old.kind, new.kind) == ("build", "test")  # tests that ran were built
+
+
+def _scope_covers(new: tuple[str, ...], old: tuple[str, ...]) -> bool:
+    if set(new).issubset(old):
+        return True
+    if not old or not _NAME_FILTERS.isdisjoint(new):
+        return False
+    inside = tuple(part + mark for part in new for mark in "/:")
+    return all(part in new or part.startswith(inside) for part in old)
+
+
+def _names_run(scope: tuple[str, ...]) -> list[str]:
+    """The pieces of test names or paths that a narrowed run chose."""
+    filters = [value for option, value in zip(scope, scope[1:]) if option in _NAME_FILTERS]
+    pieces = "|".join(filters[:1] or scope).split("|")
+    return [piece.strip("^$") for piece in pieces if len(piece) > 3 and not piece.startswith("-")]
 
 
 def _still_failing(old: Check, names: Sequence[str], new: Check) -> list[str] | None:
     """The names of an earlier failure that a later run did not repeat, or None if it ran all of them again."""
-    runner = new.tool in _TASK_RUNNERS or old.tool in _TASK_RUNNERS
-    same_job = old.kind == new.kind or (old.kind, new.kind) == ("build", "test")
-    if not same_job or not (old.tool == new.tool or (runner and old.kind == new.kind)):
+    if not _same_job(old, new):
         return list(names)
-    if old.folder and new.folder and os.path.basename(old.folder) != os.path.basename(new.folder):
-        return list(names)
-    inside = tuple(part + mark for part in new.scope for mark in "/:")
-    narrowed = [place for place, part in enumerate(new.scope) if part in ("-k", "-run", "-t", "-m")]
-    if all(part in old.scope for part in new.scope) or (
-        old.scope and not narrowed and all(part in new.scope or part.startswith(inside) for part in old.scope)
-    ):
+    if _scope_covers(new.scope, old.scope):
         return None
-    ran = new.scope[narrowed[0] + 1 : narrowed[0] + 2] if narrowed else new.scope
-    parts = [piece.strip("^$") for part in ran for piece in part.split("|") if len(piece) > 3 and piece[0] != "-"]
-    left = [name for name in names if not any(part in name for part in parts)]
-    return left if left or not names else None
+    pieces = _names_run(new.scope)
+    left = [name for name in names if not any(piece in name for piece in pieces)]
+    return None if names and not left else left
 
 
-# ==== Transcript ======================================================================================================
+# ==== Events ==========================================================================================================
+# What a transcript can tell. Texts are as found: whoever stores or prints one redacts it.
 
 
-class Event(NamedTuple):
-    """One thing that happened. What `text`, `about`, `state` and `items` hold depends on `kind`:
+class Said(NamedTuple):
+    text: str
+    how: str  # prompt, command (a skill's), goal (one that a Stop hook enforces), mid-turn, or compact (its argument)
 
-    prompt, queued   text: the user's words, at the start of a turn or during one
-    command          text: a slash command without arguments
-    refusal          text: the user's reason; about: the call; state: refused, stopped or plan
-    answer           text: the user's answer; about: the question
-    handover         text: a plan that the client made the session's first prompt
-    unsaid           the user's words at `at` were taken back, or are about to arrive another way
-    reply            text: the assistant's
-    edit             text: a path
-    todos            items: (id, text, status) for the whole list; `todo` has them for one, empty where unchanged
-    check            items: a verdict of `_verdicts`
-    job              about: the id of background work; text: what it is; state: started or ended
-    plan             text: the plan; about: its file; state: draft, rejected or approved
-    mode             state: the permission mode
-    place            text: the directory; about: the branch
-    interrupt, compaction, skipped (a line past the limit)
-    output, summary  only for `Reader(keep=…)`; output has about: the command
-    """
 
-    kind: str
-    at: int  # the row's byte offset, which also serves as its id
-    turn: int
+class Unsaid(NamedTuple):
+    """A queued message was taken back, or is about to arrive another way."""
+
+    said_at: int
+
+
+class Refused(NamedTuple):
+    reason: str
+    tool: str
+    target: str  # the command, path or address
+    while_running: bool
+
+
+class Answered(NamedTuple):
+    question: str
+    answer: str
+
+
+class HandedOver(NamedTuple):
+    """The client made an approved plan the first prompt of a cleared context."""
+
+    plan: str
+
+
+class Interrupted(NamedTuple):
+    """The user stopped the assistant."""
+
+
+class Woken(NamedTuple):
+    """Something other than the user set the assistant going."""
+
+    by_stop_hook: bool
+
+
+class Replied(NamedTuple):
+    text: str
+
+
+class Called(NamedTuple):
+    """The assistant called a tool, which may put a question to the user."""
+
+    question: str = ""
+
+
+class FileRead(NamedTuple):
+    path: str
+
+
+class FileEdited(NamedTuple):
+    path: str
+
+
+class ShellRan(NamedTuple):
+    line: str
+    failed: bool
+
+
+class Committed(NamedTuple):
+    id: str  # empty if git was told to be quiet
+    subject: str
+
+
+class StashChanged(NamedTuple):
+    change: str  # pushed, dropped or cleared
+
+
+class SkillUsed(NamedTuple):
+    name: str
+
+
+class Todo(NamedTuple):
+    id: str
+    text: str  # this and the status are empty where an update leaves them as they were
+    status: str
+
+
+class TodosChanged(NamedTuple):
+    todos: Sequence[Todo]
+    whole_list: bool
+
+
+class JobStarted(NamedTuple):
+    id: str
+    kind: str  # shell, agent, teammate, monitor or scheduled
+    what: str
+
+
+class JobEnded(NamedTuple):
+    id: str
+    status: str
+    output: str | None = None  # None if it was not seen
+
+
+class PlanChanged(NamedTuple):
+    state: str  # draft, rejected or approved; empty when only its file was edited
     text: str = ""
-    about: str = ""
-    state: str = ""
-    items: Sequence[Any] = ()
+    path: str = ""
 
 
-class Rewound(Exception):
-    """A rewind reaches back before the place where this reader started; read again from the top."""
+class ModeSeen(NamedTuple):
+    planning: bool
 
 
-# Texts that the client puts in the user's role.
+class Moved(NamedTuple):
+    folder: str
+
+
+class BranchSeen(NamedTuple):
+    branch: str
+
+
+class Began(NamedTuple):
+    """The time of the first prompt, as the client wrote it."""
+
+    timestamp: str
+
+
+class FileOpened(NamedTuple):
+    """The rows of a session's file start here; those before it are of the sessions that it came from."""
+
+    session: str
+
+
+class Compacted(NamedTuple):
+    """The client replaced the conversation by a summary."""
+
+
+class LineLost(NamedTuple):
+    cause: str  # damaged or oversize
+
+
+class LinkLost(NamedTuple):
+    """The file of a session that this one came from is gone."""
+
+
+class Output(NamedTuple):
+    """What a command printed or a subagent reported."""
+
+    source: str
+    text: str
+
+
+class Summarised(NamedTuple):
+    text: str
+
+
+class Moment(NamedTuple):
+    """An event in its place."""
+
+    at: int  # counts up from 1, and so serves as an id
+    turn: int
+    event: Any  # one of the records above, or a CheckRan; tell them by type, since equal tuples compare equal
+
+
+# ==== Lines ===========================================================================================================
+# A transcript's bytes to its rows.
+
+_UNUSED_OPENINGS = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
+_UNUSED_ATTACHMENT = b'"attachment":{"type":"prompt_snapshot"'
+_HEAD_SIZE = 200  # bytes at the start of a row that say what it is
+_IMAGE_DATA = rb'("(?:data|base64)": ?")[^"\\]+'  # a quote inside a JSON string is escaped, so no text can pose as this
+_decode_json = json.JSONDecoder().raw_decode
+
+
+def _lines(file: BinaryIO) -> Iterator[tuple[bytes | None, int]]:
+    """Each line from the file's position on, with its size in the file; None for a line past the limit."""
+    while line := file.readline(MEGABYTE):
+        if len(line) < MEGABYTE or line.endswith(b"\n"):
+            yield line, len(line)
+        elif long_line := _rest_of_long_line(file, line):
+            yield long_line
+
+
+def _rest_of_long_line(file: BinaryIO, line: bytes) -> tuple[bytes | None, int] | None:
+    """A long line without its images, which are dropped as they are read; None if it has no end yet."""
+    size, piece = len(line), line
+    while not piece.endswith(b"\n") and (piece := file.readline(MEGABYTE)):
+        size += len(piece)
+        if len(line) <= MAX_LINE:
+            line = re.sub(_IMAGE_DATA, rb"\1", line + piece)
+    if len(line) <= MAX_LINE:
+        return line, size
+    return (None, size) if piece else None
+
+
+def _is_unused(line: bytes) -> bool:
+    """Whether a row's first bytes show that the brief has no use for it. Most of a transcript's bytes are such rows."""
+    return line.startswith(_UNUSED_OPENINGS) or _UNUSED_ATTACHMENT in line[:_HEAD_SIZE]
+
+
+def _last_uuid(line: bytes) -> str:
+    """The id of a row that is not parsed; the client writes it after the row's body."""
+    _, found, rest = line.rpartition(b'"uuid":"')
+    return rest.partition(b'"')[0].decode("utf-8", "replace") if found else ""
+
+
+def _rows(line: bytes) -> list[dict[str, Any]] | None:
+    """The rows on a line, where a client now and then writes two; None if the line is damaged."""
+    text, rows = line.decode("utf-8", "replace"), []
+    while text := text.lstrip("\ufeff \t\r\n"):
+        try:
+            row, end = _decode_json(text)
+        except (ValueError, RecursionError):
+            return None
+        if not isinstance(row, dict):
+            return None
+        rows.append(row)
+        text = text[end:]
+    return rows
+
+
+def _row_at(file: BinaryIO, offset: int) -> dict[str, Any]:
+    """An earlier row, read again."""
+    position = file.tell()
+    file.seek(offset)
+    line, _ = next(_lines(file), (None, 0))
+    file.seek(position)
+    return next(iter(_rows(line or b"") or ()), {})
+
+
+# ==== Typed text ======================================================================================================
+# Which text in the user's role the user typed.
+
 _CLIENT_OPENINGS = (
     "<local-command-", "<bash-", "<task-notification", "<agent-notification", "<teammate-message", "<tick>",
     "<cross-session-message", "<channel ", "<scheduled-task", "<ci-monitor", "<original-goal-and-constraints>",
@@ -1062,83 +2432,140 @@ _CLIENT_OPENINGS = (
     "Unknown slash command:", "Unknown skill:", "Continue from where you left off.", "API Error:",
     "Another Claude session sent a message",
 )  # fmt: skip
-_CLIENT_TAGS = ("system-reminder", "ide_opened_file", "ide_selection", "ide_diagnostics", "user-prompt-submit-hook",
-                "session-start-hook", "system_instruction", "system-instruction", "task-notification")  # fmt: skip
-_CLIENT_COMMANDS = _set("""add-dir agents bashes branch btw bug chrome clear color compact config context copy cost
-    doctor effort exit export fast feedback fork help hooks ide login logout mcp memory model output-style permissions
-    plugin plugins quit release-notes reload-plugins rename resume rewind sandbox skills stats status statusline tasks
-    terminal-setup theme todos upgrade usage vim""")
-_REFUSALS = (
-    "The user doesn't want to proceed with this tool use",
-    "The user doesn't want to take this action",
-    "Permission for this tool use was denied",
-)
+_CLIENT_TAGS = (
+    "system-reminder", "ide_opened_file", "ide_selection", "ide_diagnostics", "user-prompt-submit-hook",
+    "session-start-hook", "system_instruction", "system-instruction", "task-notification",
+)  # fmt: skip
 _HANDOVER = "Implement the following plan:"
-_EDIT_TOOLS = _set("Edit Write MultiEdit NotebookEdit")
-_JOB_TOOLS = _set("BashOutput TaskOutput AgentOutputTool KillShell KillBash TaskStop")
-_PLAN_TOOLS = _set("ExitPlanMode exit_plan_mode")
-_TOOLS_THAT_MATTER = _EDIT_TOOLS | _JOB_TOOLS | _PLAN_TOOLS | {
-    "Bash", "PowerShell", "TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "AskUserQuestion", "EnterPlanMode",
-    "Agent", "Task"}  # fmt: skip
-_SPELT_TOOLS = {tool.encode(): tool for tool in _TOOLS_THAT_MATTER}
-# How the client usually starts a row of the main conversation that holds a tool's result (group 1: the call's id), a
-# call (its id, tool and file) or the assistant's text. A quote in a JSON string is escaped, so no text can imitate it.
-_USUAL_ROW = (
-    rb'\{"parentUuid":[^,]*,"isSidechain":false,[^{]*(?<="message":)\{(?:'
-    rb'"role":"user","content":\[\{"(?:type":"tool_result",")?tool_use_id":"([^"]+)"|(?!"role":"user")'
-    rb'[^\[]*(?<="content":)\[\{"type":"(?:tool_use","id":"([^"]*)","name":"([^"]+)","input":'
-    rb'(?=\{(?:"replace_all":false,)?"file_path":"([^"\\]*)"|)|text","text":))'
-)
-_NOWHERE = b"\n\n"  # in no line
-_UNUSED_ROWS = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')  # large, so not even parsed
-_UNUSED_ATTACHMENT = b'"attachment":{"type":"prompt_snapshot"'
 
 
 def _between(text: str, tag: str) -> str:
     return text.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0].strip()
 
 
-def _content_text(content: object) -> str:
+def _texts(content: object) -> list[str]:
+    """The texts in a message's content, which is a string or a list of blocks."""
     if isinstance(content, str):
-        return content
-    return "\n".join(_text(_object(block).get("text")) for block in _array(content))
+        return [content]
+    return [text for block in _array(content) if (text := _text(_object(block).get("text")))]
+
+
+def _content_text(content: object) -> str:
+    return "\n".join(_texts(content))
+
+
+def _without_element(text: str, tag: str) -> str:
+    """`text` less the elements of one tag, except those in the middle of a line, where the user may be quoting one."""
+    head, *parts = text.split(f"<{tag}>")
+    kept = [head]
+    for part in parts:
+        _, closed, after = part.partition(f"</{tag}>")
+        in_mid_line = kept[-1].rstrip(" ")[-1:] not in ("", "\n", ">") and after.partition("\n")[0].strip()
+        if closed and not in_mid_line:
+            kept.append(after)
+        else:
+            kept.append(f"<{tag}>{part}")
+    return "".join(kept)
 
 
 def _without_client_tags(text: str) -> str:
-    """`text` less the elements that the client adds at the start of a line or at the very end."""
-    for tag in _CLIENT_TAGS if "<" in text else ():
-        head, *rest = text.split(f"<{tag}>")
-        kept = [head]
-        for part in rest:
-            _, closed, after = part.partition(f"</{tag}>")
-            inline = kept[-1].rstrip(" ")[-1:] not in ("", "\n", ">") and after.partition("\n")[0].strip()
-            kept.append(after if closed and not inline else f"<{tag}>{part}")
-        text = "".join(kept)
+    if "<" in text:
+        for tag in _CLIENT_TAGS:
+            text = _without_element(text, tag)
     return text.strip()
 
 
-def _typed(content: object) -> str:
-    """What the user typed in a message's content, a slash command as `/name arguments`; empty if nothing."""
-    if not isinstance(content, str):
-        return "\n".join(filter(None, [_typed(_text(_object(block).get("text"))) for block in _array(content)]))
-    text = _without_client_tags(content)
-    if text.startswith(_CLIENT_OPENINGS) or content.lstrip().startswith("<task-notification"):
+def _typed_part(block: str, vouched: bool) -> str:
+    text = _without_client_tags(block)
+    if text.startswith("<command-") and (name := _between(text, "command-name")):
+        return f"/{name.lstrip('/')} {_between(text, 'command-args')}".strip()
+    if text.startswith("<user-memory-input>"):
+        return _between(text, "user-memory-input")
+    if text.startswith("<bash-input>") and text.endswith("</bash-input>"):
         return ""
-    if text.startswith("<command-"):
-        text = f"/{_between(text, 'command-name').lstrip('/')} {_between(text, 'command-args')}".strip()
-    elif text.startswith("<user-memory-input>"):
-        text = _between(text, "user-memory-input")
-    return "" if text[:1] == "/" and text.split(None, 1)[0][1:] in _CLIENT_COMMANDS else text
+    if not vouched and (text.startswith(_CLIENT_OPENINGS) or block.lstrip().startswith("<task-notification")):
+        return ""
+    return text
 
 
-def _is_human(row: dict[str, Any]) -> bool:
-    origin = row.get("origin")
-    return not (
+def _typed(content: object, vouched: bool = False) -> str:
+    """What the user typed in a message, a slash command as `/name arguments`.
+
+    Older clients do not mark their own texts, so these are known by their openings, unless the client has `vouched`.
+    """
+    return "\n".join(filter(None, [_typed_part(block, vouched) for block in _texts(content)]))
+
+
+def _is_marked_typed(row: dict[str, Any]) -> bool:
+    marked = row.get("promptSource") == "typed" or _object(row.get("origin")).get("kind") == "human"
+    return marked and not row.get("isMeta")
+
+
+def _is_marked_untyped(row: dict[str, Any]) -> bool:
+    return bool(
         row.get("isMeta")
         or row.get("isVisibleInTranscriptOnly")
         or row.get("promptSource") == "system"
-        or (origin and _object(origin).get("kind", "human") != "human")
+        or _object(row.get("origin")).get("kind", "human") != "human"
     )
+
+
+def _is_slash_command(text: str) -> bool:
+    return text.startswith("/") and text.split(None, 1)[0].count("/") == 1
+
+
+def _handed_over_plan(row: dict[str, Any], text: str) -> str:
+    """The plan, if this is the prompt that the client writes when a plan is accepted with "clear context"."""
+    if not text.startswith(_HANDOVER):
+        return ""
+    plan, footer, _ = text[len(_HANDOVER) :].partition("If you need specific details from before exiting plan mode")
+    worded_as_the_clients = (footer or plan.startswith("\n\n#")) and not _is_marked_typed(row)
+    return plan.strip() if row.get("planContent") or worded_as_the_clients else ""
+
+
+# ==== Tool results ====================================================================================================
+# What a call and its result prove.
+
+WAKE_UP = "wake-up"  # the id of the one wake-up that the assistant can schedule
+TEAM = "team"  # as a job's id, every teammate
+MAX_OUTPUT = 20_000  # characters kept from the end of a background job's output
+MAX_COMMAND = 2_000  # characters kept of a command
+_EDIT_TOOLS = _set("Edit Write MultiEdit NotebookEdit")
+_SHELL_TOOLS = _set("Bash PowerShell")
+_PLAN_TOOLS = _set("ExitPlanMode exit_plan_mode")
+_JOB_READERS, _JOB_ENDERS = (
+    _set("BashOutput TaskOutput AgentOutputTool"),
+    _set("KillShell KillBash TaskStop CronDelete"),
+)
+_REFUSALS = (
+    "The user doesn't want to proceed with this tool use",
+    "The user doesn't want to take this action",
+    "Permission for this tool use was denied",
+)
+_COMMIT_REPORT = r"(?m)^\[[^\]\n]{1,200} ([0-9a-f]{7,40})\] (.*)"  # [main 3f9c2ab] Add receipts
+_SWITCH_REPORT = r"(?m)^Switched to (?:a new |and reset )?branch '(.{1,200})'"
+
+
+class Result(NamedTuple):
+    """A call with its outcome."""
+
+    tool: str
+    arguments: dict[str, Any]
+    output: str
+    details: dict[str, Any]  # the client's own record of the outcome
+
+    def argument(self, *names: str) -> str:
+        return _first_text(self.arguments, *names)
+
+
+def _call_events(tool: str, arguments: dict[str, Any]) -> list[Any]:
+    """What a call shows before it has a result."""
+    if tool in _PLAN_TOOLS:
+        draft = PlanChanged("draft", _text(arguments.get("plan")), _text(arguments.get("planFilePath")))
+        return [draft, Called("Is the plan approved?")]
+    if tool == "AskUserQuestion":
+        return [Called(" ".join(_text(_object(asked).get("question")) for asked in _array(arguments.get("questions"))))]
+    return [Called()]
 
 
 def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
@@ -1149,1053 +2576,899 @@ def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
         return _text(row.get("userFeedback")) or _without_client_tags(said)
     if _object(row.get("permissionDecision")).get("source") == "user_reject":
         return output  # through the SDK, the bare message
-    return _text(row.get("userFeedback")) if row.get("toolDenialKind") == "user-rejected" else None
+    if row.get("toolDenialKind") == "user-rejected":
+        return _text(row.get("userFeedback"))
+    return None
+
+
+def _error_events(result: Result, row: dict[str, Any]) -> Iterator[Any]:
+    reason = _refusal_reason(row, result.output)
+    was_blocked = row.get("toolDenialKind") or result.output.startswith(
+        ("<tool_use_error>", "Permission", "PreToolUse")
+    )
+    if reason is not None:
+        if result.tool in _PLAN_TOOLS:
+            yield PlanChanged("rejected")
+        target = result.argument("command", "file_path", "notebook_path", "url", "description")
+        yield Refused(reason.strip(), result.tool, target, "stopped while running" in result.output.partition("\n")[0])
+    elif result.tool in _SHELL_TOOLS and not was_blocked:
+        yield from _ran_events(result, failed=True)
+    elif result.tool in _JOB_READERS | _JOB_ENDERS and ("not running" in result.output or "found" in result.output):
+        yield JobEnded(_job_id(result), "gone")
+
+
+def _shell_events(result: Result) -> Iterator[Any]:
+    if job := _text(result.details.get("backgroundTaskId")):
+        yield JobStarted(job, "shell", result.argument("command")[:MAX_COMMAND])
+    elif not (result.details.get("interrupted") or result.arguments.get("run_in_background")):
+        yield from _ran_events(result, failed=False)
+
+
+def _ran_events(result: Result, failed: bool) -> Iterator[Any]:
+    line = result.argument("command")
+    yield Output(line, result.output)
+    yield ShellRan(line[:MAX_COMMAND], failed)
+    for verdict in _verdicts(line, result.output, failed):
+        if verdict.failures is None and result.details.get("hiddenRunFailure"):
+            verdict = verdict._replace(failures=())
+        yield verdict
+    if "git" in line and any(word in line for word in ("commit", "stash", "checkout", "switch", "revert", "cherry")):
+        commands = _git_commands(line)
+        yield from _commit_events(commands, result.output, failed)
+        yield from _branch_events(commands, result.output, failed)
+        yield from _stash_events(commands, result.output, failed)
+
+
+def _is_quiet(command: Sequence[str]) -> bool:
+    return any(word == "--quiet" or (word.startswith("-") and word[1:].isalpha() and "q" in word) for word in command)
+
+
+def _commit_events(commands: Sequence[Sequence[str]], output: str, failed: bool) -> list[Committed]:
+    committing = [command for command in commands if command[:1] in (("commit",), ("revert",), ("cherry-pick",))]
+    if not committing:
+        return []
+    reported = [Committed(*found) for found in _pattern(_COMMIT_REPORT).findall(output)]
+    if reported or failed or "nothing to commit" in output:
+        return reported
+    return [Committed("", "") for command in committing if _is_quiet(command)]
+
+
+def _branch_events(commands: Sequence[Sequence[str]], output: str, failed: bool) -> list[BranchSeen]:
+    """The client's own note of the branch lags behind a checkout."""
+    switching = [command for command in commands if command[:1] in (("checkout",), ("switch",))]
+    if not switching:
+        return []
+    branches = _pattern(_SWITCH_REPORT).findall(output)
+    if not (branches or failed or "fatal:" in output or "error:" in output):
+        for command in switching:
+            names_a_branch = command[0] == "switch" or "-b" in command or "-B" in command
+            if names_a_branch:
+                branches += [word for word in command[1:] if not word.startswith(("-", "$"))][:1]
+    return [BranchSeen(branch) for branch in branches[-1:]]
+
+
+def _stash_events(commands: Sequence[Sequence[str]], output: str, failed: bool) -> Iterator[StashChanged]:
+    pushed = "Saved working directory" in output or not (failed or "No local changes" in output)
+    dropped = "Dropped " in output or not (failed or "stash entry is kept" in output or "No stash" in output)
+    for command in commands:
+        if command[:1] != ("stash",):
+            continue
+        action = "".join(command[1:2])
+        if pushed and (action in ("", "push", "save") or action.startswith("-")):
+            yield StashChanged("pushed")
+        elif dropped and action in ("pop", "drop", "branch"):
+            yield StashChanged("dropped")
+        elif action == "clear" and not failed:
+            yield StashChanged("cleared")
 
 
 def _is_plan_file(path: str) -> bool:
     folders = path.replace("\\", "/").split("/")[-3:-1]
-    return path.endswith(".md") and folders[1:] == ["plans"] and "claude" in folders[0] and folders[0][0] == "."
+    return path.endswith(".md") and folders[1:] == ["plans"] and folders[0].startswith(".") and "claude" in folders[0]
+
+
+def _edit_events(result: Result) -> Iterator[Any]:
+    if path := result.argument("file_path", "notebook_path"):
+        yield FileEdited(path)
+        if _is_plan_file(path):
+            yield PlanChanged("draft" if result.tool == "Write" else "", result.argument("content"), path)
+
+
+def _read_events(result: Result) -> Iterator[Any]:
+    if path := result.argument("file_path"):
+        yield FileRead(path)
+
+
+def _agent_events(result: Result) -> Iterator[Any]:
+    details, what = result.details, result.argument("description")
+    if details.get("status") == "teammate_spawned":
+        yield JobStarted(result.argument("name") or _first_text(details, "name", "teammate_id"), "teammate", what)
+    elif details.get("isAsync") or details.get("status") == "async_launched":
+        yield JobStarted(_text(details.get("agentId")), "agent", what)
+    else:
+        yield Output(f"agent: {what}", result.output)
+        yield JobEnded(_text(details.get("agentId")), "completed")
+
+
+def _monitor_events(result: Result) -> Iterator[Any]:
+    job = _first_text(result.details, "taskId", "backgroundTaskId", "id")
+    yield JobStarted(job, "monitor", result.argument("description", "command"))
+
+
+def _schedule_events(result: Result) -> Iterator[Any]:
+    job = WAKE_UP if result.tool == "ScheduleWakeup" else _text(result.details.get("id"))
+    yield JobStarted(job, "scheduled", f"{result.argument('cron')} {result.argument('prompt', 'reason')}".strip())
+
+
+def _job_id(result: Result) -> str:
+    return result.argument("task_id", "shell_id", "bash_id", "agentId", "id")
+
+
+def _job_report_events(result: Result) -> Iterator[Any]:
+    report = _object(result.details.get("task")) or result.details
+    status = _text(report.get("status")) or _between(result.output, "status")
+    if status == "completed" and report.get("exitCode"):
+        status = "failed"
+    yield from _job_status_events(_job_id(result), status, result.output)
+
+
+def _job_status_events(job: str, status: str, output: str | None = None) -> Iterator[JobEnded]:
+    if job and status not in ("", "running", "pending"):
+        yield JobEnded(job, status, output and output[-MAX_OUTPUT:])
+
+
+def _notice_events(text: str) -> Iterator[JobEnded]:
+    """The background work whose end a notification, or a teammate's message, announces."""
+    for notice in text.split("-notification>")[1::2]:
+        job = _between(notice, "task-id") or _between(notice, "agent-id") or _between(notice, "shell-id")
+        status = _between(notice, "status")
+        if status == "completed" and _pattern(r"exit code [1-9]").search(_between(notice, "summary")):
+            status = "failed"
+        yield from _job_status_events(job, status)
+    for message in text.split('<teammate-message teammate_id="')[1:]:
+        if '"shutdown_approved"' in message:
+            yield JobEnded(message.partition('"')[0], "completed")
+
+
+def _todo_write_events(result: Result) -> Iterator[Any]:
+    listed = map(_object, _array(result.arguments.get("todos", result.details.get("newTodos"))))
+    todos = [Todo(f"-{n}", _text(todo.get("content")), _text(todo.get("status"))) for n, todo in enumerate(listed)]
+    yield TodosChanged(todos, whole_list=True)
+
+
+def _task_list_events(result: Result) -> Iterator[Any]:
+    if "tasks" in result.details:
+        tasks = map(_object, _array(result.details["tasks"]))
+        todos = [Todo(_text(task.get("id")), _text(task.get("subject")), _text(task.get("status"))) for task in tasks]
+        yield TodosChanged(sorted(todos, key=lambda todo: (len(todo.id), todo.id)), whole_list=True)
+
+
+def _task_create_events(result: Result) -> Iterator[Any]:
+    task = _object(result.details.get("task")).get("id") or result.output.partition("#")[2].partition(" ")[0]
+    yield TodosChanged([Todo(str(task), result.argument("subject"), "pending")], whole_list=False)
+
+
+def _task_update_events(result: Result) -> Iterator[Any]:
+    if result.details.get("success", "not found" not in result.output.partition("\n")[0]):
+        todo = Todo(str(result.arguments.get("taskId")), result.argument("subject"), result.argument("status"))
+        yield TodosChanged([todo], whole_list=False)
+
+
+def _answer_events(result: Result) -> Iterator[Any]:
+    """Each answer, with the note typed beside it."""
+    answers, annotations = _object(result.details.get("answers")), _object(result.details.get("annotations"))
+    for question in {**answers, **annotations}:
+        chosen = _text(answers.get(question)) or ", ".join(map(_text, _array(answers.get(question))))
+        note = _text(_object(annotations.get(question)).get("notes"))
+        if answer := "\n".join(dict.fromkeys(filter(None, (chosen, note)))):
+            yield Answered(question, answer)
+    if response := _text(result.details.get("response")):
+        yield Said(response, "mid-turn")
+    yield Called()  # the question is no longer open
+
+
+def _plan_approval_events(result: Result) -> Iterator[Any]:
+    yield PlanChanged("approved", _text(result.details.get("plan")), _text(result.details.get("filePath")))
+    yield Called()
+
+
+_SUCCESS_READERS: dict[str, Callable[[Result], Iterable[Any]]] = {
+    **dict.fromkeys(_EDIT_TOOLS, _edit_events),
+    **dict.fromkeys(_SHELL_TOOLS, _shell_events),
+    **dict.fromkeys(_PLAN_TOOLS, _plan_approval_events),
+    **dict.fromkeys(("Agent", "Task"), _agent_events),
+    **dict.fromkeys(("CronCreate", "ScheduleWakeup"), _schedule_events),
+    **dict.fromkeys(_JOB_READERS, _job_report_events),
+    **dict.fromkeys(_JOB_ENDERS, lambda result: [JobEnded(_job_id(result), "stopped")]),
+    "TeamDelete": lambda result: [JobEnded(TEAM, "stopped")],
+    "Monitor": _monitor_events,
+    "Read": _read_events,
+    "Skill": lambda result: [SkillUsed(result.argument("skill", "command"))],
+    "TodoWrite": _todo_write_events,
+    "TaskList": _task_list_events,
+    "TaskCreate": _task_create_events,
+    "TaskUpdate": _task_update_events,
+    "AskUserQuestion": _answer_events,
+    "EnterPlanMode": lambda result: [ModeSeen(planning=True)],
+}
+
+
+def _counts_for_parent(event: object) -> bool:
+    """Whether what a subagent did belongs to the session's own state. Its TodoWrite list, for one, does not."""
+    if isinstance(event, TodosChanged):
+        return not event.whole_list
+    return isinstance(event, (FileEdited, CheckRan, Committed, StashChanged, Refused, Answered, Output))
+
+
+# ==== Transcript ======================================================================================================
+# Rows to events.
+
+MAX_QUEUED, MAX_OPEN_CALLS = 20, 200  # remembered while they wait for their delivery or result
+_WAKING_OPENINGS = (
+    "<task-notification", "<agent-notification", "<bash-notification", "<teammate-message", "<scheduled-task", "<tick>",
+    "<system-", "[SYSTEM", "Another Claude session sent a message", "Stop hook feedback:",
+)  # fmt: skip
+
+
+class Rewound(Exception):
+    """A rewind reaches back before the place where this reader started; read again from the top."""
+
+
+class Queued(NamedTuple):
+    """A message typed mid-turn."""
+
+    at: int
+    fingerprint: int
+    waiting: bool
+
+
+class HeldCommand(NamedTuple):
+    """A slash command whose next rows have yet to show whose it is."""
+
+    offset: int
+    has_output: bool  # the client ran it itself
+
+
+class Fork(NamedTuple):
+    """The state before a prompt, to which a rewind returns."""
+
+    moments: int
+    turn: int
+
+
+def _is_for_the_brief(moment: Moment) -> bool:
+    return not isinstance(moment.event, (Output, Summarised))
+
+
+def _unwrapped(row: dict[str, Any]) -> dict[str, Any]:
+    """The subagent's row inside a progress row."""
+    return _object(_object(row.get("data")).get("message"))
+
+
+def _blocks(row: dict[str, Any]) -> list[dict[str, Any]]:
+    content = _object(row.get("message")).get("content")
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [block for block in _array(content) if isinstance(block, dict)]
 
 
 class Reader:
-    """Reads a transcript's rows into events, in one pass, from the top or from where an earlier reader stopped.
+    """Reads rows into moments, in one pass, from the top or from where an earlier reader stopped.
 
-    Most bytes are tool output that the brief never uses, so `_skim` settles what it can without parsing. With
-    `keep`, texts are whole, outputs and summaries are events too, and only the events that it accepts are kept.
+    Only the moments that `keep` accepts are kept. `subagent_events` gives what a subagent's own file shows, by its id.
+    With `of_subagent` the file is a subagent's, and its rows are the conversation.
     """
 
-    def __init__(self, file: BinaryIO, keep: Callable[[Event], bool] | None = None) -> None:
-        self.file, self.keep = file, keep
-        self.events: list[Event] = []
-        self.offset = 0
-        self.turn = 0
-        self.rows = 0  # parsed; none means that this is no transcript
-        self.busy = False  # the assistant has not had the last word
-        self.rooted = False  # a second prompt without a parent would replace the first
-        self.where = ["", ""]
-        self.queue: list[list[int]] = []  # [offset, fingerprint, still waiting] of messages typed mid-turn
-        self.seen: set[int] = set()  # fingerprints of rows, and of prompts' parents
-        self.calls: dict[bytes, tuple[int, str, dict[str, Any] | None]] = {}  # id: row offset, tool, input if parsed
-        self.forks: dict[int, tuple[int, int]] = {}  # a prompt's parent: events and turns before that prompt
-        self.resumed = False
-        self.spelt, self.spelt_at = _NOWHERE, 0  # `where` as the rows spell it, and its place in the last one
-        self._decode = json.JSONDecoder().raw_decode
+    file: BinaryIO
 
-    _SAVED = ("offset", "turn", "rows", "busy", "rooted", "where", "queue")
+    def __init__(
+        self,
+        keep: Callable[[Moment], bool] = _is_for_the_brief,
+        subagent_events: Callable[[str], Iterable[Any]] = lambda agent: (),
+        of_subagent: bool = False,
+    ) -> None:
+        self.keep, self.subagent_events, self.of_subagent = keep, subagent_events, of_subagent
+        self.moments: list[Moment] = []
+        self.offset = self.at = self.turn = 0
+        self.parsed_rows = 0
+        self.folder = self.branch = ""
+        self.queue: list[Queued] = []
+        self.held: HeldCommand | None = None
+        self.seen: set[int] = set()  # fingerprints of rows' ids, and of prompts' parents
+        self.call_offsets: dict[str, int] = {}  # of the calls that have no result yet
+        self.calls: dict[str, dict[str, Any]] = {}  # those of them that this reader has parsed
+        self.forks: dict[int, Fork] = {}  # by the fingerprint of the prompt's parent
+        self.resumed = False
+
+    _SAVED = ("offset", "at", "turn", "parsed_rows", "folder", "branch", "queue", "held", "call_offsets")
 
     def save(self) -> dict[str, Any]:
         """All that `resume` needs besides `seen`; it holds none of the user's words."""
-        return {
-            **{name: getattr(self, name) for name in self._SAVED},
-            "calls": {name.decode("latin-1"): call[0] for name, call in list(self.calls.items())[-200:]},
-        }
+        return {name: getattr(self, name) for name in self._SAVED}
 
     def resume(self, saved: dict[str, Any], seen: Iterable[int]) -> None:
-        for name in self._SAVED:
-            setattr(self, name, saved[name])
-        self.calls = {name.encode("latin-1"): (at, "", None) for name, at in saved["calls"].items()}
+        vars(self).update({name: saved[name] for name in self._SAVED})
+        self.queue = list(map(Queued._make, self.queue))
+        self.held = self.held and HeldCommand._make(self.held)
         self.seen, self.resumed = set(seen), True
 
-    def read(self, deadline: float = NEVER) -> bool:
-        """Add the rest of the file to `events`; False if the deadline came first."""
-        self.file.seek(self.offset)
-        readline, usual_row, clock_at = self.file.readline, re.compile(_USUAL_ROW).match, self.offset + (1 << 20)
-        while line := readline(MAX_LINE):
-            usual = usual_row(line) if line[-2:] == b"}\n" else None
-            if usual and (
-                self._skim_result(line, usual) if usual.lastindex == 1 else self._skim_assistant(line, usual)
-            ):
-                self.offset += len(line)
-            elif not self._take(line):
-                break  # still being written
-            if self.offset > clock_at:
-                clock_at = self.offset + (1 << 20)
-                if time.monotonic() > deadline:
+    def begin_file(self, session: str, subagent_events: Callable[[str], Iterable[Any]]) -> None:
+        """Go on with the next file of a chain. The rows that it copied from the earlier ones count once."""
+        self.offset, self.held, self.call_offsets, self.calls = 0, None, {}, {}
+        self.subagent_events = subagent_events
+        self.note(FileOpened(session))
+
+    def read(self, file: BinaryIO, must_stop: Callable[[], bool] = lambda: False, end: float = NEVER) -> bool:
+        """Read on, up to the offset `end`; False if it had to stop first."""
+        self.file = file
+        file.seek(self.offset)
+        next_look = self.offset + MEGABYTE
+        for line, size in _lines(file):
+            if self.offset >= end or not self._take_line(line):
+                break
+            self.offset += size
+            if self.offset > next_look:
+                next_look = self.offset + MEGABYTE
+                if must_stop():
                     return False
         return True
 
-    def _take(self, line: bytes) -> bool:
-        """Parse a line, or pass over it; False if it has no end yet."""
-        size, whole = len(line), line[-1:] == b"\n"
-        if size == MAX_LINE and not whole:
-            while not whole and (line := self.file.readline(1 << 20)):
-                size, whole = size + len(line), line[-1:] == b"\n"
-            if whole:
-                self._emit("skipped")
-        elif not line.startswith(_UNUSED_ROWS) and line.find(_UNUSED_ATTACHMENT, 0, 200) < 0:
-            whole |= self._parse(line)
-        self.offset += size * whole
-        return whole
+    def take_moments(self) -> list[Moment]:
+        """The moments so far. No rewind can reach them afterwards, so this is for when the reading is over."""
+        moments, self.moments = self.moments, []
+        return moments
 
-    def _emit(
-        self,
-        kind: str,
-        text: str = "",
-        about: str = "",
-        state: str = "",
-        items: Sequence[Any] = (),
-        at: int | None = None,
-    ) -> None:
-        # In a third of the time of Event(…), which a large transcript feels.
-        event = tuple.__new__(Event, (kind, self.offset if at is None else at, self.turn, text, about, state, items))
-        if not self.keep or self.keep(event):
-            self.events.append(event)
+    def finish(self, running_agents: Iterable[str] = ()) -> None:
+        """Add what holds only as long as the file ends here. The reader cannot be saved after this."""
+        self._release_command(has_body=False)
+        for agent in running_agents:
+            self._note_all(self.subagent_events(agent))
 
-    def _skim_assistant(self, line: bytes, usual: re.Match[bytes]) -> bool:
-        """Settle a row of one call or one text without parsing all of it; False if it has to be parsed."""
-        _, call, spelt_tool, path = usual.groups()
-        start, tool = usual.end(), _SPELT_TOOLS.get(spelt_tool)
-        if line.find(b'},{"type"', start) > 0:
-            return False
-        if call and not tool:
-            self.calls[call], self.busy = (self.offset, "other", None), True
-            return True
-        uuid = line.rfind(b'"uuid":"') + 8
-        if uuid < start or not (line.startswith(self.spelt, self.spelt_at) or self._is_here(line)):
-            return False
-        try:
-            value = (
-                {"file_path": path.decode()} if path and tool == "Edit" else self._decode(line[start:uuid].decode())[0]
-            )
-        except (ValueError, RecursionError):
-            return False
-        if not tool and (self.turn < 2 or line.find(b"<s", 0, start) > 0):  # the model `<synthetic>` is the client
-            return False
-        if not self._is_new(line[uuid : line.find(b'"', uuid)]):
-            return True
-        if tool:
-            self._called(call, tool, _object(value))
-        else:
-            self._replied(_text(value))
-        return True
+    def note(self, event: object) -> None:
+        self.at += 1
+        moment = Moment(self.at, self.turn, event)
+        if self.keep(moment):
+            self.moments.append(moment)
 
-    def _is_here(self, line: bytes) -> bool:
-        self.spelt_at = line.find(self.spelt)
-        return self.spelt_at > 0
+    def _note_all(self, events: Iterable[Any]) -> None:
+        for event in events:
+            if isinstance(event, JobEnded):
+                self._note_all(self.subagent_events(event.id))
+            self.note(event)
 
-    def _skim_result(self, line: bytes, usual: re.Match[bytes]) -> bool:
-        """Settle the result of a call that succeeded, where that is all there is to know."""
-        call, start = usual[1], usual.end()
-        _, tool, arguments = self.calls.get(call) or (0, "", None)
-        if tool == "other" and (len(self.calls) == 1 or line.find(b'},{"', start) < 0):
-            # Only a refusal matters, and it shows at one end of the row.
-            if (
-                line.find(b"er doesn't", start, start + 60) > 0
-                or line.find(b"Permission", start, start + 60) > 0
-                or line.find(b"reject", -700) > 0
-            ):
-                return False
-            del self.calls[call]
-            return True
-        end = line.find(b'"toolUseResult":{', start)  # an error's is a string
-        if end < 0 or not arguments or line.find(b'},{"', start, end) > 0 or line.find(b'"is_error":t', start, end) > 0:
-            return False
-        if tool == "Bash":
-            checks, alone = _checks(_text(arguments.get("command")))
-            flags = line.rfind(b'"interrupted":false', end)
-            if (
-                self.keep
-                or (checks and not alone)
-                or flags < 0
-                or "run_in_background" in arguments
-                or line.find(b'"backgroundTaskId"', flags) > 0
-            ):
-                return False
-            for check in checks:
-                self._emit("check", "", "", "", (check, None))
-        elif tool in _EDIT_TOOLS:
-            self._edited(arguments, False)
-        elif tool == "TodoWrite" and "todos" in arguments:
-            self._todos(tool, arguments, {}, "")
-        else:
-            return False
-        del self.calls[call]
-        return True
-
-    def _load(self, line: bytes) -> Any:
-        return json.loads(line.decode("utf-8", "replace").removeprefix("\ufeff"))
-
-    def _parse(self, line: bytes) -> bool:
-        try:
-            row = self._load(line)
-        except (ValueError, RecursionError):
-            return False
-        if isinstance(row, dict) and (kind := _text(row.get("type"))):
-            self.rows += 1
-            self._row(kind, row)
-        return True
-
-    def _is_new(self, key: bytes) -> bool:
+    def _is_new(self, name: str) -> bool:
         """False the second time that it is asked about an id."""
-        mark = int.from_bytes(key, "big") % _PRIME
-        if mark in self.seen and key:
+        mark = _fingerprint(name)
+        if mark in self.seen and name:
             return False
         self.seen.add(mark)
         return True
 
-    def _row(self, kind: str, row: dict[str, Any]) -> None:
-        aside = bool(row.get("isSidechain"))  # a subagent's
-        if kind == "progress":
-            row, aside = _object(_object(row.get("data")).get("message")), True
-            kind = _text(row.get("type"))
+    def _take_line(self, line: bytes | None) -> bool:
+        """Take in a line; False if it is still being written."""
+        if line is None:
+            self.note(LineLost("oversize"))
+        elif _is_unused(line) and line.endswith(b"\n"):
+            self._is_new(_last_uuid(line))  # a prompt may name it as its parent
+        elif (rows := _rows(line)) is not None:
+            for row in rows:
+                self._take_row(row)
+        elif line.endswith(b"\n"):
+            self.note(LineLost("damaged"))
+        else:
+            return False
+        return True
+
+    def _take_row(self, row: dict[str, Any]) -> None:
+        self.parsed_rows += 1
+        kind = row.get("type")
         if kind == "queue-operation":
-            identity = row.get("timestamp") and repr([row.get(key) for key in ("timestamp", "operation", "content")])
-            if self._is_new(_id(identity)):
-                self._queue(_text(row.get("operation")), row.get("content"))
-        elif kind == "permission-mode":
-            self._emit("mode", state=_text(row.get("permissionMode")))
-        elif kind not in ("assistant", "user", "attachment", "system") or not self._is_new(_id(row.get("uuid"))):
+            self._queue_row(row)
+        elif not self._is_new(_text(row.get("uuid"))):
             return
+        elif kind == "progress":
+            if self._is_new(_text(_unwrapped(row).get("uuid"))):
+                self._subagent_row(_unwrapped(row))
+        elif row.get("isSidechain") and not self.of_subagent:
+            self._subagent_row(row)
         elif kind == "assistant":
-            self._assistant(row, aside)
+            self._assistant_row(row)
         elif kind == "user":
-            self._user(row, aside)
-        elif kind == "attachment" and not aside:
+            self._user_row(row)
+        else:
+            self._client_row(row)
+
+    def _subagent_row(self, row: dict[str, Any]) -> None:
+        for block in _blocks(row):
+            if block.get("type") == "tool_use":
+                self._open_call(block)
+            elif block.get("type") == "tool_result":
+                self._note_all(filter(_counts_for_parent, self._result_events(row, block)))
+
+    def _client_row(self, row: dict[str, Any]) -> None:
+        if row.get("type") == "attachment":
             self._attachment(_object(row.get("attachment")))
-        elif row.get("subtype") == "compact_boundary" and not aside:
-            self.rooted = False
-            self._emit("compaction")
+        elif row.get("type") == "permission-mode":
+            self.note(ModeSeen(row.get("permissionMode") == "plan"))
+        elif row.get("subtype") == "compact_boundary":
+            self.note(Compacted())
+        elif row.get("subtype") == "local_command":
+            self._untyped_text(row, _text(row.get("content")))
 
     def _locate(self, row: dict[str, Any]) -> None:
-        where = [_text(row.get("cwd")), _text(row.get("gitBranch"))]
-        if where[0] and (where != self.where or self.spelt == _NOWHERE):
-            keys = list(row)
-            span = keys[keys.index("cwd") : keys.index("gitBranch") + 1] if "gitBranch" in row else ["cwd"]
-            plain = {key: row[key] for key in span if not isinstance(row[key], (dict, list))}
-            self.spelt = _id(json.dumps(plain, separators=(",", ":"), ensure_ascii=False)[1:-1]) or _NOWHERE
-            if where != self.where:
-                self.where = where
-                self._emit("place", where[0], where[1])
+        if row.get("cwd") != self.folder and (folder := _text(row.get("cwd"))):
+            self.folder = folder
+            self.note(Moved(folder))
+        if row.get("gitBranch") != self.branch and (branch := _text(row.get("gitBranch"))):
+            self.branch = branch
+            self.note(BranchSeen(branch))
 
-    def _assistant(self, row: dict[str, Any], aside: bool) -> None:
-        message = _object(row.get("message"))
-        content = message.get("content")
-        for block in map(_object, [{"type": "text", "text": content}] if isinstance(content, str) else _array(content)):
-            if block.get("type") == "tool_use" and aside:
-                self.calls[_id(block.get("id"))] = (self.offset, "", None)
-            elif block.get("type") == "tool_use":
-                if _text(block.get("name")) in _TOOLS_THAT_MATTER:
-                    self._locate(row)
-                self._called(_id(block.get("id")), _text(block.get("name")), _object(block.get("input")))
-            elif block.get("type") == "text" and not aside and message.get("model") != "<synthetic>":
-                self.rooted |= self.turn == 1 and bool(row.get("parentUuid")) and _fingerprint("^") in self.seen
-                self._locate(row)
-                self._replied(_text(block.get("text")))
+    # Calls and their results
 
-    def _called(self, call: bytes, tool: str, arguments: dict[str, Any]) -> None:
-        self.calls[call], self.busy = (self.offset, tool, arguments), True
-        if tool in _PLAN_TOOLS:
-            self._emit("plan", _text(arguments.get("plan")), _text(arguments.get("planFilePath")), "draft")
-
-    def _replied(self, text: str) -> None:
-        if text := text.strip():
-            self.busy = False
-            self._emit("reply", text if self.keep else text[-12_000:])
-
-    def _user(self, row: dict[str, Any], aside: bool) -> None:
-        content = _object(row.get("message")).get("content")
-        approved = [
-            self._result(row, block, aside) for block in _array(content) if _object(block).get("type") == "tool_result"
-        ]
-        if aside:
+    def _assistant_row(self, row: dict[str, Any]) -> None:
+        if _object(row.get("message")).get("model") == "<synthetic>":  # the client's own words
             return
-        raw = _content_text(content).lstrip()
-        if row.get("isCompactSummary") or raw.startswith("This session is being continued from a previous"):
-            if self.keep:
-                self._emit("summary", raw)
+        self._release_command(has_body=False, is_answered=True)
+        self._locate(row)
+        for block in _blocks(row):
+            if block.get("type") == "tool_use":
+                self._open_call(block)
+                self._note_all(_call_events(_text(block.get("name")), _object(block.get("input"))))
+            elif block.get("type") == "text" and (text := _text(block.get("text")).strip()):
+                self.note(Replied(text))
+
+    def _open_call(self, block: dict[str, Any]) -> None:
+        name = _text(block.get("id"))
+        self.call_offsets[name], self.calls[name] = self.offset, block
+        if len(self.call_offsets) > MAX_OPEN_CALLS:
+            oldest = next(iter(self.call_offsets))
+            del self.call_offsets[oldest]
+            self.calls.pop(oldest, None)
+
+    def _close_call(self, name: str) -> dict[str, Any]:
+        """The call that a result belongs to, read again if an earlier reader met it."""
+        offset = self.call_offsets.pop(name, None)
+        if offset is None or name in self.calls:
+            return self.calls.pop(name, {})
+        row = _row_at(self.file, offset)
+        return next((block for block in _blocks(_unwrapped(row) or row) if block.get("id") == name), {})
+
+    def _result_events(self, row: dict[str, Any], block: dict[str, Any]) -> Iterable[Any]:
+        call = self._close_call(_text(block.get("tool_use_id")))
+        tool, failed = _text(call.get("name")), block.get("is_error")
+        if not (tool in _SUCCESS_READERS or (tool and failed)):
+            return ()
+        output, details = _content_text(block.get("content")), _object(row.get("toolUseResult"))
+        result = Result(tool, _object(call.get("input")), output, details)
+        return _error_events(result, row) if failed else _SUCCESS_READERS[tool](result)
+
+    # The user's role
+
+    def _user_row(self, row: dict[str, Any]) -> None:
+        blocks = _blocks(row)
+        results = [block for block in blocks if block.get("type") == "tool_result"]
+        for block in results:
+            self._note_all(self._result_events(row, block))
+        if len(results) == len(blocks):
             return
-        self._notified(raw)
-        if raw.startswith("[Request interrupted by"):
-            self._emit("interrupt")
-        if raw and _is_human(row) and (text := _typed(content)):
-            if not approved:
-                self._prompt(row, text)
-            elif any(approved):  # typed while allowing a call
-                self._emit("queued", text)
+        raw = _content_text(blocks).strip()
+        typed = "" if _is_marked_untyped(row) or row.get("isCompactSummary") else _typed(blocks, _is_marked_typed(row))
+        if plan := _handed_over_plan(row, raw):
+            self._hand_over(row, plan)
+        elif not typed:
+            self._untyped_text(row, raw)
+        elif not results:
+            self._prompt(row, typed)
+        elif not all(block.get("is_error") for block in results):  # typed while allowing a call
+            self.note(Said(typed, "mid-turn"))
+
+    def _hand_over(self, row: dict[str, Any], plan: str) -> None:
+        self._begin_turn(row, HandedOver(plan))
+        if feedback := _text(row.get("planFeedback")):
+            self.note(Said(feedback, "mid-turn"))
+
+    def _untyped_text(self, row: dict[str, Any], text: str) -> None:
+        if row.get("isCompactSummary") or text.startswith("This session is being continued from a previous"):
+            self.note(Summarised(text))
+        elif text.startswith("[Request interrupted by"):
+            self.note(Interrupted())
+        elif text.startswith(("<local-command-std", "Unknown s")):
+            self.held = self.held and self.held._replace(has_output=True)
+        elif text.startswith(_WAKING_OPENINGS):
+            self._note_all(_notice_events(text))
+            self.note(Woken(by_stop_hook=text.startswith("Stop hook")))
+        elif row.get("isMeta") and not text.startswith(("<local-command-caveat", "Caveat:")):
+            self._release_command(has_body=True)
 
     def _prompt(self, row: dict[str, Any], text: str) -> None:
-        self._delivered(text)
-        self._rewind(row)
-        self.turn += 1
-        self.busy = True
-        self._locate(row)
-        if mode := _text(row.get("permissionMode")):
-            self._emit("mode", state=mode)
-        if text.startswith(_HANDOVER) and (
-            row.get("planContent") or text[len(_HANDOVER) :].startswith("\n\n#") or "before exiting plan mode" in text
-        ):
-            plan = text[len(_HANDOVER) :].partition("If you need specific details from before")[0]
-            self._emit("handover", plan.strip())
-        else:
-            self._emit("command" if text[0] == "/" and " " not in text and text.count("/") == 1 else "prompt", text)
+        self._release_command(has_body=False)
+        self._unsay_delivered(text)
+        if not _is_slash_command(text):
+            self._begin_turn(row, Said(text, "prompt"))
+        elif text.split(None, 1)[0] != "/compact":
+            self.held = HeldCommand(self.offset, has_output=False)
+        elif told := text.removeprefix("/compact").strip():
+            self.note(Said(told, "compact"))
 
-    def _rewind(self, row: dict[str, Any]) -> None:
-        """A prompt with the same parent as an earlier one replaces it, and all that came of it."""
-        parent = _text(row.get("parentUuid"))
-        if not parent and self.turn and not self.rooted:
+    def _release_command(self, has_body: bool, is_answered: bool = False) -> None:
+        """Settle the held slash command. The client's own have local output, a skill has a body, and /goal has both."""
+        held, self.held = self.held, None
+        if not held:
             return
-        fork = _fingerprint("^" + parent)
-        if fork in self.forks:
-            kept, self.turn = self.forks[fork]
-            del self.events[kept:]
-            self.where, self.spelt, self.queue = ["", ""], _NOWHERE, []
-            while self.forks.popitem()[0] != fork:
+        row = _row_at(self.file, held.offset)
+        text = _typed(_blocks(row))
+        has_arguments = len(text.split(None, 1)) > 1
+        if held.has_output:
+            if has_body and has_arguments:
+                self._begin_turn(row, Said(text, "goal"))
+        elif has_body or has_arguments or is_answered:
+            self._begin_turn(row, Said(text, "command"))
+
+    def _begin_turn(self, row: dict[str, Any], event: Said | HandedOver) -> None:
+        self._rewind(_text(row.get("parentUuid")))
+        self.turn += 1
+        self._locate(row)
+        if self.turn == 1:
+            self.note(Began(_text(row.get("timestamp"))))
+        if mode := row.get("permissionMode"):
+            self.note(ModeSeen(mode == "plan"))
+        self.note(event)
+
+    def _rewind(self, parent: str) -> None:
+        """A second prompt under a row that is on file proves a rewind. It replaces the first, and all since."""
+        if not parent or _fingerprint(parent) not in self.seen:
+            return
+        mark = _fingerprint("^" + parent)
+        if mark in self.forks:
+            kept, self.turn = self.forks[mark]
+            lasting = [
+                moment for moment in self.moments[kept:] if isinstance(moment.event, (LineLost, LinkLost, FileOpened))
+            ]
+            self.moments[kept:] = [moment._replace(turn=self.turn) for moment in lasting]
+            self.folder, self.branch, self.queue = "", "", []
+            while self.forks.popitem()[0] != mark:
                 pass
-        elif fork in self.seen and self.resumed:
+        elif mark in self.seen and self.resumed:
             raise Rewound
-        self.seen.add(fork)
-        self.forks[fork] = (len(self.events), self.turn)
+        self.seen.add(mark)
+        self.forks[mark] = Fork(len(self.moments), self.turn)
 
-    def _queue(self, operation: str, content: object) -> None:
-        """Some clients record a message typed mid-turn only here, so it counts from the moment it is queued."""
-        text = _typed(content)
+    # Messages typed mid-turn
+
+    def _queue_row(self, row: dict[str, Any]) -> None:
+        """Some clients record such a message only here, so it counts from the moment it is queued."""
+        operation, content = row.get("operation"), row.get("content")
+        if row.get("timestamp") and not self._is_new(repr([row["timestamp"], operation, content])):
+            return
         if operation == "enqueue":
-            self._notified(_content_text(content))
-            if text and not (text[0] == "/" and " " not in text):
-                self.queue = [*self.queue[-19:], [self.offset, _fingerprint(text), True]]
-                self._emit("queued", text)
-        elif operation == "popAll":
-            self._unsay([entry for entry in self.queue if entry[2] and (not content or entry[1] == _fingerprint(text))])
-        elif text or not content:
-            for entry in self.queue:
-                if entry[2] and (not text or entry[1] == _fingerprint(text)):
-                    entry[2] = False
-                    break
+            self._enqueue(content)
+            return
+        mark = _fingerprint(_typed(content))
+        meant = [queued for queued in self.queue if queued.waiting and (not content or queued.fingerprint == mark)]
+        if operation == "popAll":
+            self._unsay(meant)
+        elif meant:
+            self.queue[self.queue.index(meant[0])] = meant[0]._replace(waiting=False)
 
-    def _delivered(self, text: str) -> None:
+    def _enqueue(self, content: object) -> None:
+        text = _typed(content)
+        if not text:
+            self._note_all(_notice_events(_content_text(content)))
+        elif not _is_slash_command(text):  # which gets a row of its own
+            self.note(Said(text, "mid-turn"))
+            self.queue = [*self.queue, Queued(self.at, _fingerprint(text), waiting=True)][-MAX_QUEUED:]
+
+    def _unsay_delivered(self, text: str) -> None:
+        """Take back the queued messages that `text` delivers; the client may join several by new lines."""
         if self.queue:
-            prints = {_fingerprint(part) for part in (text, *text.split("\n", 20))}
-            self._unsay([entry for entry in self.queue if entry[1] in prints])
+            marks = {_fingerprint(part) for part in (text, *text.split("\n", MAX_QUEUED))}
+            self._unsay([queued for queued in self.queue if queued.fingerprint in marks])
 
-    def _unsay(self, entries: list[list[int]]) -> None:
-        for entry in entries:
-            self.queue.remove(entry)
-            self._emit("unsaid", at=entry[0])
+    def _unsay(self, messages: list[Queued]) -> None:
+        for queued in messages:
+            self.queue.remove(queued)
+            self.note(Unsaid(queued.at))
 
     def _attachment(self, attachment: dict[str, Any]) -> None:
         kind = attachment.get("type")
         if kind == "queued_command":
-            self._notified(_content_text(attachment.get("prompt")))
-            if text := _typed(attachment.get("prompt")):
-                self._delivered(text)  # even if what was queued was not the user's after all
-                if attachment.get("commandMode", "prompt") == "prompt" and _is_human(attachment):
-                    self._emit("queued", text)
+            self._queued_command(attachment)
         elif kind in ("plan_mode", "plan_mode_reentry", "plan_mode_exit") and not attachment.get("isSubAgent"):
-            self._emit("mode", state="default" if kind == "plan_mode_exit" else "plan")
+            self.note(ModeSeen(planning=kind != "plan_mode_exit"))
         elif kind == "task_status":
-            self._job_status(_text(attachment.get("taskId")), _text(attachment.get("status")))
+            self._note_all(_job_status_events(_text(attachment.get("taskId")), _text(attachment.get("status"))))
 
-    def _notified(self, text: str) -> None:
-        if text.startswith(("<task-notification", "<agent-notification", "<bash-notification", "<system-", "[SYSTEM")):
-            for notice in text.split("-notification>")[1::2]:
-                job = _between(notice, "task-id") or _between(notice, "agent-id") or _between(notice, "shell-id")
-                self._job_status(job, _between(notice, "status"))
-
-    def _job_status(self, job: str, status: str, output: str = "") -> None:
-        if job and status not in ("", "running", "pending"):
-            self._emit("job", about=job, state="ended", items=(status, output[-20_000:]))
-
-    def _call(self, name: str) -> tuple[str, dict[str, Any]]:
-        """The tool and input of a call, read again from its row if that was only skimmed."""
-        at, tool, arguments = self.calls.pop(_id(name), (0, "", {}))
-        if arguments is not None:
-            return tool, arguments
-        position = self.file.tell()
-        self.file.seek(at)
-        line = self.file.readline(MAX_LINE)
-        self.file.seek(position)
-        with suppress(ValueError, RecursionError):
-            row = _object(self._load(line))
-            row = _object(_object(row.get("data")).get("message")) or row
-            for block in _array(_object(row.get("message")).get("content")):
-                if _object(block).get("id") == name:
-                    return _text(block.get("name")), _object(block.get("input"))
-        return "", {}
-
-    def _result(self, row: dict[str, Any], block: dict[str, Any], aside: bool) -> bool:
-        """Emit what a call's result proves; True for a successful call that the user may have been asked about."""
-        tool, arguments = self._call(_text(block.get("tool_use_id")))
-        output = _content_text(block.get("content"))
-        if not block.get("is_error"):
-            self._succeeded(tool, arguments, _object(row.get("toolUseResult")), output, aside)
-            return tool in _TOOLS_THAT_MATTER
-        if tool and (reason := _refusal_reason(row, output)) is not None:
-            state = "stopped" if "stopped while running" in output[:400] else "refused"
-            target = _first_text(arguments, "command", "file_path", "notebook_path", "url", "description")
-            if tool in _PLAN_TOOLS:
-                state = "plan"
-                self._emit("plan", state="rejected")
-            self._emit("refusal", reason.strip(), target if tool == "Bash" else f"{tool} {target}".strip(), state)
-        elif (
-            tool in ("Bash", "PowerShell")
-            and not output.startswith(("<tool_use_error>", "Permission", "PreToolUse"))
-            and not row.get("toolDenialKind")
-        ):
-            self._ran(_text(arguments.get("command")), output, True)
-        elif tool in _JOB_TOOLS and ("not running" in output or "found with ID" in output):
-            self._job_result(tool, arguments, {"status": "gone"}, "")
-        return False
-
-    def _ran(self, command: str, output: str, failed: bool) -> None:
-        if self.keep:
-            self._emit("output", output, command)
-        for verdict in _verdicts(command, output, failed):
-            self._emit("check", items=verdict)
-
-    def _succeeded(
-        self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str, aside: bool
-    ) -> None:
-        if tool in _EDIT_TOOLS:
-            self._edited(arguments, aside)
-        elif tool in ("Bash", "PowerShell"):
-            if job := _text(result.get("backgroundTaskId")):
-                self._emit("job", _text(arguments.get("command")), job, "started")
-            elif not (result.get("interrupted") or arguments.get("run_in_background")):
-                self._ran(_text(arguments.get("command")), output, False)
-        elif tool in ("Agent", "Task"):
-            what = "agent: " + _text(arguments.get("description"))
-            if result.get("isAsync") or result.get("status") == "async_launched":
-                self._emit("job", what, _text(result.get("agentId")), "started")
-            elif self.keep:
-                self._emit("output", output, what)
-        elif tool in _JOB_TOOLS:
-            self._job_result(tool, arguments, _object(result.get("task")) or result, output)
-        elif tool.startswith("Task") or (tool == "TodoWrite" and not aside):  # a subagent's TodoWrite list is its own
-            self._todos(tool, arguments, result, output)
-        elif tool == "AskUserQuestion":
-            for index, (question, answer) in enumerate(_object(result.get("answers")).items()):
-                text = _text(answer) or ", ".join(map(_text, _array(answer)))
-                self._emit("answer", text, question, at=self.offset + index)
-        elif tool == "EnterPlanMode" and not aside:
-            self._emit("mode", state="plan")
-        elif tool in _PLAN_TOOLS and not aside:
-            self._emit("plan", _text(result.get("plan")), _text(result.get("filePath")), "approved")
-
-    def _edited(self, arguments: dict[str, Any], aside: bool) -> None:
-        if path := _text(arguments.get("file_path") or arguments.get("notebook_path")):
-            self._emit("edit", path)
-            if "plans" in path and not aside and _is_plan_file(path):
-                self._emit("plan", _text(arguments.get("content")), path, "draft" if "content" in arguments else "")
-
-    def _job_result(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
-        job = _first_text(arguments, "task_id", "shell_id", "bash_id", "agentId")
-        status = _text(result.get("status")) or _between(output, "status") if "Output" in tool else "killed"
-        self._job_status(job, "failed" if status == "completed" and result.get("exitCode") else status, output)
-
-    def _todos(self, tool: str, arguments: dict[str, Any], result: dict[str, Any], output: str) -> None:
-        subject = _text(arguments.get("subject"))
-        if tool == "TodoWrite":
-            todos = enumerate(map(_object, _array(arguments.get("todos", result.get("newTodos")))))
-            self._emit(
-                "todos", items=[(f"-{n}", _text(todo.get("content")), _text(todo.get("status"))) for n, todo in todos]
-            )
-        elif tool == "TaskList" and "tasks" in result:
-            tasks = [
-                [_text(_object(task).get(key)) for key in ("id", "subject", "status")]
-                for task in _array(result["tasks"])
-            ]
-            self._emit("todos", items=sorted(tasks, key=lambda task: task[0].zfill(9)))
-        elif tool == "TaskCreate":
-            task = _object(result.get("task")).get("id") or output.partition("#")[2].partition(" ")[0]
-            self._emit("todo", items=[(str(task), subject, "pending")])
-        elif tool == "TaskUpdate" and result.get("success", "not found" not in output[:60]):
-            self._emit("todo", items=[(str(arguments.get("taskId")), subject, _text(arguments.get("status")))])
+    def _queued_command(self, attachment: dict[str, Any]) -> None:
+        text = _typed(attachment.get("prompt"), _is_marked_typed(attachment))
+        if not text:
+            return self._note_all(_notice_events(_content_text(attachment.get("prompt"))))
+        self._unsay_delivered(text)  # even if what was queued was not the user's after all
+        if attachment.get("commandMode", "prompt") == "prompt" and not _is_marked_untyped(attachment):
+            self.note(Said(text, "mid-turn"))
+        return None
 
 
-# ==== Instructions ====================================================================================================
+# ==== Replies =========================================================================================================
+# What the assistant's own text says of the work: what it found, what it asks, what it means to do.
 
-# Words that may stand before an imperative without ending the opening of its clause.
-_LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep no well so now just hey btw fyi actually again
-    important note remember rule reminder kindly ideally basically really simply definitely seriously still first lets
-    let us good great cool thanks hmm ah alright right sure absolutely generally otherwise instead bitte""")
-_CLAUSE_STARTS = _set(", and but then so though however or und aber et mais y pero e mas и но а")
-_ADVERBS = _set("also really basically just absolutely definitely still probably actually simply all please now do")
-_POLITE = _set("can could would will")
-_ASKING = _set("""what why how where which who whats hows is are was does did has should shall am isnt arent doesnt
-    didnt shouldnt wouldnt cant wont any anything""")
-_VERBS = _set("""add address answer apply ask assume back base branch build bump call change check clean comment
-    commit confirm continue convert copy create default define delete deploy describe do document double drop edit end
-    ensure explain fix flag focus follow format generate get give go handle implement import include indent install
-    keep let limit link lint list log look make mark match mention merge mock modify move name note open pass pause
-    ping pin place prefix print propose push put quote read rebase record refactor reference remove rename reply
-    report respond restart return reuse review rewrite run save say send set ship show sign skip sort speak spell
-    split squash start stay stop store summarise summarize tag take talk target tell test think touch track treat try
-    type update use validate verify wait warn work wrap write""")
-_TYPOS = {"dnt": "dont", "donot": "dont", "dotn": "dont", "dint": "dont", "nver": "never", "nevr": "never",
-          "neve": "never", "nevre": "never", "allways": "always", "alway": "always", "alwyas": "always",
-          "alwasy": "always", "alwys": "always", "aways": "always", "shoudl": "should", "shuold": "should",
-          "shoud": "should", "shoudlnt": "shouldnt", "onyl": "only", "olny": "only", "kepp": "keep", "u": "you",
-          "ur": "your", "befor": "before", "plese": "please", "pleas": "please", "avoide": "avoid",
-          "evry": "every", "everytime": "whenever", "anytime": "whenever"}  # fmt: skip
-
-# Where in its clause a cue's first word must stand.
-OPENING = "o"  # where an imperative would: after nothing but lead-ins or "can you"
-OURS = "w"  # after "you" or "we"
-MINE = "i"  # after "I"
-THEIRS = "t"  # after another subject, such as "they" or "which"
-ELSEWHERE = "e"
-INSIDE = THEIRS + ELSEWHERE
-ANYWHERE = OPENING + OURS + MINE + INSIDE
-_PLACE_AFTER = {
-    "you": OURS,
-    "we": OURS,
-    "i": MINE,
-    "please": OPENING,
-    "lets": OPENING,
-    **dict.fromkeys(("they", "that", "which", "who", "he", "she", "those", "these", "it", "everything"), THEIRS),
-}
-
-_NOT_AN_OPINION = (
-    r"(?!(?:know|think|see|understand|get it|remember|recall|like|have|really|even|seem|care|mind|believe"
-    r"|you|we|they|i|those|these|that|it|ask me (?:why|how)|get me|quite|rush|worry about (?:it|that)|worry ,"
-    r"|\w{2,}[^e]ed) )\w"
+MIN_FINDING = 25  # characters; "Done." and "That works." tell nothing
+MAX_REPLY_READ = 6_000  # characters of a reply; past it only both ends are read
+_ANNOUNCEMENT = r"""(?ix)
+    (?:(?:ok|okay|good|great|perfect|excellent|now|next|first|then|so|finally|also)[,.!]?\s+)*
+    (?: let\ me | let.s | i.ll | i\ will | i.m\ (?:going\ to|now) | i\ (?:also\ |still\ )?(?:need|want|should)
+      | time\ to | back\ to | on\ to | my\ plan
+      | (?!\w*thing)[a-z]+ing\b(?!.*\b(?:is|are|was|were|has|shows|gives|fails|\w+ed)\b) )  # "Checking the imports."
+    | (?:now|next)\b(?!,?\ (?:i\ (?:see|can\ see|understand|know)|the|it|all|every))  # "Now update the tests."
+"""
+_SUGGESTION = r"""(?ix)
+    ^\W*(?:(?:possible|optional|suggested|recommended)\b|next\ steps|follow.?ups?|future|suggestions|recommendations)
+    | \b(?:if\ you(?:.d)?\ (?:want|like|wish)|let\ me\ know|want\ me\ to|(?:you|we|i)\ (?:could|might|may\ want)
+         | (?:you|we|i)\ can\ also|would\ you|shall\ i|consider\ \w+ing)\b
+"""
+_REQUEST_FOR_ANSWER = (
+    r"(?i)[?？](?:\W|$)|\b(?:(?:let me know|tell me) (?:which|whether|what|how)|please (?:confirm|choose))"
 )
-_NOT_A_DESCRIPTION = (
-    r"(?!(?:mind|\w{2,}[^e]ed|\w{2,}[^su]s|been|seen|got|saw|had|was|is|has|heard|knew|thought|said|did"
-    r"|ran|made|the|a|an|at|when|if|same|sure|fun|good|nice|true|false|null|\d+) )\w"
+_STEPS_HEADING = (
+    r"(?i)\b(?:plan|steps|remaining|still to do|to-?dos?|left to do|what.s left|i.ll|i will|let me)\b.{0,60}$"
 )
-_CHANGE = (
-    r"(?:touch|chang|modif|edit|commit|push|merg|add|delet|remov|renam|break|updat|upgrad|introduc|hard ?cod|us[ei])"
-)
-_SHIP = r"(?:commit|push|merg|deploy|releas|publish)"
-_SOON = r"(?:\w+ ){0,9}?"  # a few words of the same clause
+_CHOICE = r"""(?ix)
+    (?:^|\b(?:option|approach|number|with|do|use|pick|take|choose|prefer)\ ) \#?([a-e]|\d)  # "go with C"
+    (?:[).,:] | $ | \ (?:please|then|and|but|is|it)\b)  # and not "a test" or "2 files"
+"""
+_ORDINALS = {"first": "1a", "second": "2b", "third": "3c", "fourth": "4d"}  # and the labels that each may mean
 
 
-class Cue(NamedTuple):
-    """One of `words` at `place`, followed by `then`, is evidence of `kind`. Evidence of 2 close together is a rule."""
-
-    kind: str
-    weight: float
-    place: str
-    words: str
-    then: str = ""  # matched against the words that follow: lower case, no apostrophes, any punctuation as a comma
+def _is_listed(line: str) -> bool:
+    return _is_bullet(line.lstrip())
 
 
-_CUES = (
-    Cue("prohibition", 3, OPENING, "dont", _NOT_AN_OPINION),
-    Cue("prohibition", 3.5, OPENING, "never", _NOT_A_DESCRIPTION),
-    Cue("prohibition", 3, OPENING, "avoid refrain"),
-    Cue("prohibition", 2.5, ELSEWHERE, "dont never",
-        r"(?:touch|change|modify|edit|commit|push|add(?! up)|delete|remove|forget|ever|write|make(?! sense)|put"
-        r"|bother) "),
-    Cue("prohibition", 2, OPENING, "stop quit", r"\w+ing "),
-    Cue("prohibition", 2, OPENING, "no",
-        r"more |new |extra |force |changes to |(?!(?:\w+ )?(?:el|la|los|las|en|de|que|me|se|es|hay|nada) |no |idea|worr"
-        r"|problem|luck|thank|error|change"
-        r"|diff|rush|th[aei]|its? |i |we |you |need|dice|good|go |way|wait|just|not|sorry|output|result|response|clue"
-        r"|matching|conflict|longer|lets|do|such|one |matter|still|use |keep)\w+ (?:\w+ ){0,2}(?:,|$|in |on |for |or "
-        r"|unless|until|please|\w+er than|any)"),
-    Cue("prohibition", 2, OURS, "shouldnt mustnt cannot cant",
-        r"(?:ever |be )?(?:concern|rely|afford|" + _CHANGE + ")"),
-    Cue("prohibition", 2, INSIDE, "shouldnt mustnt cannot cant",
-        r"(?:ever |be )?(?:touch|chang|modif|break|end up|exceed|(?:go|grow) (?:over|above|past|below) "
-        r"|(?:take )?(?:more|longer|bigger|larger) than)"),
-    Cue("prohibition", 2, MINE, "hate dislike dont cant", r"(?:like |stand )?(?:it )?when you "),
-    Cue("prohibition", 2.5, MINE + OURS, "dont never",
-        r"(?:ever |really )?(?:want|wanna) (?!to (?:know|bother|lose my))"),
-    Cue("prohibition", 2, OURS, "dont never", r"(?:use|do|allow|commit|push|merge|mock|ship) (?!the |it |that |this )"
-        r"|" + _SOON + r"(?:here|in this (?:repo|project|codebase)) "),
-    Cue("prohibition", 3, ANYWHERE, "should must shall",
-        r"never |(?:not |ever )(?:ever|(?:be )?" + _CHANGE + r"|be \w+ed (?:,|$|ever))"),
-    Cue("prohibition", 3, OURS, "should are", r"not (?!have |see |get |need |sure |\w+ing )(?:to |be \w+ing |ever )"),
-    Cue("prohibition", 2, MINE + OURS, "want like need", r"to (?:avoid|stay away|stick|keep (?!going|working))"),
-    Cue("prohibition", 3, ANYWHERE, "off out", r"(?:of )?(?:limits|bounds|scope|the table) "),
-    Cue("prohibition", 2.5, INSIDE, "forbidden banned prohibited untouchable frozen", r",|$|in |here|for |until"),
-    Cue("prohibition", 2.5, ANYWHERE, "not isnt arent",
-        r"(?:allowed|permitted) to|to be \w+ed|yours|negotiable|an option"),
-    Cue("prohibition", 3, ANYWHERE, "under whatever", r"no circumstance|you do "),
-    Cue("prohibition", 3, OPENING, "hands stay steer", r"(?:off|away|out|clear) "),
-    Cue("prohibition", 1, ANYWHERE, "without", _CHANGE),
-    Cue("prohibition", 1.5, ELSEWHERE + OPENING, "never", r"(?:on|in|to|from|directly|with) "),
-    Cue("keep", 2.5, OPENING, "keep",
-        r"(?!(?:on|at it|in mind|up|it up|it coming|\w+[^h]ing|what|both|the (?:first|second|one)"
-        r"|that one|an eye) |(?:it|them) (?:,|$))\w"),
-    Cue("keep", 2, ANYWHERE, "keeping", r"(?:it|them|things|everything) "),
-    Cue("keep", 2, ANYWHERE, "to", r"keep (?:it|them|things|everything|the|our|this|all) " + _SOON +
-        r"(?:same|as is|as it|simple|unchanged|intact|small|compatib|free|separate)"),
-    Cue("keep", 3, OPENING, "leave",
-        _SOON + r"(?:alone|as is|as it|as they|un\w+ed|intact|be |to me|for me|in place|where"
-        r"|exactly|the others?|the rest|off |out )"),
-    Cue("keep", 2.5, OPENING, "preserve maintain retain stick stay respect honor honour"),
-    Cue("keep", 2, OURS, "stick stay"),
-    Cue("keep", 2, INSIDE + OURS, "must should to",
-        r"stay|remain|survive|keep \w+ing|still work|be (?:preserved|kept)"),
-    Cue("keep", 2, INSIDE, "stays stay remains",
-        r"(?:as|exactly|the same|untouched|unchanged|put|where|pinned|behind|on \d+) "),
-    Cue("keep", 1, INSIDE, "keeps stays remains"),
-    Cue("keep", 1, OPENING, "ensure make", r"sure " + _SOON + r"(?:keeps?|stays?|remains?|never|always|still) "),
-    Cue("scope", 2.5, OPENING, "only",
-        r"(?:ever|touch|change|edit|modify|work|use|do|add|commit|push|run|fix|write|read"
-        r"|look|update|make|test|stage|deploy|focus|create|comment|ask|install|import|refactor|target|support|talk) "),
-    Cue("scope", 2, ANYWHERE, "should must were youre", r"only (?:ever |be |" + _CHANGE + "|work)"),
-    Cue("scope", 2, OURS, "only", r"(?:ever|use|support|touch|target|deploy|work) "),
-    Cue("scope", 2, ELSEWHERE, "only", r"(?:touch|change|edit|modify|run|use|commit|push) (?:the|what|files) "),
-    Cue("scope", 2, OPENING, "consider treat", _SOON + r"(?:read ?only|frozen|locked|final) "),
-    Cue("scope", 1, OPENING, "only"),
-    Cue("scope", 0.5, OPENING, "just"),
-    Cue("scope", 1, INSIDE, "only", r",|$|for |please"),
-    Cue("scope", 2, OPENING, "scope priority", r", " + _SOON + r"only "),
-    Cue("scope", 2, INSIDE, "only", r"for (?:now|the moment|today|you|this (?:session|pr|task)) "),
-    Cue("scope", 2.5, OPENING, "limit restrict confine", r"(?:the scope|scope|your|yourself|changes|edits|all|this) "),
-    Cue("scope", 1, OPENING, "ignore skip park use leave", _SOON + r"(?:for now|for the moment|today|until) "),
-    Cue("scope", 2, OPENING, "focus", r"only |just |" + _SOON + r"(?:for now|only) "),
-    Cue("scope", 1, ANYWHERE, "nothing", r"(?:else|more|outside) "),
-    Cue("gate", 2, OPENING, "nothing", r"(?:goes|gets|ships|is) " + _SOON + r"(?:before|until|without|unless) "),
-    Cue("scope", 2, OPENING, "just only", r"(?:\w+ ){1,12}?for (?:now|the moment|the time being) "),
-    Cue("scope", 1, ANYWHERE, "for", r"(?:the time being|this (?:session|pr|branch|project|task)) "),
-    Cue("scope", 1, OPENING, "for", r"now "),
-    Cue("scope", 1, ANYWHERE, "at", r"a time "),
-    Cue("hold", 2.5, OPENING, "hold", r"(?:off|back|the) "),
-    Cue("gate", 2.5, OPENING, "wait pause stop",
-        r"for (?:my|me|approval|confirm|review)|until|till|before|after|between"
-        r"|and (?:ask|wait|tell|let|check|show)|at (?:each|every)|there|when|if"),
-    Cue("gate", 2, ANYWHERE, "ask asking check checking confirm tell show ping warn let run",
-        r"(?:in )?(?:with |it by )?me " + _SOON + r"(?:first|before(?! and)|rather than|instead of) "),
-    Cue("gate", 2, OPENING, "ask confirm", r"first|before"),
-    Cue("gate", 2, ANYWHERE, "until unless till",
-        r"i (?!am)|ive |we (?:have )?(?:agree|decid)|told|asked|explicit|further"),
-    Cue("gate", 2, ANYWHERE, "my without", r"(?:explicit )?(?:approval|ok|okay|sign ?off|go ahead|permission|say so"
-        r"|green light|confirmation|asking|checking with) "),
-    Cue("gate", 2, ANYWHERE, "to",
-        r"(?:review|approve|see|check|read|look at|sign off) " + _SOON + r"before (?:you|we|any|\w+ing)"),
-    Cue("gate", 2, ANYWHERE, "approve", r"(?:\w+ ){0,3}(?:before|first) "),
-    Cue("reserved", 2, ANYWHERE, "ill", r"be the one|handle|take care|deal with|(?:do the )?" + _SHIP),
-    Cue("reserved", 2, MINE, "handle own manage", r"the |all "),
-    Cue("reserved", 2, MINE, "will do", r"handle|take care|(?:do )?(?:all )?(?:the )?" + _SHIP),
-    Cue("reserved", 2, ANYWHERE, "ill will let",
-        r"(?:\w+ ){1,9}?(?:myself|manually|by hand) |me (?:be the one|handle|do the|take care)"),
-    Cue("reserved", 2, MINE, "commit push merge deploy review do run", _SOON + r"(?:myself|manually|by hand) "),
-    Cue("reserved", 2, INSIDE, "is are thats only", r"(?:mine|my (?:job|call|decision)|by me) "),
-    Cue("habit", 3.5, OPENING, "always", _NOT_A_DESCRIPTION),
-    Cue("habit", 2.5, OURS, "always",
-        r"(?!(?:get|have|see|end|rush|forget|seem|say|do this|do that) )" + _NOT_A_DESCRIPTION),
-    Cue("habit", 2, ELSEWHERE, "always",
-        r"(?:go|goes|belong) (?:in|to|through|under) |with |" + _SOON + r"in this (?:repo|proj|code)"),
-    Cue("habit", 2.5, MINE, "always", r"(?:want|need) "),
-    Cue("habit", 3, ANYWHERE, "should must", r"always "),
-    Cue("habit", 3, ANYWHERE, "from going moving", r"(?:now|here on|this point|forward) "),
-    Cue("habit", 3, ANYWHERE, "for",
-        r"the (?:rest|remainder) of (?:this|the) (?:session|conversation|work|task|day|project)"),
-    Cue("habit", 1.5, OPENING, "in next", r"(?:(?:the )?future|time|general|this (?:repo|project|codebase)) "),
-    Cue("habit", 1, OPENING, "whenever"),
-    Cue("habit", 2, ANYWHERE, "every each any whenever", r"(?:time )?(?:you|youre|possible) "),
-    Cue("habit", 2, OPENING, "when if before after",
-        r"(?:you|youre) (?:ever |add|chang|touch|writ|creat|mak|commit|push"
-        r"|edit|finish|open|run|hit|find|notice|spot|cant|unsure|not sure|give|modif|updat|use|delet|remov|renam)"
-        r"(?!\w*ed )|in doubt|unsure|" + _SHIP + r"\w*ing"),
-    Cue("habit", 1, ANYWHERE, "before after", r"(?:you|every|each|any|committing|pushing|merging|moving on) "),
-    Cue("habit", 1, OPENING, "if when", r"(?:somethings?|anything|any|\w+ing) "),
-    Cue("habit", 1, INSIDE, "every each any",
-        r"(?:new|future|time|global|public) |(?:commit|change|step|edit|pr|pull request|task"
-        r"|phase|milestone|section|response|answer|reply|replies)s? "),
-    Cue("habit", 1, INSIDE, "all",
-        r"(?:of )?(?:the )?(?:new|future|remaining|commits|prs|pull requests|responses|answers) "),
-    Cue("habit", 1, INSIDE, "everywhere throughout consistently atomically separately"),
-    Cue("habit", 1, ANYWHERE, "as at", r"(?:you go|we go|all times) "),
-    Cue("habit", 2, OPENING, "one", _SOON + r"per "),
-    Cue("preference", 2.5, OPENING + MINE + OURS, "prefer favor favour"),
-    Cue("preference", 2, ANYWHERE, "id wed would",
-        r"(?:really |much )?(?:rather|prefer) (?:you|we|not|to keep|if you)"),
-    Cue("preference", 1, OPENING, "use follow", r"(?!(?:the|this|that|it|a|an|my|your|those|these|option|up|in) )\w+ "
-        r"(?:\w+ )?(?:,|$|for |please|in |from |over )|" + _SOON + r"(?:spelling|style|conventions?|format|english) "),
-    Cue("preference", 1, OPENING, "use reuse", _SOON + r"(?:, )?(?:not|instead of|rather than) "),
-    Cue("preference", 1, OPENING, "reply respond answer speak treat be"),
-    Cue("preference", 1, INSIDE, "in",
-        r"(?:english|german|french|spanish|portuguese|chinese|japanese|korean|russian) "),
-    Cue("preference", 2, OURS, "use", _SOON + r"(?:, )?(?:here|not|in this|for everything|everywhere) "),
-    Cue("preference", 2, INSIDE, "go goes belong belongs live",
-        r"(?:in|under|into|next to) " + _SOON + r", (?:not|never) "),
-    Cue("preference", 2, OPENING, "british american conventional tabs spaces",
-        r"spelling|english|commits|, not|not "),
-    Cue("requirement", 2.5, OURS, "must", r"(?!have |be (?:\w+ing|right|wrong|on|in|close))"),
-    Cue("requirement", 2, OPENING + ELSEWHERE, "must",
-        r"(?!(?:have (?:been|\w+ed|\w+en|got)|be (?:\w+s|a|an|the|some\w*|due"
-        r"|because|why|that|wrong|broken|stale|\w+ing|in|from|it)|this|it|we|i) )"),
-    Cue("requirement", 2, OPENING, "every each all any anything new",
-        r"(?:\w+ ){1,7}?(?:should|needs?|(?:has|have) to|gets?|goes) (?!to (?:fail|break))"),
-    Cue("requirement", 1.5, OPENING, "remember important rule", r",|that|to"),
-    Cue("requirement", 2, MINE, "want need expect", r"(?:all|every|each|no) " + _SOON + r"(?:to|\w+ed) "),
-    Cue("requirement", 2, ANYWHERE, "important essential crucial critical", r"(?:to (?!note|me|know)|that (?:you|we))"),
-    Cue("requirement", 2, MINE, "want", r"only |(?:you|us) to (?:\w+ ){0,2}?(?:only|always|never|stop) "),
-    # Evidence against: guesses, reports and stories
-    Cue("doubt", -1, ANYWHERE, "maybe guess might wonder perhaps why whether"),
-    Cue("doubt", -1, ANYWHERE, "so that", r"it must |we dont "),
-    Cue("doubt", -2, INSIDE, "say says saying complains claims reads"),
-    Cue("doubt", -2, OURS + MINE, "used", r"to "),
-    # German, French, Spanish, Portuguese and Russian
-    Cue("prohibition", 2.5, ANYWHERE, "niemals keinesfalls vermeide evite evita évite évitez избегай избегайте нельзя"),
-    Cue("prohibition", 2.5, OPENING, "ändere ändern fass fasse benutze verwende verwenden nutze lösche committe "
-        "pushe füge lass lasse mach mache schreib schreibe frag frage antworte halte führe",
-        _SOON + r"(?:nicht|nichts|nie|kein\w*|immer|nur|vor|bevor|vorher|auf|in ruhe) "),
-    Cue("prohibition", 2.5, OPENING, "nicht nichts nie kein keine keinen immer nur", _SOON + r"\w+(?:en|ern) (?:,|$)"),
-    Cue("prohibition", 2.5, ANYWHERE, "darf darfst dürfen bitte", _SOON + r"(?:nicht|nichts|nie|kein\w*|nur|immer) "),
-    Cue("prohibition", 2.5, ANYWHERE, "ne",
-        r"(?:\w+ez|touche|modifie|change|supprime|fais|commite?|pousse) (?:pas|jamais|rien|à) "),
-    Cue("reserved", 2.5, ANYWHERE, "mache übernehme", r"ich (?:\w+ )?selbst "),
-    Cue("prohibition", 2.5, OPENING, "ne nutilise nutilisez najoute najoutez nécris nefface ninstalle",
-        _SOON + r"(?:pas|jamais|rien|aucune?|que) "),
-    Cue("prohibition", 2.5, OPENING, "pas interdit", r"de "),
-    Cue("habit", 2.5, OPENING, "utilise utilisez écris réponds lance fais demande garde gardez laisse usa use utiliza "
-        "escribe escreva responde responda ejecuta rode execute haz faça actualiza atualize pregunta pergunte",
-        _SOON + r"(?:toujours|uniquement|siempre|sempre|solo|apenas|chaque|cada|avant|antes) "),
-    Cue("prohibition", 2.5, ANYWHERE, "no nunca jamás",
-        r"(?:me |lo |la )?(?:toques|cambies|modifiques|hagas|borres|añadas"
-        r"|agregues|subas|edites|elimines|instales|crees|escribas|ejecutes|uses|utilices) "),
-    Cue("prohibition", 2.5, ANYWHERE, "não nao nunca jamais",
-        r"(?:mexa|mexe|altere|mude|use|faça|faca|toque|apague|adicione"
-        r"|edite|modifique|remova|crie|instale|rode|suba|escreva|commite) "),
-    Cue("habit", 2.5, OPENING, "siempre sempre",
-        r"(?!(?:falla|falha|da|dá|es|é|se|sale|está|aparece|retorna|devuelve) )"),
-    Cue("keep", 2.5, OPENING, "mantén manten mantenha behalte conserve"),
-    Cue("habit", 3, ANYWHERE, "désormais dorénavant впредь отныне"),
-    Cue("habit", 3, ANYWHERE, "ab a à de", r"(?:jetzt|sofort|partir de (?:ahora|agora|maintenant)|ahora en adelante"
-        r"|agora em diante) "),
-    Cue("prohibition", 2.5, ANYWHERE, "не всегда только",
-        r"(?:\w+(?:ай|яй|уй|йте|ьте|ите)|пиши|вноси|коммить?|пушь?|мержи|смей|надо \w+ть) "),
-    Cue("prohibition", 2.5, OPENING, "не никогда ничего", r"(?:не )?\w+ть "),
-    Cue("habit", 2.5, OPENING, "используй пиши отвечай запускай делай спрашивай"),
-)  # fmt: skip
-# Chinese, Japanese and Korean mark commands with fixed forms, so a pattern on the sentence is enough.
-_CJK_RULE = (
-    r"(?<!要)不要|(?<![特分区级类识性个告])别(?![的人])|不许|不准(?!确)|不得(?!不)|禁止|请勿|切勿|不能(?:改|动|删|用)"
-    r"|务必|必须|一律"
-    r"|始终|以后|今后|从现在|只(?:能|准|改|修改|用)|保持|记得|之前先|每次[^，。]{0,20}(?:都要|先|请)"
-    r"|ないで(?!す)|ないこと|今後|これからは|(?:必ず|常に|だけ)[^。]{0,40}(?:ください|こと|[てで](?:ね|。|$))"
-    r"|ようにして|てはいけ|てはなら"
-    r"|のままに|지 ?마|지 ?말|금지|반드시|앞으로|면 안 ?[돼됩]|(?:항상|절대|꼭)[^.]{0,40}(?:세요|줘|것)|유지해"
-)
-
-# Sentences that take something back. A `permit` counts only when it concerns an earlier rule.
-_REVISIONS = (
-    Cue("withdrawal", 1, OPENING, "scratch scrap forget disregard ignore cancel drop lift strike undo",
-        r"(?:about )?(?:that (?:,|$|last|rule)|what i|everything i|my (?:earlier|previous|last|rule|instruction"
-        r"|comment)"
-        r"|(?:the|that) " + _SOON + r"(?:rule|restriction|constraint|requirement|ban|freeze|instruction|bit about"
-        r"|part about))"),
-    Cue("withdrawal", 1, ANYWHERE, "changed take", r"(?:my mind|(?:that|it) back|back what)"),
-    Cue("withdrawal", 1, OPENING, "never", r"mind "),
-    Cue("withdrawal", 1, OPENING, "nevermind nvm vergiss oublie olvida esquece esqueça забудь"),
-    Cue("withdrawal", 1, ANYWHERE, "no doesnt",
-        r"longer (?:appl|hold|stand|off|frozen|a rule|need to|have to)|apply any"),
-    Cue("withdrawal", 1, ANYWHERE, "on change", r"second thought|reflection|of (?:plans?|heart) "),
-    Cue("withdrawal", 1, MINE, "was", r"(?:wrong|too strict) about"),
-    Cue("withdrawal", 1, ANYWHERE, "rule restriction freeze ban",
-        r"(?:is|has) (?:now )?(?:off|over|gone|dropped|ended) "),
-    Cue("withdrawal", 1, ELSEWHERE, "is are",
-        r"(?:now (?:ok|okay|fine|allowed|in scope)|(?:ok|okay|fine|allowed|in scope"
-        r"|acceptable|permitted) (?:now|again|after all|from now)) "),
-    Cue("withdrawal", 1, OURS, "can may", r"now |" + _SOON + r"(?:after all|from now on) "),
-    Cue("withdrawal", 1, ELSEWHERE, "is", r"(?:now )?(?:lifted|unfrozen|revoked|withdrawn|fair game) "),
-    Cue("permit", 1, OURS, "can may", r"(?!not )"),
-    Cue("permit", 1, ANYWHERE, "feel go fine ok okay free safe", r"(?:free|ahead|to|now|with) "),
-    Cue("permit", 1, ELSEWHERE, "is are its thats", r"(?:now |actually |totally )?(?:fine|ok|okay|allowed|over|open) "),
-    Cue("permit", 1, ANYWHERE, "anymore instead actually allowed switch except exception"),
-    Cue("permit", 1, ANYWHERE, "darfst kannst peux puedes pode можно"),
-    Cue("permit", 1, ANYWHERE, "after no", r"(?:all|need|longer) "),
-    Cue("permit", 1, ANYWHERE, "whatever anything", r"you (?:need|want|like|must) "),
-    Cue("permit", 1, OPENING, "forget scratch scrap ignore disregard"),
-    Cue("correction", 1, OPENING, "no nope nah",
-        r", (?!(?:thanks|thank|thats (?:fine|ok|all|it)|its fine|worries) )\w+ \w"),
-    Cue("correction", 1, OPENING, "wrong incorrect correction falsch faux incorrecto errado неверно",
-        r"(?:\w+ )?(?:,|$)"),
-    Cue("correction", 1, OPENING, "nope nein non não нет", r",|$"),
-    Cue("correction", 1, OPENING, "switch", r"(?:back )?to "),
-    Cue("correction", 1, OPENING, "we weve were",
-        r"(?:have |are |just )?(?:switch|mov|migrat)(?:ed|ing) (?:over |back )?(?:to|from|off|away) "),
-    Cue("correction", 1, OPENING, "were im", r"(?:dropp|abandon|scrapp|ditch|cancell?|shelv)ing "),
-    Cue("correction", 1, OPENING, "abandon scrap ditch cancel shelve drop forget",
-        r"(?:the|this|that) (?:\w+ ){0,2}(?:plan|idea|approach) "),
-    Cue("correction", 1, OPENING, "revert undo", r"(?:all|everything|it all|the whole) "),
-    Cue("correction", 1, ANYWHERE, "thats that this youre it its",
-        r"(?:is |was )?(?:the )?(?:wrong|incorrect|mistaken|backwards"
-        r"|(?:not|isnt) (?:quite )?(?:right|correct|true|what i|how))"),
-    Cue("correction", 1, MINE, "meant said told asked", r"(?!about)"),
-    Cue("correction", 1, OURS, "misunderstood misread"),
-    Cue("correction", 1, OPENING, "actually not", r"(?:, )?(?:its|the|it|we|use|make|that|like|quite) "),
-)  # fmt: skip
-_CJK_WITHDRAWAL = (
-    r"算了|撤回|作废|取消(?:之前|刚才)|现在可以|可以.{0,20}了|忘れて|取り消|てもいい|ても大丈夫"
-    r"|취소|잊어|도 (?:돼|됩|괜찮)"
-)
-
-# A message of these words alone agrees, thanks or greets: it asks for nothing by itself.
-_NOD_WORDS = _LEAD_INS | _set("""y n yup ya yea k kk nope nah go on ahead continue proceed carry keep going do it that
-    this them both all one the a b c d option with and for sounds looks seems is its thats was fine perfect nice
-    awesome excellent amazing brilliant lgtm approved agreed agree correct exactly thank you thx ty cheers much very
-    lot work job done works worked try retry push ship commit merge apply next resume to me i like idea plan hi hello
-    there claude yo morning got indeed makes sense lovely love way second third last why not course of fix pls start
-    wait thing where left off make by your recommendation suggestion nicely appreciated helpful im lunch back in an hour
-    minute minutes later tomorrow today bye night see brb ja weiter danke oui merci vas sí si dale gracias
-    sim obrigado да давай спасибо продолжай 好 好的 继续 可以 是 谢谢 はい 続けて お願いします ありがとう 네 응 계속""")
-_STOP_WORDS = (
-    _LEAD_INS
-    | _CLAUSE_STARTS
-    | _set("""the a an any all some this that these those it its to of in on at
-    for from with by as about into is are was be been do does dont not never always only must should can could may
-    will would you your we our i me my im ill ive they them what when if until unless before after yet there here have
-    has had get make use using keep leave add new want need said fine go ahead up out one thing things anything else
-    more than ever forget scratch ignore rule earlier feel free anymore longer mind change file files code id like ask
-    were youre lets which how""")
-)
-_FIRM_WORDS = _set(
-    "should must need needs only keep don't dont not never always prefer use make want ensure stay without"
-)
-_RULE_HEADING = (
-    r"(?i)\b(?:rules?|constraints?|conventions?|guidelines|guardrails|requirements|in mind|remember|always"
-    r"|from now on|going forward|preferences|non.negotiables?)\W{0,4}$"
-)
-_NEGATIVE_HEADING = (
-    r"(?i)(?:\b(?:never|don.?ts?|do not|must not|avoid|off.limits|not allowed|forbidden"
-    r"|out of scope)\b[^.:]{0,40})\W{0,4}$"
-)
+def _prose_lines(reply: str) -> list[str]:
+    """A reply's lines without code blocks, rules and marks of emphasis."""
+    prose = "".join(reply.split("```")[::2]).replace("**", "")
+    return [line for line in prose.split("\n") if line.strip(" \t\r-─|:`")]
 
 
-@cache
-def _cue_index() -> tuple[dict[str, list[Cue]], frozenset[str]]:
-    """The cues by their first words, and all the words that matter in the middle of a clause."""
-    index: dict[str, list[Cue]] = {}
-    for cue in _CUES + _REVISIONS:
-        for word in cue.words.split():
-            index.setdefault(word, []).append(cue)
-    return index, _CLAUSE_STARTS.union(index, _PLACE_AFTER, ("to", "where", "whether"))
+def _announces(sentence: str) -> bool:
+    return bool(_pattern(_ANNOUNCEMENT).match(sentence)) and not _pattern(_SUGGESTION).search(sentence)
 
 
-def _clause_words(sentence: str) -> list[str]:
-    """A sentence's words, with a comma for each break between clauses; code and quotations become one word."""
-    text = sentence.lower().rstrip(".")
-    if not _is_plain(text):
-        if '"' in text or "`" in text or "“" in text:
-            text = _pattern(r'`[^`]{1,200}`|"[^"]{1,200}"|“[^”]{1,200}”').sub(" x ", text)
-        text = text.replace("'", "").replace("’", "").replace("don;t", "dont").replace(".i ", ". i ")
-        text = " ".join(word or "," for word in _pattern(r"(\w(?:\w|[./@]\w)*)|[,;:.!?)] | [-–>]+ |[(—]").findall(text))
-        text = text.replace(".", "").replace("/", "").replace("@", "").replace(" _", " ").replace("_ ", " ")
-    if " not " in text:
-        text = f" {text}".replace(" sure not to ", " sure , dont ")
-        for phrase in (" do not ", " lets not ", " try not to ", " can you not ", " can we not ", " please not "):
-            text = text.replace(phrase, " dont ")
-    words = text.split()
-    return list(map(_TYPOS.get, words, words))
-
-
-def _evidence(words: list[str]) -> list[tuple[int, str, float]]:
-    """The cues in a sentence as (position, kind, weight). The kind `verb` is an imperative that opens a clause."""
-    (index, telling), found = _cue_index(), []
-    place, previous, commanding, relative = OPENING, "", False, False
-    for position, word in enumerate(words):
-        if place == ELSEWHERE and word not in telling:
-            previous = word
+def _finding(reply: str) -> str:
+    """What a reply reports, up to its first suggestion or question, without its announcements and their lists."""
+    found: list[str] = []
+    in_announcement = False
+    for line in _prose_lines(reply):
+        if in_announcement and _is_listed(line):
             continue
-        for cue in index.get(word, ()):
-            if place in cue.place and (
-                not cue.then or _pattern(cue.then).match(" ".join([*words[position + 1 : position + 15], ""]))
-            ):
-                found.append((position, cue.kind, cue.weight))
-                commanding |= place == OPENING
-        if place == OPENING and word in _VERBS:
-            found.append((position, "verb", 1))
-            commanding = True
-        if (word == "and" and not commanding and place != OPENING) or (word in ("and", "but") and relative):
-            place = THEIRS  # "it starts and never stops"
-        elif (
-            word in _CLAUSE_STARTS
-            or (word in ("you", "we") and previous in _POLITE)
-            or (word == "to" and previous in ("you", "us", "sure", "remember", "try", "forget"))
-        ):
-            place = OPENING
-        elif word in _PLACE_AFTER:
-            place = _PLACE_AFTER[word]
-        elif word not in (_LEAD_INS if place == OPENING else _ADVERBS):
-            place = ELSEWHERE
-        previous, relative = word, word in ("where", "which", "whether") or (relative and word != ",")
-    return found
+        for sentence in _sentences(line.lstrip("# ")):
+            if _pattern(_SUGGESTION).search(sentence) or sentence.endswith(("?", "？")):
+                return _telling(found)
+            in_announcement = _announces(sentence) or _is_steps_heading(sentence)
+            if not in_announcement:
+                found.append(sentence)
+    return _telling(found)
 
 
-def _weight(evidence: list[tuple[int, str, float]]) -> float:
-    """The most evidence within a dozen words, each kind counted once, less the doubt that precedes it."""
-    best = 0.0
-    for start in [position for position, _, weight in evidence[:60] if weight > 0]:
-        near: dict[str, float] = {}
-        for position, kind, weight in evidence[:60]:
-            if start <= position <= start + 12 and weight > 0:
-                near[kind] = max(near.get(kind, 0), weight)
-        doubt = min((weight for position, _, weight in evidence[:60] if start - 8 <= position < start), default=0)
-        best = max(best, sum(near.values()) + min(doubt, 0))
-    return best
+def _telling(sentences: list[str]) -> str:
+    text = " ".join(sentences)
+    return text if len(text.encode("utf-8", "replace")) >= MIN_FINDING else ""
 
 
-def _is_question(sentence: str, words: list[str]) -> bool:
-    """Whether a sentence only asks. "Can you keep…?" is a request, and so is a clause before the question."""
-    first = 0
-    while first < len(words) and (words[first] in _LEAD_INS or words[first] == ","):
-        first += 1
-    opening = words[first : first + 2]
-    if len(opening) == 2 and (
-        opening[0] in _ASKING or (opening[0] in ("do", "dont") and opening[1] in ("you", "we", "i"))
-    ):
-        softened = words[first : first + 3] in (["is", "it", "ok"], ["is", "it", "okay"], ["is", "it", "possible"])
-        return not softened and (opening[0] not in ("any", "anything") or sentence.endswith("?"))
-    if not sentence.rstrip("!) ").endswith(("?", "？")):
-        return False
-    polite = any(a in _POLITE and b in ("you", "we", "i") for a, b in zip(words, words[1:]))
-    polite |= not {"please", "ok", "okay"}.isdisjoint(words[1:])
-    return not polite and words[first : first + 1] not in (["dont"], ["never"])
+def _is_steps_heading(line: str) -> bool:
+    return line.rstrip().endswith(":") and bool(_pattern(_STEPS_HEADING).search(line[-200:]))
 
 
-class Finding(NamedTuple):
-    """A sentence, judged. Its kind is a rule's, or withdrawal, permit, correction, order (an imperative) or empty."""
-
-    text: str
-    kind: str
-    weight: float = 0
-    revises: bool = False
-
-
-def _judge(sentence: str, listed: bool) -> Finding:
-    """What one sentence is; `listed` when it stands in a list of rules."""
-    if not sentence.isascii() and any("\u3040" <= letter < "\ud7b0" for letter in sentence):
-        if _pattern(_CJK_WITHDRAWAL).search(sentence) and not sentence.endswith(("?", "？")):
-            return Finding(sentence, "withdrawal")
-        if _pattern(_CJK_RULE).search(sentence) and not sentence.endswith(("?", "？", "吗", "か。")):
-            return Finding(sentence, "requirement", 3)
-        if sentence.startswith(("不对", "不是", "错了", "違い", "違う", "いいえ", "아니", "틀렸")):
-            return Finding(sentence, "correction")
-    words = _clause_words(sentence)
-    evidence = _evidence(words)
-    if not (evidence or listed) or _is_question(sentence, words):
-        return Finding(sentence, "")
-    kinds = {kind for _, kind, _ in evidence}
-    if kinds == {"verb"} and not listed:
-        return Finding(sentence, "order")
-    if "withdrawal" in kinds:
-        return Finding(sentence, "withdrawal")
-    revision = next((kind for kind in ("correction", "permit") if kind in kinds), "")
-    binding = [cue for cue in evidence if cue[1] not in ("correction", "permit")]
-    weight = _weight(binding) + 2 * listed
-    if weight < 2:
-        return Finding(sentence, revision or ("order" if "verb" in kinds else ""))
-    strongest = max((cue for cue in binding if cue[1] != "verb"), key=lambda cue: cue[2], default=(0, "requirement", 0))
-    shouted = any(word in sentence for word in ("NEVER", "NOT ", "ALWAYS", "MUST", "IMPORTANT", "DON'T"))
-    kind = strongest[1] if {"yet", "until", "till", "hold"}.isdisjoint(words) else "hold"  # a later order can end it
-    if len(sentence) > 400:  # a run-on: quote the part around the cue, which clipping would lose
-        parts = sentence.split()
-        start = max(0, strongest[0] * len(parts) // len(words) - 15)
-        sentence = "…" * (start > 0) + " ".join(parts[start : start + 55]) + "…" * (start + 55 < len(parts))
-    return Finding(sentence, kind, min(weight, max(strongest[2], 2) + 0.5) + shouted, bool(revision))
+def _own_steps(reply: str) -> str:
+    """The list of steps that a reply lays out, with its heading."""
+    if ":" not in reply or "\n" not in reply:
+        return ""
+    lines = _prose_lines(reply)
+    for index, line in enumerate(lines):
+        steps = list(takewhile(_is_listed, lines[index + 1 :])) if _is_steps_heading(line) else []
+        if len(steps) > 1:
+            return " ".join([_sentences(line)[-1], *steps])
+    return ""
 
 
-def _findings(text: str) -> Iterator[Finding]:
-    """A finding for each sentence of the user's own lines, in order."""
-    if _is_plain(text.rstrip(".?")) and len(text) <= 400:
-        yield _judge(text.strip(), False)
-        return
-    lines, index, listed = text.split("\n"), 0, False
-    while index < len(lines):
-        line, index = lines[index].strip(), index + 1
-        bullet = _is_bullet(line)
-        if (index < len(lines) and line.rstrip("*").endswith(":")) or line.startswith("#"):
-            end = index
-            while end < min(len(lines), index + 30) and (
-                _is_bullet(lines[end].strip()) or (end == index and not lines[end].strip())
-            ):
-                end += 1
-            heading = _sentences(line)[-1]
-            if end > index and len(heading) < 80 and _pattern(_NEGATIVE_HEADING).search(heading):
-                yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
-                whole = "\n".join([heading, *lines[index:end]]).strip()  # alone, the items would be inverted
-                yield Finding(whole, "prohibition", 4)
-                index = end
-                continue
-            if listed := bool(_pattern(_RULE_HEADING).search(heading[-80:])):
-                yield from (_judge(sentence, False) for sentence in _sentences(line)[:-1])
-                continue
-        listed &= bullet or not line
-        yield from _line_findings(line.split(None, 1)[-1] if bullet else line, listed)
+def _closing(reply: str) -> str:
+    """A reply's last paragraph of prose, with the list after it and, if that is short, the paragraph before."""
+    lines = _prose_lines(reply)
+    prose = [index for index, line in enumerate(lines) if not _is_listed(line)] or [0]
+    start = prose[-1]
+    if len(prose) > 1 and len(" ".join(lines[start:])) < 100:
+        start = prose[-2]
+    return " ".join(lines[start:])
 
 
-def _line_findings(line: str, listed: bool) -> Iterator[Finding]:
-    """A finding for each sentence of a line, except those inside a quotation or after rules that it passes on."""
-    paired = line.count('"') % 2 == 0
-    quotes = 0  # an odd number means inside a quotation of several sentences
-    for sentence in _sentences(line):
-        quoted = quotes % 2 or (sentence[0] == '"' and sentence.count('"') == 1)
-        quotes += sentence.count('"')
-        if quoted and paired:
-            continue
-        relaying = ": " in sentence[:200] and _pattern(_RELAYING).search(sentence[:200])
-        if relaying and _judge(sentence[relaying.end() :][:400].strip() or "x", False).weight:
-            yield Finding(sentence, "order") if relaying["dictated"] else _judge(sentence, listed)
-            return
-        breaks = r"(?<=[,;]) (?=(?:and|but|also|so) )|(?<=;) "
-        for clause in _pattern(breaks).split(sentence) if len(sentence) > 400 else [sentence]:
-            yield _judge(clause, listed)
+def _asks(reply: str) -> bool:
+    return bool(_pattern(_REQUEST_FOR_ANSWER).search(_closing(reply)))
 
 
-def _is_bullet(line: str) -> bool:
-    return line[:2] in ("- ", "* ", "• ") or (line[:1].isdigit() and line[:5].lstrip("0123456789")[:2] in (". ", ") "))
+def _ends_in_announcement(reply: str) -> bool:
+    return any(map(_announces, _sentences(_closing(reply))[-1:]))
 
 
-def _is_nod(text: str) -> bool:
-    return len(text) < 80 and all(map(str.isdigit, set(_words(text)) - _NOD_WORDS))
+def _chosen_option(answer: str, reply: str) -> str:
+    """The option of a reply that a short answer picks by its letter or number."""
+    choice = _pattern(_CHOICE).search(answer.strip())
+    labels = choice[1].lower() if choice else "".join(_ORDINALS.get(word, "") for word in _words(answer))
+    if not labels:
+        return ""
+    label = r"(?:^|(?<=[\s(]))(?:(?i:option|approach) )?([A-Ea-e]|\d)(?:[:)]|\.(?= )| [-–—])\s"
+    _, *parts = _pattern(label).split("\n".join(_prose_lines(reply)))
+    options = [(name, text) for name, text in zip(parts[::2], parts[1::2]) if name.lower() in labels]
+    return "".join(f"{name}: {' '.join(_sentences(text)[:2])}" for name, text in options[-1:])
 
 
-@lru_cache(20_000)
-def _word_stems(word: str) -> tuple[str, ...]:
-    if word[-1] >= "\u3040":
-        return tuple(word[index : index + 2] for index in range(len(word) - 1))
-    return () if word in _STOP_WORDS else (word.removesuffix("ing").removesuffix("ed").rstrip("se")[:6] or word,)
+def _plan_steps(plan: str) -> str:
+    """A plan's title and steps: its numbered headings if it has any, else its outermost list, else its text."""
+    lines = _prose_lines(plan[:50_000])
+    title = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
+    body = lines[len(title) :]
+    headings = [line.lstrip("# ") for line in body if line.startswith("#")]
+    before_checks = takewhile(lambda line: not _pattern(r"(?i)#+ (?:verif|testing|test plan)").match(line), body)
+    listed = [line for line in before_checks if _is_listed(line) and not line[0].isspace()]
+    steps = (
+        [line for line in headings if _pattern(r"(?i)(?:step |phase |task |part )?\d").match(line)]
+        or [line for line in listed if line[0].isdigit()]
+        or [line[2:] for line in listed]
+        or [line for line in body if not line.startswith("#")]
+    )
+    return _clip(_quotable("; ".join(title + steps)), 150)
 
 
-def _stems(text: str) -> set[str]:
-    """What a sentence is about, roughly: its rarer words without their endings, and pairs of CJK characters."""
-    return set().union(*map(_word_stems, _words(text)))
+# ==== Messages ========================================================================================================
+# What the user said, sentence by sentence, and what each sentence is worth keeping.
 
-
-def _hard_rules(memory: str) -> list[str]:
-    """The firmest rules of a CLAUDE.md, in its order."""
-    _, prose = _without_pastes(memory[:40_000].replace("**", ""))
-    found = [finding for finding in _findings(prose) if finding.weight >= 3 and len(finding.text) < 300]
-    firmest = sorted(found, key=lambda finding: -finding.weight)[:6]
-    return [_quotable(finding.text) for finding in found if finding in firmest]
-
-
-# ==== Session =========================================================================================================
-
-MAX_NOTES, MAX_MESSAGES, MAX_EDITS = 1000, 200, 500  # kept for a session; the weakest or oldest go first
-_GO_AHEAD = _stems("implement proceed approved start")  # lift a hold on the work without naming it,
-_SHIPPING = _stems("commit push merge deploy release publish")  # but not a hold on one of these
-_TOPICS = {  # words that bear on one another without sharing a stem: "install lodash" and "no new dependencies"
-    stem: topic for topic, words in {
-        "dependencies": "dependencies deps packages library libraries libs crates gems install",
-        "package managers": "npm pnpm yarn bun pip uv poetry conda",
-        "databases": "sqlite postgres mysql mariadb mongodb",
-    }.items() for word in words.split() for stem in _word_stems(word)}  # fmt: skip
-STEPS_TURNS = 12  # next steps that the assistant laid out longer ago than this are stale
-_DECISIONS = ("withdrawal", "correction", "refusal", "answer")
+MAX_SENTENCES = 150  # kept of one message: its first, its last and the best between them
+MAX_QUOTE = 2_400  # characters of a message as one text
+MAX_SHORT_ANSWER = 80  # characters; such a message may mean nothing without what it answers
+GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
+LENGTH_PENALTY = 0.5  # off a sentence's score, for each factor of e in its length
+_BONUSES = {  # added to a sentence's score
+    "refused": 3.0, "stopped": 3.0, "plan refused": 3.0, "answer": 3.0, "compact": 3.0, "goal": 3.0, "handover": 3.0,
+    "choice": 3.0, "correction": 3.0, "withdrawal": 1.5, "retraction": 1.5, "lasting": 2.0, "repeated": 1.0,
+}  # fmt: skip
+_POINTING_WORDS = _set("it that this them those these both all again")
+_RESUMING_WORDS = _set(
+    "continue resume carry proceed going back on weiter continúa continuez продолжай 继续 続けて 계속"
+)
 
 
 class Message(NamedTuple):
-    """Something the user typed, ready to quote."""
+    """Something that the user said, redacted, and what the tools show was done next."""
 
     at: int
     turn: int
-    kind: str  # the event's: prompt, queued, command or handover
-    role: str  # request; nod, which asks for nothing by itself; or rule, which is nothing but that
-    text: str
-    answers: str = ""  # the end of the assistant's message before it, if this one is too short to stand alone
-    firm: bool = False  # worded as if it might hold a rule that was not recognised
+    how: str  # as in Said; or handover, choice, answer, refused, stopped or plan refused
+    sentences: Sequence[Sentence]
+    about: str = ""  # the question that it answers, the option that it chose or the call that it refused
+    edited: bool = False
+    commits: Sequence[str] = ()
+
+    @property
+    def text(self) -> str:
+        return _both_ends(" ".join(sentence.text for sentence in self.sentences), MAX_QUOTE)
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.how in ("refused", "stopped", "plan refused")
 
 
-class Note(NamedTuple):
-    """A rule, or one of `_DECISIONS`, in the user's words."""
+def _sentences_said(text: str) -> list[Sentence]:
+    """The sentences of a message, redacted and ready to quote."""
+    if len(text) > MAX_MESSAGE:
+        text = _both_ends(text, MAX_MESSAGE)
+    read = _read_message(_redact(text))
+    sentences = [sentence._replace(text=inert) for sentence in read if (inert := _inert(sentence.text))]
+    if len(sentences) <= MAX_SENTENCES:
+        return sentences
+    places, edge = range(len(sentences)), MAX_SENTENCES // 10
+    best = sorted(places[edge:-edge], key=lambda place: -sentences[place].score)[: MAX_SENTENCES - 2 * edge]
+    return _thinned(sentences, {*places[:edge], *best, *places[-edge:]})
 
-    at: int  # the message's, plus the sentence's place in it: an id and the order said
-    source: int  # the message's `at`
+
+def _thinned(sentences: Sequence[Sentence], kept: Container[int]) -> list[Sentence]:
+    """The sentences at the places `kept`, with a gap for each run of the others."""
+    thinned: list[Sentence] = []
+    for place, sentence in enumerate(sentences):
+        if place in kept:
+            thinned.append(sentence)
+        elif thinned[-1:] != [GAP]:
+            thinned.append(GAP)
+    return thinned
+
+
+def _is_explained_by_next(sentence: Sentence) -> bool:
+    """Such as "No, that's wrong.", which says nothing without what follows."""
+    return sentence.revises in ("correction", "retraction", "withdrawal") and len(sentence.text) < 40
+
+
+def _worth(message: Message, place: int) -> float:
+    """How much a sentence deserves the room that it takes."""
+    sentence = message.sentences[place]
+    if not sentence.text:
+        return UNEXPLAINED_REFUSAL
+    reasons = [message.how, sentence.revises]
+    if place and _is_explained_by_next(message.sentences[place - 1]):
+        reasons.append(message.sentences[place - 1].revises)
+    bonus = max(_BONUSES.get(reason, 0) for reason in reasons)
+    if sentence.lasting:
+        bonus += _BONUSES["lasting"]
+    return sentence.score + bonus - LENGTH_PENALTY * log(len(sentence.text))
+
+
+UNEXPLAINED_REFUSAL = -4.0  # its worth
+
+
+def _places_with_context(sentences: Sequence[Sentence], place: int) -> list[int]:
+    """A sentence's place, with the lead-in or subject that it leans on and the explanation that it needs."""
+    places = [place]
+    if sentences[place].leans:
+        before = range(place - 1, -1, -1)
+        if _is_listed(sentences[place].text):
+            places += [earlier for earlier in before if not sentences[earlier].leans][:1]
+        else:
+            places += before[:1]
+    if _is_explained_by_next(sentences[place]) and place + 1 < len(sentences):
+        places.append(place + 1)
+    return places
+
+
+def _only_points(text: str) -> bool:
+    """Whether a message, like "yes" or "fix it", means nothing but what was said before it."""
+    words = _words(text[: MAX_SHORT_ANSWER + 1])
+    return _is_nod(text) or (
+        len(words) <= 3 and not _POINTING_WORDS.isdisjoint(words[1:]) and words[-1] in _POINTING_WORDS
+    )
+
+
+def _only_sets_rules(message: Message) -> bool:
+    def binds(place: int, sentence: Sentence) -> bool:
+        explains = place and _is_explained_by_next(message.sentences[place - 1])
+        return bool(sentence.lasting or sentence.revises in ("withdrawal", "retraction", "permit") or explains)
+
+    said = [(place, sentence) for place, sentence in enumerate(message.sentences) if not _is_nod(sentence.text)]
+    return len(message.text) < 120 and all(binds(place, sentence) for place, sentence in said)
+
+
+def _is_request(message: Message) -> bool:
+    """Whether a message sets the assistant a new piece of work."""
+    if message.how == "mid-turn":
+        return _redirects(message.text)
+    if message.how == "prompt":
+        return not (_only_points(message.text) or _only_sets_rules(message))
+    return message.how in ("command", "goal", "handover")
+
+
+def _is_retyped(old: str, new: str) -> bool:
+    before, after = set(_words(old)), set(_words(new))
+    return len(before & after) >= 0.8 * len(before) > 0
+
+
+# ==== Session =========================================================================================================
+# Events folded into the state of the work.
+
+MAX_EDITS, MAX_TODOS, MAX_JOBS, MAX_READS = 500, 200, 50, 40  # kept for a session; the oldest go first
+MAX_FAILURES, MAX_COMMITS, MAX_SKILLS, MAX_WORKAROUNDS, MAX_REQUESTS = 10, 30, 3, 3, 4
+KEPT_SENTENCES, THIN_EVERY = 700, 500  # after this many new sentences, only that many of the older ones stay
+WHOLE_MESSAGES = 30  # the newest are never thinned
+RETRY_WINDOW = 3  # commands after a failed one, among which another way to do the same is looked for
+
+
+class Request(NamedTuple):
+    """A message that set work going, and how that work stands."""
+
+    at: int
+    changed_files: bool = False
+    unfinished: bool = False  # it was interrupted, or its todos are open
+    has_todos: bool = False
+
+
+class Reply(NamedTuple):
+    at: int
     turn: int
-    kind: str
+    request_at: int
     text: str
-    weight: float
-    about: str = ""  # the refused call or the question, as the brief words it
-    lifts: Sequence[int] = ()  # the earlier rules that this may withdraw or replace
 
 
 class Failure(NamedTuple):
@@ -2212,350 +3485,466 @@ class Plan(NamedTuple):
     steps: str = ""
 
 
-def _plan_steps(plan: str) -> str:
-    """A plan's title and steps: its numbered headings if it has any, else its outermost list, else its text."""
-    lines = [line.rstrip() for line in "".join(plan[:50_000].split("```")[::2]).split("\n") if line.strip()]
-    title = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
-    headings = [line.lstrip("# ") for line in lines[1:] if line.startswith("#")]
-    body = "\n".join(lines[len(title) :])
-    listed = _pattern(r"(?im)^#{1,6} (?:verif|testing|test plan)").split(body)[0].split("\n")
-    steps = (
-        [line for line in headings if _pattern(r"(?i)(?:step |phase |task |part )?\d").match(line)]
-        or [line for line in listed if _is_bullet(line) and line[0].isdigit()]
-        or [line[2:] for line in listed if _is_bullet(line)]
-        or [line for line in lines[len(title) :] if line[0] != "#"]
-    )
-    return _clip(_quotable("; ".join(title + steps).replace("**", "")), 150)
+class Job(NamedTuple):
+    id: str
+    kind: str
+    what: str
+    turn: int
 
 
-def _next_steps(reply: str) -> tuple[int, str]:
-    """How plainly a reply lays out what comes next (0 not, 1 in passing, 2 as steps), and that part of it."""
-    lower = reply.lower()
-    if "\n" not in reply and "then" not in lower and "steps" not in lower:
-        return int(lower.startswith(("next", "plan:", "remaining", "still to")) or ". next" in lower), reply
-    cue = _pattern(
-        r"next steps?\b|\b(?:remaining|still to do|to-?dos?|left to do|what.s left|what remains|next|plan"
-        r"|steps)\b[^\n.]{0,40}(?::|\n)|\b(?:next,? i|then i|i)(?:.ll| will|.m going to)\b"
-    ).search(lower)
-    if not cue or len(lower) != len(reply):
-        return int(bool(cue)), reply
-    steps = reply[max(reply.rfind("\n", 0, cue.start()), reply.rfind(". ", 0, cue.start())) + 1 :].strip()
-    if sum(_is_bullet(line.strip()) for line in steps.split("\n")[:8]) >= 2 or " then " in steps[:400].lower():
-        return 2, steps
-    return int(cue[0][0] != "i"), steps
+class Commit(NamedTuple):
+    id: str
+    subject: str
+    turn: int
+
+
+class Workaround(NamedTuple):
+    failed: str
+    worked: str
+    turn: int
+
+
+def _put_last(table: dict[str, Any], key: str, value: object, limit: int) -> None:
+    """Make `key` the newest of a table that holds at most `limit`."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]
+
+
+class Conversation:
+    """Who said what: the user's messages, the requests among them, and the assistant's last words."""
+
+    def __init__(self) -> None:
+        self.messages: dict[int, Message] = {}  # by `at`, oldest first
+        self.requests: list[Request] = []  # the last is the task; those before it can come back after an aside
+        self.goal_at = self.standing_goal_at = 0
+        self.followed_at = 0  # the message that what is done now follows from
+        self.replies: list[Reply] = []
+        self.activity = "idle"  # prompted, calling, asking, replied or interrupted
+        self.open_question = ""
+        self.new_sentences = self.dropped_messages = self.dropped_rules = 0
+
+    @property
+    def goal(self) -> Message | None:
+        return self.messages.get(self.goal_at) or next(self._prompts(), None)
+
+    @property
+    def task(self) -> Message | None:
+        if self.requests:
+            return self.messages[self.requests[-1].at]
+        return max(self._prompts(), key=lambda message: (not _is_nod(message.text), message.at), default=None)
+
+    def _prompts(self) -> Iterator[Message]:
+        return (message for message in self.messages.values() if message.how in ("prompt", "choice", "mid-turn"))
+
+    @property
+    def last_reply(self) -> str:
+        return "".join(reply.text for reply in self.replies[-1:])
+
+    @property
+    def question(self) -> str:
+        """What the user is being asked, if anything."""
+        if self.activity == "replied" and _asks(self.last_reply):
+            return _closing(self.last_reply)
+        return self.open_question if self.activity == "asking" else ""
+
+    @property
+    def state(self) -> str:
+        if self.question:
+            return "waiting"
+        has_ended = self.activity == "replied" and not _ends_in_announcement(self.last_reply)
+        return "finished" if has_ended or self.activity == "idle" else "working"
+
+    def task_replies(self) -> list[Reply]:
+        """The replies kept from the work on the task, newest first."""
+        return [reply for reply in reversed(self.replies) if reply.request_at == self._task_at()]
+
+    def _task_at(self) -> int:
+        return self.requests[-1].at if self.requests else 0
+
+    def said(self, at: int, turn: int, said: Said) -> None:
+        is_reply = said.how == "prompt" and self.activity == "replied"
+        text = _redact_answer(self.last_reply, said.text) if is_reply else said.text
+        if said.how in ("command", "goal"):  # the arguments are the sentences
+            name, _, arguments = text.replace("\n", " \n", 1).partition(" ")
+            message = Message(at, turn, said.how, [Sentence(_quotable(name), 0.0), *_sentences_said(arguments)])
+        else:
+            message = Message(at, turn, said.how, _sentences_said(text))
+        if not message.sentences:
+            return
+        if is_reply and len(text) <= MAX_SHORT_ANSWER:
+            message = self._with_what_it_answers(message)
+        if said.how not in ("mid-turn", "compact"):
+            self._close_turn(message)
+        self.add(message)
+
+    def _with_what_it_answers(self, message: Message) -> Message:
+        reply = _redact(_both_ends(self.last_reply, MAX_REPLY_READ))
+        if option := _chosen_option(message.text, reply):
+            return message._replace(how="choice", about=_clip(_inert(option), 150))
+        agrees = _only_points(message.text) and _RESUMING_WORDS.isdisjoint(_words(message.text))
+        if _asks(reply) or (agrees and "thank" not in message.text.lower()):
+            how = "choice" if _asks(reply) and len(message.text.split()) <= 2 and not agrees else message.how
+            return message._replace(how=how, about=_clip_start(_inert(_closing(reply)), 150))
+        return message
+
+    def _close_turn(self, opener: Message) -> None:
+        """Settle the turn before the one that `opener` begins."""
+        last = self.messages.get(self.followed_at)
+        if self.activity == "interrupted" and last and not last.edited and _is_retyped(last.text, opener.text):
+            self.unsay(last.at)
+        elif not opener.about and _is_nod(opener.text) and not _RESUMING_WORDS.isdisjoint(_words(opener.text)):
+            self._return_from_aside()
+        self.activity = "prompted"
+
+    def add(self, message: Message) -> None:
+        self.messages[message.at] = message
+        if message.how != "compact":
+            self.followed_at = message.at
+        if _is_request(message):
+            self.requests = [*self.requests, Request(message.at)][-MAX_REQUESTS:]
+            if message.how == "handover" or not self.goal_at:
+                self.goal_at = message.at
+            if message.how == "goal":
+                self.standing_goal_at = message.at
+        self.new_sentences += len(message.sentences)
+        if self.new_sentences > THIN_EVERY:
+            self._thin()
+
+    def unsay(self, at: int) -> None:
+        """Forget a message. What was done after it follows from the one before."""
+        gone = self.messages.pop(at, None)
+        self.requests = [request for request in self.requests if request.at != at]
+        if self.goal_at == at:
+            self.goal_at = 0
+        if gone and self.followed_at == at:
+            self.followed_at = next(reversed(self.messages), 0)
+            self.did(gone.edited, gone.commits)
+
+    def did(self, edited: bool = False, commits: Sequence[str] = ()) -> None:
+        message = self.messages.get(self.followed_at)
+        if message and (commits or edited > message.edited):
+            commits = [*message.commits, *commits][-MAX_COMMITS:]
+            self.messages[message.at] = message._replace(edited=edited or message.edited, commits=commits)
+            self.mark_task(changed_files=True)
+
+    def mark_task(self, **changes: bool) -> None:
+        if self.requests:
+            self.requests[-1] = self.requests[-1]._replace(**changes)
+
+    def replied(self, at: int, turn: int, text: str) -> None:
+        self.replies.append(Reply(at, turn, self._task_at(), text))
+        self.activity = "replied"
+
+    def called(self, question: str) -> None:
+        self.activity = "asking" if question else "calling"
+        self.open_question = question and _quotable(question[:MAX_QUOTE])
+
+    def interrupted(self) -> None:
+        self.activity = "interrupted"
+        self.mark_task(unfinished=True)
+
+    def woken(self, by_stop_hook: bool) -> None:
+        if by_stop_hook and self.standing_goal_at in self.messages:
+            others = [request for request in self.requests if request.at != self.standing_goal_at]
+            self.requests = [*others, Request(self.standing_goal_at, changed_files=True)][-MAX_REQUESTS:]
+            self.followed_at = self.standing_goal_at
+        elif len(self.requests) > 1 and self.requests[-2].unfinished:
+            self._return_from_aside()
+        if by_stop_hook:
+            self.activity = "prompted"
+
+    def _is_answered_aside(self) -> bool:
+        """Whether the newest request was answered in words alone, and interrupted other work."""
+        if len(self.requests) < 2 or self.activity != "replied":
+            return False
+        request = self.requests[-1]
+        is_plain = self.messages[request.at].how == "prompt" and not (request.changed_files or request.has_todos)
+        return is_plain and not _asks(self.last_reply)
+
+    def _return_from_aside(self) -> None:
+        if self._is_answered_aside():
+            self.requests.pop()
+            self.followed_at = self._task_at()
+
+    def finish(self) -> None:
+        """Settle what holds only as long as the conversation ends here."""
+        if len(self.requests) > 1:
+            earlier = self.requests[-2]
+            if (earlier.unfinished or earlier.at == self.standing_goal_at) and self.state == "finished":
+                self._return_from_aside()
+
+    def keep_telling_replies(self, first_new: int) -> None:
+        """Keep, redacted, the last reply and each request's latest finding and steps."""
+        kept = set(self.replies[-1:])
+        for request_at in [request.at for request in self.requests] or [0]:
+            own = [reply for reply in reversed(self.replies) if reply.request_at == request_at]
+            for tells in (_finding, _own_steps):
+                kept.update(islice((reply for reply in own if tells(_both_ends(reply.text, MAX_REPLY_READ))), 1))
+        self.replies = [
+            reply._replace(text=_both_ends(_redact(reply.text), MAX_REPLY_READ)) if reply.at >= first_new else reply
+            for reply in sorted(kept)
+        ]
+
+    def _thin(self) -> None:
+        """Drop all but the best of the older sentences, so that a session's size is bounded."""
+        anchors = {self.goal_at, self.standing_goal_at, *(request.at for request in self.requests)}
+        older = [message for message in list(self.messages.values())[:-WHOLE_MESSAGES] if message.at not in anchors]
+        ranked = sorted(
+            (bool(sentence.revises), _worth(message, place), message.at, place)
+            for message in older
+            for place, sentence in enumerate(message.sentences)
+        )
+        kept: dict[int, set[int]] = {}
+        for _, _, at, place in ranked[-KEPT_SENTENCES:]:
+            kept.setdefault(at, set()).update(_places_with_context(self.messages[at].sentences, place))
+        for message in older:
+            places = kept.get(message.at, set())
+            self.dropped_rules += sum(bool(s.kind) for place, s in enumerate(message.sentences) if place not in places)
+            if places:
+                self.messages[message.at] = message._replace(sentences=_thinned(message.sentences, places))
+            else:
+                del self.messages[message.at]
+                self.dropped_messages += 1
+        self.new_sentences = 0
+
+    def save(self) -> dict[str, Any]:
+        return {**vars(self), "messages": list(self.messages.values())}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Conversation:
+        talk = cls()
+        vars(talk).update({name: saved[name] for name in vars(talk)})
+        messages = map(Message._make, saved["messages"])
+        talk.messages = {m.at: m._replace(sentences=list(map(Sentence._make, m.sentences))) for m in messages}
+        talk.requests = list(map(Request._make, saved["requests"]))
+        talk.replies = list(map(Reply._make, saved["replies"]))
+        return talk
 
 
 class Session:
     """The state of the work. Every text in it is redacted, and its size is bounded however long the transcript."""
 
     def __init__(self) -> None:
-        self.turns = self.compactions = self.skipped_lines = self.dropped_messages = self.dropped_notes = 0
-        self.forked = False  # a compaction came before any prompt, so the first request is in another file
-        self.interrupted = self.planning = self.replied = False
-        self.folder = self.branch = self.first_folder = ""
-        self.messages: list[Message] = []
-        self.notes: list[Note] = []
-        self.todos: dict[str, list[str]] = {}  # id: [text, status]
-        self.todos_turn = 0
-        self.edits: dict[str, int] = {}  # path: turn, oldest first
-        self.failures: list[Failure] = []
-        self.jobs: dict[str, list[Any]] = {}  # id: [turn, what]
+        self.talk = Conversation()
+        self.at = self.turns = self.compactions = 0
+        self.began = ""
+        self.turns_before: dict[str, int] = {}  # for each session of the chain, oldest first
+        self.starts_late = False  # a compaction came before any prompt, so the first request is in another file
+        self.link_lost = False
+        self.lost_lines: dict[str, int] = {}  # by cause
+        self.folder = self.first_folder = self.branch = ""
+        self.planning = False
         self.plan = Plan()
-        self.reply, self.answered = "", False  # the assistant's last text, and whether the user has spoken since
-        self.steps, self.steps_turn, self.steps_rank = "", 0, 0
-        self._subjects: dict[str, list[tuple[Note, set[str]]]] | None = None  # rules and their stems, by stem
-        self._replies: list[Event] = []
+        self.todos: dict[str, Todo] = {}
+        self.todos_turn = 0
+        self.edits: dict[str, int] = {}  # path: `at`, oldest first; so are reads
+        self.reads: dict[str, int] = {}
+        self.changed: list[str] = []  # what git shows as changed besides; no event tells this
+        self.skills: dict[str, int] = {}  # name: turn
+        self.jobs: dict[str, Job] = {}
+        self.failures: list[Failure] = []
+        self.commits: list[Commit] = []
+        self.stashes: list[int] = []  # the turn of each that is not popped
+        self.workarounds: list[Workaround] = []
+        self.failed_line, self.retries_left = "", 0
+        self.shell_wrote = False  # some command may have changed files
 
     def save(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return {**vars(self), "talk": self.talk.save()}
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Session:
         session = cls()
-        vars(session).update({name: saved[name] for name in session.save()})
-        session.messages = list(map(Message._make, saved["messages"]))
-        session.notes = list(map(Note._make, saved["notes"]))
-        session.failures = [Failure(Check._make(check), *rest) for check, *rest in saved["failures"]]
+        vars(session).update({name: saved[name] for name in vars(session)})
+        session.talk = Conversation.restore(saved["talk"])
         session.plan = Plan._make(saved["plan"])
+        session.todos = {name: Todo._make(todo) for name, todo in saved["todos"].items()}
+        session.jobs = {name: Job._make(job) for name, job in saved["jobs"].items()}
+        session.failures = [Failure(Check._make(check), *rest) for check, *rest in saved["failures"]]
+        session.commits = list(map(Commit._make, saved["commits"]))
+        session.workarounds = list(map(Workaround._make, saved["workarounds"]))
         return session
 
-    def fold(self, events: Iterable[Event]) -> Session:
-        """Take in events. Texts that a later event usually replaces are redacted once, at the end."""
-        before = (self.reply, self.steps, dict(self.todos))
-        for event in events:
-            self.turns = event.turn
-            if handler := _HANDLERS.get(event.kind):
-                handler(self, event)
-        for event in self._replies:
-            rank, steps = _next_steps(event.text) if event.turn > self.turns - STEPS_TURNS else (0, "")
-            if rank and (rank >= self.steps_rank or event.turn > self.steps_turn):
-                self.steps, self.steps_turn, self.steps_rank = steps, event.turn, rank
-        self._replies = []
-        self.reply = self.reply if self.reply is before[0] else _redact(self.reply)
-        self.steps = self.steps if self.steps is before[1] else _redact(self.steps)
-        for name, todo in self.todos.items():
-            if todo is not before[2].get(name):
-                todo[0] = _quotable(todo[0][:2000])
+    def fold(self, moments: Iterable[Moment]) -> Session:
+        """Take in moments. Texts that a later one usually replaces are redacted once, at the end."""
+        first_new, old_todos = self.at + 1, set(self.todos.values())
+        for self.at, self.turns, event in moments:
+            if fold_in := _FOLDS.get(type(event)):
+                fold_in(self, event)
+        self.talk.keep_telling_replies(first_new)
+        for todo in set(self.todos.values()) - old_todos:
+            self.todos[todo.id] = todo._replace(text=_quotable(todo.text[:MAX_QUOTE]))
+        self.failed_line = _redact(self.failed_line)
         return self
 
     @property
-    def goal(self) -> Message | None:
-        return self._best(self.messages)
+    def open_todos(self) -> list[Todo]:
+        return [todo for todo in self.todos.values() if todo.text and todo.status in ("pending", "in_progress")]
 
     @property
-    def task(self) -> Message | None:
-        return self._best(self.messages[::-1])
+    def running_agents(self) -> list[str]:
+        return [job.id for job in self.jobs.values() if job.kind in ("agent", "teammate")]
 
-    @staticmethod
-    def _best(messages: list[Message]) -> Message | None:
-        """The first request; failing that, the first rule or bare command; failing that, anything."""
-        for message in messages:
-            if message.role == "request":
-                return message
-        return min(messages, key=lambda message: message.role == "nod" and message.kind != "command", default=None)
+    def on_said(self, event: Said) -> None:
+        self.talk.said(self.at, self.turns, event)
+        if event.how == "prompt":
+            self.jobs.pop(WAKE_UP, None)
 
-    @property
-    def open_todos(self) -> list[list[str]]:
-        return [todo for todo in self.todos.values() if todo[0] and todo[1] in ("pending", "in_progress")]
+    def on_woken(self, event: Woken) -> None:
+        self.talk.woken(event.by_stop_hook)
+        self.jobs.pop(WAKE_UP, None)
 
-    def _said(self, event: Event) -> None:
-        shown, own = _without_pastes(event.text)
-        if own[:1] == "/" and own.partition(" ")[0].count("/") == 1:  # a slash command: the arguments are the sentence
-            own = own.partition(" ")[2]
-        safe = _redact(_both_ends(own, MAX_MESSAGE))
-        notes, asks_more = self._notes_in(safe, event, event.at)
-        self._keep(notes)
-        text = _inert(safe if shown is own and len(own) <= 12_000 else _redact(_both_ends(shown, 12_000)))
-        if event.kind == "command" or _is_nod(text):
-            role = "nod"
-        else:
-            role = "rule" if notes and not asks_more and len(text) < 120 else "request"
-        answers = ""
-        if not self.answered and event.kind == "prompt" and role != "rule" and (role == "nod" or _leans_on_reply(text)):
-            answers = _inert(_redact(self.reply))[-700:]
-        firm = len(text) < 600 and (event.kind == "queued" or not _FIRM_WORDS.isdisjoint(text.lower().split()))
-        if self.interrupted and self.messages and _is_retyped(self.messages[-1].text, text):
-            self.messages.pop()
-        self._add(Message(event.at, event.turn, event.kind, role, _both_ends(text, 2400), answers, firm))
-        if event.kind != "queued":
-            self.interrupted, self.answered = False, True
-
-    def _add(self, message: Message) -> None:
-        self.messages.append(message)
-        if len(self.messages) > MAX_MESSAGES:
-            anchors = (self.goal, self.task)
-            older = self.messages[: MAX_MESSAGES // 4]
-            self.messages[: len(older)] = kept = [m for m in older if m in anchors]
-            self.dropped_messages += len(older) - len(kept)
-
-    def _notes_in(self, own: str, event: Event, first_id: int) -> tuple[list[Note], bool]:
-        """The notes in a message's own lines, and whether it says anything besides rules and their withdrawal."""
-        notes: list[Note] = []
-        asks_more, read = False, 0
-        waiting = list(_findings(own))[::-1]
-        while waiting:
-            finding = waiting.pop()
-            text, kind, weight, _ = finding
-            read += len(text)
-            lifts = self._lifted_by(finding, event) if kind and self.notes else []
-            asks_more |= not (weight or kind == "withdrawal" or (kind == "permit" and lifts))
-            if weight:
-                weight -= 1.5 if 600 < read < len(own) - 600 else 0  # deep in a long text, probably not the user's own
-            elif lifts or kind == "withdrawal" or (kind == "correction" and not _is_nod(own)):
-                bare = kind == "correction" or not (_stems(text) or len(text) > 20)  # "Never mind!" names no rule
-                kind, weight = ("correction", 2.5) if bare and not lifts else ("withdrawal", 5)
-                if waiting and not waiting[-1].weight and len(text) < 60 and finding.kind != "order":
-                    reason = waiting.pop()  # "No, that's wrong." says nothing without what comes next
-                    text += " " + reason.text
-                    asks_more |= reason.kind == "order" or len(reason.text) >= 50
-                    lifts += self._lifted_by(reason._replace(kind="permit"), event)
-            else:
-                continue
-            text = _both_ends(_inert(text), 1200)
-            notes.append(Note(first_id + len(notes), event.at, event.turn, kind, text, weight, "", lifts))
-        return notes, asks_more
-
-    def _keep(self, notes: list[Note]) -> None:
-        for note in notes:
-            self.notes.append(note)
-            self._index(note)
-        if len(self.notes) > MAX_NOTES:
-            strongest = sorted(self.notes, key=lambda note: (not note.lifts, -note.weight))[: MAX_NOTES * 3 // 4]
-            self.dropped_notes += len(self.notes) - len(strongest)
-            self.notes, self._subjects = sorted(strongest), None
-
-    def _lifted_by(self, finding: Finding, event: Event) -> list[int]:
-        """The earlier rules that a sentence may take back. Too many is safe: both are shown and neither is reworded."""
-        if self._subjects is None:
-            self._subjects = {}
-            for note in self.notes:
-                self._index(note)
-        stems = _stems(finding.text)
-        if finding.kind in ("withdrawal", "permit", "correction"):
-            stems |= _topics(stems)
-        unmatched = finding.kind == "withdrawal" and self._subjects.keys().isdisjoint(stems)
-        if unmatched and "about" not in _words(finding.text):
-            stems.update(f"turn {event.turn - back}" for back in (0, 1))  # "scratch that" means what was just said
-        if not finding.weight and (not stems.isdisjoint(_GO_AHEAD) or "go ahead" in finding.text.lower()):
-            stems.add("any hold")
-        if self._subjects.keys().isdisjoint(stems):
-            return []
-        candidates = {note.at: (note, about) for stem in stems for note, about in self._subjects.get(stem, ())[-30:]}
-        lifted = [at for at, (note, about) in sorted(candidates.items()) if _lifts(finding, stems, note, about)]
-        if lifted and not (finding.kind in ("withdrawal", "permit") or finding.revises):  # one such hint is enough
-            taken = {at for note in self.notes for at in note.lifts}
-            lifted = [at for at in lifted if at not in taken]
-        return lifted[-20:]
-
-    def _index(self, note: Note) -> None:
-        if self._subjects is not None and note.kind not in _DECISIONS:
-            about = _stems(note.text)
-            holds_work = note.kind == "hold" and about.isdisjoint(_SHIPPING)
-            for stem in (*about, *_topics(about), f"turn {note.turn}", *(["any hold"] if holds_work else [])):
-                self._subjects.setdefault(stem, []).append((note, about))
-
-    def _unsaid(self, event: Event) -> None:
-        self.messages = [message for message in self.messages if message.at != event.at]
-        if any(note.source == event.at for note in self.notes[-200:]):
-            self.notes, self._subjects = [note for note in self.notes if note.source != event.at], None
-
-    def _decided(self, event: Event) -> None:
-        """A refusal or an answer: one note for the whole, and one for each rule in it."""
-        if event.state == "plan" and not event.text:
+    def on_refused(self, event: Refused) -> None:
+        self.talk.called("")
+        sentences = _sentences_said(event.reason)
+        if event.tool in _PLAN_TOOLS:
+            if sentences:  # with no reason it may be an approval that cleared the context
+                self.talk.add(Message(self.at, self.turns, "plan refused", sentences))
             return
-        subject = event.about[:4000].replace(self.folder + "/", "") if self.folder else event.about[:4000]
-        subject = _clip(_quotable(subject), 40)
-        about = {
-            "plan": "sent the plan back",
-            "stopped": f"stopped `{subject}` while it ran",
-            "refused": f"refused `{subject}` (did not run)",
-        }.get(event.state, f'asked "{subject}", answered')
-        shown, own = _without_pastes(event.text)
-        inner, _ = self._notes_in(_redact(_both_ends(own, MAX_MESSAGE)), event, event.at + 20)  # past a row's answers
-        settled = event.kind == "refusal" and own.rstrip().endswith("?")  # a question, answered at the time
-        weight = max([1.5 if settled else 2.6 if event.text else 0.5, *(note.weight for note in inner)])
-        text, lifts = _both_ends(_quotable(_both_ends(shown, 12_000)), 1200), [at for n in inner for at in n.lifts]
-        whole = Note(event.at, event.at, event.turn, event.kind, text, weight, about, lifts)
-        self._keep([whole, *(note for note in inner if note.kind not in _DECISIONS)])
+        call = event.target[:MAX_COMMAND]
+        if event.tool not in _SHELL_TOOLS:
+            call = f"{event.tool} {_relative(call, self.folder)}"
+        how = "stopped" if event.while_running else "refused"
+        self.talk.add(Message(self.at, self.turns, how, sentences or [Sentence("", 0.0)], _quotable(call)))
 
-    def _handover(self, event: Event) -> None:
-        title, *lines = event.text[:3000].split("\n")
+    def on_answered(self, event: Answered) -> None:
+        if sentences := _sentences_said(_redact_answer(event.question, event.answer)):
+            self.talk.add(Message(self.at, self.turns, "answer", sentences, _quotable(event.question[:MAX_QUOTE])))
+
+    def on_handed_over(self, event: HandedOver) -> None:
+        """The plan's words are the assistant's, so none of them is a rule."""
+        title, *lines = event.plan[:MAX_QUOTE].split("\n")
         opening = f"{title.lstrip('# ')}: {' '.join(line for line in lines if not line.startswith('#'))}"
-        self._add(Message(event.at, event.turn, "handover", "request", _clip(_quotable(opening), 90)))
-        self.plan = Plan(event.turn, "approved", "", _plan_steps(event.text))
+        self.talk.add(Message(self.at, self.turns, "handover", [Sentence(_clip(_quotable(opening), 90), 0.0)]))
+        self.talk.called("")
+        self.plan, self.planning = Plan(self.turns, "approved", "", _plan_steps(event.plan)), False
 
-    def _replied(self, event: Event) -> None:
-        self.reply, self.answered = event.text, False
-        self._replies.append(event)
-
-    def _edited(self, event: Event) -> None:
-        self.edits.pop(event.text, None)
-        self.edits[event.text] = event.turn
-        if len(self.edits) > MAX_EDITS:
-            del self.edits[next(iter(self.edits))]
-        if self.failures:
+    def on_file_edited(self, event: FileEdited) -> None:
+        _put_last(self.edits, event.path, self.at, MAX_EDITS)
+        if not _is_plan_file(event.path):
+            self.talk.did(edited=True)
             self.failures = [failure._replace(edited_since=True) for failure in self.failures]
 
-    def _todos(self, event: Event) -> None:
-        if event.kind == "todos":
+    def on_shell_ran(self, event: ShellRan) -> None:
+        """Notice a command that does what a failed one just tried, in another way."""
+        self.shell_wrote = self.shell_wrote or not _only_looks(event.line)
+        if not (event.failed or self.retries_left) or _only_looks(event.line):
+            return
+        if event.failed:
+            is_check = bool(_checks_in_line(event.line))  # which is tracked as such
+            self.failed_line, self.retries_left = ("", 0) if is_check else (event.line, RETRY_WINDOW)
+            return
+        self.retries_left -= 1
+        failed, worked = _redact(self.failed_line), _redact(event.line)
+        if not _subjects(failed).isdisjoint(_subjects(worked)):
+            self.retries_left = 0
+            if worked != failed and "\n" not in worked:
+                workaround = Workaround(_inert(failed), _inert(worked), self.turns)
+                self.workarounds = [*self.workarounds, workaround][-MAX_WORKAROUNDS:]
+
+    def on_check_ran(self, event: CheckRan) -> None:
+        check = event.check
+        if event.failures is None and not self.failures:
+            return
+        command, folder = _quotable(check.command), _quotable(check.folder)
+        check = check._replace(command=command, folder=folder, scope=tuple(map(_redact, check.scope)))
+        names, failures = [_quotable(name) for name in event.failures or ()], []
+        for old in self.failures:
+            left = _still_failing(old.check, old.names, check)
+            if left is not None:
+                failures.append(old._replace(names=left))
+            elif event.failures == ():  # it failed again without saying how
+                names += old.names
+        if event.failures is not None:
+            failures.append(Failure(check, names, self.turns))
+        self.failures = failures[-MAX_FAILURES:]
+
+    def on_committed(self, event: Committed) -> None:
+        if event.id and any(commit.id == event.id for commit in self.commits):
+            return  # a subagent's, seen in both files
+        commit = Commit(event.id, _clip(_quotable(event.subject[:MAX_QUOTE]), 24), self.turns)
+        self.commits = [*self.commits, commit][-MAX_COMMITS:]
+        self.talk.did(commits=[event.id])
+
+    def on_stash_changed(self, event: StashChanged) -> None:
+        self.stashes = {"pushed": [*self.stashes, self.turns], "dropped": self.stashes[:-1], "cleared": []}[
+            event.change
+        ]
+
+    def on_todos_changed(self, event: TodosChanged) -> None:
+        if event.whole_list:
             self.todos = {}
-        for name, text, status in event.items[:200]:
-            old = self.todos.get(name, ["", ""])
-            self.todos[name] = [text or old[0], status or old[1]]
-        if len(self.todos) > 400:
-            self.todos = dict([item for item in self.todos.items() if item[1][1] in ("pending", "in_progress")][-200:])
-        self.todos_turn = event.turn
+        for todo in event.todos[:MAX_TODOS]:
+            old = self.todos.get(todo.id, todo)
+            self.todos[todo.id] = Todo(todo.id, todo.text or old.text, todo.status or old.status)
+        if len(self.todos) > 2 * MAX_TODOS:
+            self.todos = {todo.id: todo for todo in self.open_todos[-MAX_TODOS:]}
+        self.todos_turn = self.turns
+        self.talk.mark_task(has_todos=True, unfinished=bool(self.open_todos))
 
-    def _checked(self, event: Event) -> None:
-        check, names = event.items
-        if self.failures:
-            left = [(old, _still_failing(old.check, old.names, check)) for old in self.failures]
-            self.failures = [old._replace(names=names) for old, names in left if names is not None][-9:]
-        if names is not None:
-            command, folder = _quotable(check.command), _quotable(check.folder)
-            check = check._replace(command=command, folder=folder, scope=tuple(map(_redact, check.scope)))
-            self.failures.append(Failure(check, [_quotable(name) for name in names], event.turn))
+    def on_job_started(self, event: JobStarted) -> None:
+        job = Job(event.id, event.kind, _redact(event.what[:MAX_COMMAND]), self.turns)
+        _put_last(self.jobs, event.id, job, MAX_JOBS)
 
-    def _job(self, event: Event) -> None:
-        if event.state == "started":
-            self.jobs = dict([*self.jobs.items(), (event.about, [event.turn, _redact(event.text[:2000])])][-50:])
-        elif (job := self.jobs.get(event.about)) is not None:
-            del self.jobs[event.about]
-            status, output = event.items
-            if status in ("completed", "failed") and (output or _checks(job[1])[1]):
-                for verdict in _verdicts(job[1], output, status == "failed"):
-                    self._checked(event._replace(items=verdict))
+    def on_job_ended(self, event: JobEnded) -> None:
+        if event.id == TEAM:
+            self.jobs = {name: job for name, job in self.jobs.items() if job.kind != "teammate"}
+        job = self.jobs.pop(event.id, None)
+        if job and job.kind == "shell" and event.status in ("completed", "failed"):
+            for verdict in _verdicts(job.what, event.output, event.status == "failed"):
+                self.on_check_ran(verdict)
 
-    def _planned(self, event: Event) -> None:
-        revised = event.state != "draft" or self.plan.state in ("draft", "rejected")
-        steps = _plan_steps(event.text) if event.text else self.plan.steps if revised else ""
-        self.plan = Plan(
-            event.turn if event.state else self.plan.turn,
-            event.state or self.plan.state or "draft",
-            event.about or (self.plan.path if revised else ""),
-            steps,
-        )
+    def on_plan_changed(self, event: PlanChanged) -> None:
+        is_new = event.state == "draft" and self.plan.state == "approved"
+        old = Plan() if is_new else self.plan
+        steps = _plan_steps(event.text) if event.text else old.steps
+        turn = self.turns if event.state else old.turn
+        self.plan = Plan(turn, event.state or old.state or "draft", event.path or old.path, steps)
         self.planning = {"approved": False, "rejected": True}.get(event.state, self.planning)
 
-    def _noticed(self, event: Event) -> None:
-        if event.kind == "place":
-            self.folder, self.branch, self.first_folder = event.text, event.about, self.first_folder or event.text
-        elif event.kind == "mode":
-            self.planning = event.state == "plan"
-        elif event.kind == "compaction":
-            self.compactions += 1
-            self.forked |= not event.turn
-        self.interrupted |= event.kind == "interrupt"
-        self.skipped_lines += event.kind == "skipped"
+    def on_moved(self, event: Moved) -> None:
+        self.folder, self.first_folder = event.folder, self.first_folder or event.folder
+
+    def on_compacted(self, event: Compacted) -> None:
+        self.compactions += 1
+        self.starts_late = self.starts_late or not self.turns
+
+    def on_line_lost(self, event: LineLost) -> None:
+        self.lost_lines[event.cause] = self.lost_lines.get(event.cause, 0) + 1
 
 
-_HANDLERS: dict[str, Callable[[Session, Event], None]] = {
-    **dict.fromkeys(("prompt", "queued", "command"), Session._said),
-    **dict.fromkeys(("refusal", "answer"), Session._decided),
-    **dict.fromkeys(("todos", "todo"), Session._todos),
-    **dict.fromkeys(("place", "mode", "compaction", "interrupt", "skipped"), Session._noticed),
-    "unsaid": Session._unsaid,
-    "handover": Session._handover,
-    "reply": Session._replied,
-    "edit": Session._edited,
-    "check": Session._checked,
-    "job": Session._job,
-    "plan": Session._planned,
+_FOLDS: dict[type, Callable[[Session, Any], object]] = {
+    Said: Session.on_said,
+    Unsaid: lambda session, event: session.talk.unsay(event.said_at),
+    Refused: Session.on_refused,
+    Answered: Session.on_answered,
+    HandedOver: Session.on_handed_over,
+    Interrupted: lambda session, event: session.talk.interrupted(),
+    Woken: Session.on_woken,
+    Replied: lambda session, event: session.talk.replied(session.at, session.turns, event.text),
+    Called: lambda session, event: session.talk.called(event.question),
+    FileRead: lambda session, event: _put_last(session.reads, event.path, session.at, MAX_READS),
+    FileEdited: Session.on_file_edited,
+    ShellRan: Session.on_shell_ran,
+    CheckRan: Session.on_check_ran,
+    Committed: Session.on_committed,
+    StashChanged: Session.on_stash_changed,
+    SkillUsed: lambda session, event: _put_last(session.skills, _quotable(event.name), session.turns, MAX_SKILLS),
+    TodosChanged: Session.on_todos_changed,
+    JobStarted: Session.on_job_started,
+    JobEnded: Session.on_job_ended,
+    PlanChanged: Session.on_plan_changed,
+    ModeSeen: lambda session, event: setattr(session, "planning", event.planning),
+    Moved: Session.on_moved,
+    BranchSeen: lambda session, event: setattr(session, "branch", event.branch),
+    Began: lambda session, event: setattr(session, "began", event.timestamp),
+    FileOpened: lambda session, event: session.turns_before.setdefault(event.session, session.turns),
+    Compacted: Session.on_compacted,
+    LineLost: Session.on_line_lost,
+    LinkLost: lambda session, event: setattr(session, "link_lost", True),
 }
-
-
-def _topics(stems: set[str]) -> set[str]:
-    return {f"topic {_TOPICS[stem]}" for stem in stems if stem in _TOPICS}
-
-
-def _lifts(finding: Finding, stems: set[str], rule: Note, about: set[str]) -> bool:
-    """Whether a sentence with `stems` bears on an earlier rule with the stems `about`, given that they have met."""
-    shared = len(about & stems)
-    if finding.weight and about == stems and finding.kind == rule.kind and not finding.revises:
-        return False  # said again
-    if finding.kind == "withdrawal" or (rule.kind == "hold" and not finding.weight) or _topics(about) & stems:
-        return True
-    if finding.kind == "permit" or finding.revises:
-        return shared >= (1 if len(about) <= 4 else 2)
-    if finding.weight:  # another rule on much the same subject
-        return shared * 2 >= max(len(about), len(stems)) and finding.kind != rule.kind
-    return rule.kind == "prohibition" and shared * 3 >= len(about) * 2  # an order to do the very thing
-
-
-def _leans_on_reply(text: str) -> bool:
-    """Whether a request picks from, or agrees to, what the assistant has just proposed."""
-    return len(text) < 160 and (
-        text.lower().startswith(("yes", "yeah", "yep", "sure", "a)", "b)", "c)", "a.", "b.", "c."))
-        or (
-            len(text) < 60
-            and any(word.strip("#.,").isdigit() or word in ("option", "both", "those") for word in text.split())
-        )
-    )
-
-
-def _is_retyped(old: str, new: str) -> bool:
-    before, after = set(_words(old)), set(_words(new))
-    return len(before & after) >= 0.8 * len(before) > 0
 
 
 # ==== Manifests =======================================================================================================
@@ -3024,38 +4413,191 @@ class Ranking:
             self._add("names", _names_signal(texts(), " ".join(map(read, self.edited)).lower()))
 
 
-# ==== Brief ===========================================================================================================
+# ==== Record ==========================================================================================================
+# The user's sentences as one record: which of them come first when not all fit, and which must stand together.
 
-_OPEN_GOAL, _CLOSE_GOAL = "<original-goal-and-constraints>", "</original-goal-and-constraints>"
-_HEADINGS = {
-    "goal": _OPEN_GOAL,
-    "rules": "## From the user (rules hold until lifted)",
-    "work": "## Work",
-    "said": "## History, not new work",
-    "project": "## Project",
-}
-GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens
+MAX_CONSTRAINT_SOURCE = 1_000  # characters; a longer message is a specification, whose limits end with its task
+MAX_REVISIONS = 4  # later sentences that one sentence brings along; the newest
 _CALLING_OFF = _set("""abandon abandoning scrap scrapping ditch ditching cancel canceling cancelling shelve shelving
-    drop dropping revert undo plan plans approach""")
+    dropping revert undo""")
 
 
-class Item(NamedTuple):
-    """One fact for the brief. Neighbours with the same `lead` and a `joint` share a line."""
+class Quote(NamedTuple):
+    """One sentence of a message."""
 
-    section: str
-    rank: float  # lowest first for the budget; the order of the list is the order shown
-    lead: str
-    text: str
-    joint: str = ""
-    counts_as: tuple[str, int] = ("", 0)  # a noun and a number, for saying what was left out
-    notes: Sequence[int] = ()  # the `at` of each note that this shows
-    needs: Sequence[int] = ()  # notes that must be shown if this is
+    message: Message
+    place: int
+
+    @property
+    def sentence(self) -> Sentence:
+        return self.message.sentences[self.place]
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """An id, which also sorts in the order said."""
+        return self.message.at, self.place
+
+    @property
+    def decision(self) -> str:
+        """withdrawal, correction, refusal, answer or empty."""
+        if self.message.is_refusal:
+            return "refusal"
+        if self.message.how == "answer":
+            return "answer"
+        return {"retraction": "withdrawal", "permit": ""}.get(self.sentence.revises, self.sentence.revises)
+
+    @property
+    def binds(self) -> bool:
+        return bool(self.sentence.kind or self.decision)
 
 
-class Brief(NamedTuple):
-    text: str
-    shown: Sequence[Item] = ()
-    left_out: Sequence[Item] = ()
+def _is_struck(quote: Quote, unpinned: Container[int]) -> bool:
+    """Whether `unpin --turn` removed a sentence: never a withdrawal, and all else of a turn with no known rule."""
+    message = quote.message
+    if message.turn not in unpinned or quote.sentence.revises in ("withdrawal", "retraction", "permit"):
+        return False
+    return quote.binds or not any(Quote(message, place).binds for place in range(len(message.sentences)))
+
+
+@lru_cache(4_000)
+def _subject(text: str) -> frozenset[str]:
+    return frozenset(_stems(text))
+
+
+class Record:
+    """Links between sentences are guesses, and too many is safe: both sentences are shown, and the model judges."""
+
+    def __init__(self, messages: Iterable[Message], unpinned: Container[int] = ()) -> None:
+        self.messages = list(messages)
+        every = (Quote(message, place) for message in self.messages for place in range(len(message.sentences)))
+        self.quotes = {q.key: q for q in every if q.sentence != GAP and not _is_struck(q, unpinned)}
+        self.rules = [quote for quote in self.quotes.values() if quote.sentence.kind]
+        self.revisers = [quote for quote in self.quotes.values() if quote.sentence.revises]
+        self._next_at = {message.at: after.at for message, after in zip(self.messages, self.messages[1:])}
+
+    def of(self, message: Message) -> list[Quote]:
+        keys = ((message.at, place) for place in range(len(message.sentences)))
+        return [self.quotes[key] for key in keys if key in self.quotes]
+
+    def ranked(self) -> list[Quote]:
+        """The sentences, best first. One that was repeated stands at its last saying, and ranks higher."""
+        sayings: dict[tuple[str, str], list[Quote]] = {}
+        for quote in self.quotes.values():
+            sayings.setdefault((quote.sentence.text.lower().rstrip(".!"), quote.message.about), []).append(quote)
+
+        def worth(said: list[Quote]) -> tuple[float, tuple[int, int]]:
+            last = said[-1]
+            bonus = _BONUSES["repeated"] if len(said) > 1 and last.sentence.kind else 0
+            return _worth(last.message, last.place) + bonus, last.key
+
+        return [said[-1] for said in sorted(sayings.values(), key=worth, reverse=True)]
+
+    def distinct_rules(self) -> list[Quote]:
+        last = {" ".join(_words(quote.sentence.text)): quote for quote in self.rules}
+        return sorted(last.values(), key=lambda quote: quote.key)
+
+    def decisions(self) -> list[Quote]:
+        """The first sentence of each refusal and answer, and each correction and withdrawal."""
+        return [
+            quote
+            for quote in self.quotes.values()
+            if quote.decision in ("withdrawal", "correction") or (quote.decision and not quote.place)
+        ]
+
+    def constraints(self) -> Iterator[Quote]:
+        """The sentences that are plainly worded to last and that nothing later may withdraw, best first."""
+        lasting = [
+            quote
+            for quote in self.distinct_rules()
+            if quote.sentence.lasting
+            and not (quote.sentence.leans or quote.message.is_refusal or quote.message.how == "answer")
+            and len(quote.message.text) <= MAX_CONSTRAINT_SOURCE
+        ]
+        lasting.sort(key=lambda quote: _worth(quote.message, quote.place), reverse=True)
+        return (quote for quote in lasting if not self.revisions(quote))
+
+    def companions(self, quote: Quote) -> list[Quote]:
+        """What a sentence must not be shown without."""
+        places = _places_with_context(quote.message.sentences, quote.place)[1:]
+        keys = [(quote.message.at, place) for place in places]
+        return [self.quotes[key] for key in keys if key in self.quotes] + self.revisions(quote)
+
+    def revisions(self, quote: Quote) -> list[Quote]:
+        """The later sentences that may withdraw, correct or replace a sentence."""
+        later = [other for other in self.revisers if other.key > quote.key and self._may_revise(other, quote)]
+        if quote.sentence.kind:
+            later += self._replacing_rules(quote)
+        if quote.sentence.kind == "hold":
+            later += islice(self._mentions_after(quote), 1)  # "commit it" is enough to end "don't commit yet"
+        return sorted(later, key=lambda other: other.key)[-MAX_REVISIONS:]
+
+    def _may_revise(self, later: Quote, earlier: Quote) -> bool:
+        revises, is_rule = later.sentence.revises, bool(earlier.sentence.kind)
+        if later.message is earlier.message and revises != "retraction":
+            return False
+        if revises == "retraction" and later.message.at in (earlier.message.at, self._next_at.get(earlier.message.at)):
+            return True
+        subject = _subject(earlier.sentence.text)
+        shared = len(subject & self._subject_with_reason(later))
+        if not is_rule:
+            return revises != "permit" and shared >= 2
+        if revises == "withdrawal":
+            return shared > 0 or later.key in self._unplaced_withdrawals
+        return shared >= 2 or (shared == 1 and (len(subject) <= 4 or revises == "retraction"))
+
+    def _subject_with_reason(self, quote: Quote) -> frozenset[str]:
+        size = 2 if _is_explained_by_next(quote.sentence) else 1
+        return _subject(" ".join(s.text for s in quote.message.sentences[quote.place : quote.place + size]))
+
+    @cached_property
+    def _rules_by_stem(self) -> dict[str, list[Quote]]:
+        index: dict[str, list[Quote]] = {}
+        for rule in self.rules:
+            for stem in _subject(rule.sentence.text):
+                index.setdefault(stem, []).append(rule)
+        return index
+
+    @cached_property
+    def _unplaced_withdrawals(self) -> set[tuple[int, int]]:
+        """Those that share no word with an earlier rule, and so may mean any."""
+
+        def is_placed(quote: Quote) -> bool:
+            firsts = (self._rules_by_stem.get(stem, [quote])[0] for stem in self._subject_with_reason(quote))
+            return any(first.key < quote.key for first in firsts)
+
+        return {quote.key for quote in self.revisers if quote.sentence.revises == "withdrawal" and not is_placed(quote)}
+
+    def _replacing_rules(self, rule: Quote) -> list[Quote]:
+        """Later rules in other words on much the same subject. Two prohibitions cannot conflict."""
+        subject = _subject(rule.sentence.text)
+        near = {other.key: other for stem in subject for other in self._rules_by_stem[stem][-MAX_REVISIONS:]}
+
+        def may_replace(other: Quote) -> bool:
+            theirs, kinds = _subject(other.sentence.text), {rule.sentence.kind, other.sentence.kind}
+            is_repeat = theirs == subject and len(kinds) == 1
+            is_close = 2 * len(subject & theirs) >= max(len(subject), len(theirs))
+            return other.message.at > rule.message.at and is_close and not is_repeat and kinds != {"prohibition"}
+
+        return list(filter(may_replace, near.values()))
+
+    def _mentions_after(self, quote: Quote) -> Iterator[Quote]:
+        subject = _subject(quote.sentence.text)
+        later = (other for other in self.quotes.values() if other.message.at > quote.message.at)
+        return (
+            other for other in later if other.sentence.revises == "permit" or subject & _subject(other.sentence.text)
+        )
+
+    def calling_off(self, turn: int) -> list[Quote]:
+        """The last words since `turn` that may cancel the work laid out then."""
+        later = takewhile(lambda quote: quote.message.turn > turn, reversed(self.quotes.values()))
+        return list(islice((quote for quote in later if not _CALLING_OFF.isdisjoint(_words(quote.sentence.text))), 1))
+
+
+# ==== Items ===========================================================================================================
+# The facts that a session and a project offer to the brief. They hold data and no wording.
+
+GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens, at most
+TASK_TOKENS, NEWEST_TOKENS, NEWEST_MESSAGES = 400, 60, 3  # of the task, and of each of the newest other messages
 
 
 class Layout(NamedTuple):
@@ -3066,477 +4608,732 @@ class Layout(NamedTuple):
     pins: Sequence[str] = ()
     unpinned: Sequence[int] = ()  # turns whose rules the user has struck out
     recall: str = ""  # the command that searches this session
+    reader: str = "session"  # or subagent, which gets the rules alone
+    warnings: Sequence[str] = ()  # keys of _WARNINGS
 
 
-def _live_notes(session: Session, unpinned: Sequence[int] = ()) -> list[Note]:
-    """The notes in the order said. A repeated one stands once, at its last saying, and weighs more."""
-    last: dict[tuple[str, str], Note] = {}
-    for note in sorted(session.notes):
-        key = (" ".join(word for word in _words(note.text) if word not in _LEAD_INS) or note.text, note.about)
-        if note.kind == "withdrawal":  # the same words may lift a different rule each time
-            key = (key[0], str(note.at))
-        earlier = last.pop(key, None)
-        if earlier:
-            note = note._replace(weight=max(note.weight, earlier.weight) + 0.75, lifts=[*earlier.lifts, *note.lifts])
-        last[key] = note
-    return [note for note in last.values() if note.turn not in unpinned or note.lifts or note.kind == "withdrawal"]
+class Item(NamedTuple):
+    part: str  # a key of _PARTS
+    order: tuple[int, ...]  # its place in that part
+    fact: Any
+    needs: Sequence[Quote] = ()  # sentences that must be shown if this is, besides a quote's own companions
+
+    @property
+    def key(self) -> tuple[str, tuple[int, ...]]:
+        return self.part, self.order
 
 
-class Facts:
-    """Turns a session into items. Ranks: under 10 is essential, 10 to 50 is wanted, and the rest fills spare room."""
+Offers = dict[str, list[Item]]  # by the name under which they claim the budget, each list best first
 
-    def __init__(self, session: Session, layout: Layout) -> None:
-        self.session, self.layout = session, layout
-        self.notes = _live_notes(session, layout.unpinned)
-        self.goal, self.task = session.goal, session.task
-        self.lifted: dict[int, list[Note]] = {}
-        self.by_message: dict[int, list[Note]] = {}
-        for note in session.notes:
-            self.by_message.setdefault(note.source, []).append(note)
-        for note in self.notes:
-            for at in note.lifts:
-                self.lifted.setdefault(at, []).append(note)
-        self.unsure = [note for note in self.notes if note.kind == "withdrawal" and not note.lifts][-5:]
-        self.quoted: set[int] = set()  # notes that a longer quote already shows
-        self.used: set[int] = set()  # messages that are quoted
-        self.request = self._first_request() if "goal" in layout.sections else []
 
-    def items(self) -> list[Item]:
-        sections = self.layout.sections
-        work = self._work() if "work" in sections else []
-        history = self._history() if "said" in sections else []
-        return [*self.request, *self._pins(), *self._rules(), *work, *history]
+class Opening(NamedTuple):
+    """The start of the first request."""
 
-    def _needs(self, note: Note) -> list[int]:
-        if note.kind in ("withdrawal", "correction"):
-            return []
-        own = [note] if note.kind not in _DECISIONS else self.by_message.get(note.source, [])
-        return [
-            later.at
-            for rule in own
-            if rule.kind not in _DECISIONS
-            for later in (*self.lifted.get(rule.at, ()), *self.unsure)
-            if later.source > note.source
-        ]
+    message: Message
+    text: str
+    is_task: bool
+    is_first: bool  # or only the earliest on file
 
-    def _but_see(self, notes: Iterable[Note]) -> str:
-        turns = sorted({later.turn for note in notes for later in self.lifted.get(note.at, ())})[-3:]
-        return f" (but see {', '.join(f't{turn}' for turn in turns)})" if turns else ""
 
-    def _quote(self, section: str, rank: float, lead: str, message: Message, tokens: int, skip: int = 0) -> Item:
-        """A message as an item. It stands for the notes inside it, and so needs whatever withdraws them."""
-        text, notes = message.text, self.by_message.get(message.at, [])
-        if message.turn in self.layout.unpinned:
-            text = _without_notes(text, [note for note in notes if note.kind not in _DECISIONS])
-        text = _clip("…" + text[skip:].lstrip() if skip else text, tokens)
-        inside = [note for note in notes if note.text[:20] in text]
-        whole = [note.at for note in inside if note.text in text]
-        self.quoted.update(whole)
-        self.used.add(message.at)
-        needs = [at for note in inside for at in self._needs(note)]
-        return Item(section, rank, lead, f'"{text}"{self._but_see(inside)}', "", ("message", 1), whole, needs)
+class Standing(NamedTuple):
+    """How the task stands."""
 
-    def _first_request(self) -> list[Item]:
-        goal = self.goal
-        if not goal or (goal is self.task and not self.notes and "work" in self.layout.sections):
-            return []
-        lead = "Earliest request on file" if self.session.forked else "First request"
-        lead += f" (t{goal.turn}{'' if goal is self.task else ', may be done'}): "
-        lead += "carry out the approved plan " if goal.kind == "handover" else ""
-        marks = self._but_see(self.by_message.get(goal.at, []))
-        room = min(GOAL_REQUEST, self.layout.budget // (3 if len(self.layout.sections) > 1 else 2))
-        return [self._quote("goal", 1, lead, goal, max(8, room - estimate_tokens(lead + marks) - 3))]
+    task: Message
+    state: str
+    interrupted: bool
+    quoted: str  # the task's words, where the record will not show them
 
-    def _strength(self, note: Note) -> float:
-        if note.kind == "withdrawal" and note.lifts:
-            return 2.6  # it comes in with its rule, and matters little without it
-        age = self.session.turns - note.turn
-        return note.weight + (age <= 2) - (note.kind == "hold" and age > 20) - (note.at in self.lifted)
 
-    def _unquoted_notes(self) -> list[Note]:
-        """The notes that need a line: not those inside another quote, nor edits refused long ago without a word."""
-        wholes = {note.source: _clip(note.text, 110) for note in self.notes[-200:] if note.about}
-        edits = tuple(f"refused `{tool} " for tool in _EDIT_TOOLS)
-        return [
-            note
-            for note in self.notes
-            if note.at not in self.quoted
-            and (note.about or note.text not in wholes.get(note.source, ""))
-            and (note.text or note.turn >= self.session.turns - 1 or not note.about.startswith(edits))
-        ]
+class ListedTodo(NamedTuple):
+    todo: Todo
+    turn: int
+    age: int  # in turns
 
-    def _rules(self) -> list[Item]:
-        """The notes. The strongest rules that nothing withdraws join the first request in the goal block."""
-        items = {}
-        spent = sum(estimate_tokens(item.lead + item.text) for item in self.request)
-        room = min(GOAL_RULES, GOAL_BLOCK - 30 - spent) if self.request else 0
-        for place, note in enumerate(sorted(self._unquoted_notes(), key=self._strength, reverse=True)):
-            inside = self.by_message[note.source] if note.about else [note]
-            words = note.text if place > 200 or len(note.text) < 100 else _clip(note.text, 110)
-            words = self._subject(note) + words
-            text = ": ".join(filter(None, (note.about, words and f'"{words}"')))
-            text = f"t{note.turn} {text}{self._but_see(inside)}"
-            section, plain_rule = "rules", not (note.kind in _DECISIONS or note.lifts or note.at in self.lifted)
-            if plain_rule and place < 12 and (cost := estimate_tokens(f"- {text}\n")) <= room:
-                section, room = "goal", room - cost
-            rank = 4 + place / 100 if place < 4 else min(10 + place / 2, 30 + place / 1000)
-            rank += 15 if self._strength(note) < 2 else 0
-            noun = "decision" if all(part.kind in _DECISIONS for part in inside) else "rule"
-            items[note.at] = Item(section, rank, "- ", text, "", (noun, 1), [note.at], self._needs(note))
-        return [items[at] for at in sorted(items)]
 
-    def _subject(self, rule: Note) -> str:
-        """For a rule that opens with a pronoun, the sentence before it, which says what is meant."""
-        if rule.kind in _DECISIONS or not rule.text.lower().startswith(("it ", "they ", "this ", "these ", "those ")):
-            return ""
-        message = next((message.text for message in self.session.messages if message.at == rule.source), "")
-        before, found, _ = message.partition(rule.text)
-        if not (found and before.strip()) or any(before.endswith(n.text + " ") for n in self.by_message[rule.source]):
-            return ""
-        return _clip_start(_sentences(before)[-1], 30) + " "
+def _listed(part: str, facts: Iterable[object], needs: Sequence[Quote] = ()) -> list[Item]:
+    return [Item(part, (place,), fact, needs) for place, fact in enumerate(facts) if fact]
 
-    def _pins(self) -> Iterator[Item]:
-        for place, pin in enumerate(self.layout.pins):
-            yield Item("rules", 2 + place / 1000, "- pinned: ", f'"{_quotable(pin)}"', "", ("pin", 1))
 
-    def _work(self) -> list[Item]:
-        parts = (
-            self._task,
-            self._last_words,
-            self._failures,
-            self._todos,
-            self._plan,
-            self._steps,
-            self._jobs,
-            self._edits,
-        )
-        return [item for part in parts for item in part()]
+def _quote_item(quote: Quote) -> Item:
+    return Item("quote", quote.key, quote)
 
-    def _task(self) -> Iterator[Item]:
-        """The task, after what led to it."""
-        task, budget = self.task, self.layout.budget
-        if not task:
-            return
-        if task.kind == "queued":
-            yield from self._work_under_way(task)
-        yield from self._proposal(task, 9)
-        lead = f"Task (t{task.turn}{', typed mid-turn' if task.kind == 'queued' else ''}"
-        lead += ", replied to, may be done): " if self.session.replied else "): "
-        if task.at not in self.used:
-            lead += "carry out the approved plan " if task.kind == "handover" else ""
-            yield self._quote("work", 0, lead, task, max(12, min(budget // 4, 400)))
-            return
-        shown = self.request[0].text[1:].rpartition('"')[0]
-        if len(shown) < len(task.text) and task.turn not in self.layout.unpinned:
-            yield self._quote("work", 3, lead + "the first request, which goes on ", task, budget // 5, len(shown) - 1)
+
+def _within(quotes: Iterable[Quote], tokens: float) -> list[Quote]:
+    """The first of `quotes`, as many as fit."""
+    fitting = []
+    for quote in quotes:
+        tokens -= _cost(f" {quote.sentence.text}")
+        if tokens < 0:
+            break
+        fitting.append(quote)
+    return fitting
+
+
+def _joined(quotes: Iterable[Quote]) -> str:
+    """Sentences of one message, with `…` where some between them are left out."""
+    parts: list[str] = []
+    previous = None
+    for quote in quotes:
+        if previous is not None and quote.place != previous + 1:
+            parts.append(GAP.text)
+        parts.append(quote.sentence.text)
+        previous = quote.place
+    return " ".join(parts)
+
+
+def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offers, list[Quote]]:
+    """The goal block's items, and the sentences that they show whole."""
+    goal, is_task = session.talk.goal, session.talk.goal is session.talk.task
+    if not goal or not (quotes := record.of(goal)):
+        return {}, []
+    room = min(GOAL_REQUEST, layout.budget // min(3, len(layout.sections) + 1)) - GOAL_LABEL
+    shown = _within(quotes, room)
+    text = _joined(shown) + " …" if len(shown) < len(quotes) else _joined(shown)
+    if _cost(text) < room / 2 and len(shown) < len(quotes):
+        text = _clip(_joined(quotes[: len(shown) + 1]), max(room, 8))
+    constraints, room_for_rules = [], min(GOAL_RULES, GOAL_BLOCK - GOAL_FRAME - GOAL_LABEL - _cost(text))
+    for quote in islice(record.constraints(), 12):
+        cost = _cost(quote.sentence.text) + CONSTRAINT_LABEL
+        if quote not in shown and cost <= room_for_rules:
+            constraints.append(quote)
+            room_for_rules -= cost
+    if is_task and not constraints and "said" in layout.sections:
+        return {}, []
+    needs = [later for quote in shown for later in record.revisions(quote) if later not in shown]
+    opening = Item("opening", (), Opening(goal, text, is_task, not session.starts_late), needs)
+    offers = {"opening": [opening], "constraint": [Item("constraint", quote.key, quote) for quote in constraints]}
+    return offers, shown + constraints
+
+
+GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 26, 11  # tokens for the block's tags and for its lines' labels
+
+
+def _is_wanted(quote: Quote, layout: Layout) -> bool:
+    if layout.reader == "subagent":
+        return bool(quote.sentence.kind or (quote.decision == "refusal" and quote.sentence.text))
+    return ("rules" if quote.binds else "said") in layout.sections
+
+
+def _record_offers(talk: Conversation, record: Record, layout: Layout, whole: bool) -> Offers:
+    """The record's sentences. With `whole`, all of them are to be shown, so even repeats are offered."""
+    task = talk.task
+    others = [message for message in reversed(record.messages) if message is not task]
+    queues = {
+        "task": _within(record.of(task), min(TASK_TOKENS, layout.budget / 4)) if task else [],
+        "newest": [
+            quote for message in others[:NEWEST_MESSAGES] for quote in _within(record.of(message), NEWEST_TOKENS)
+        ],
+        "quote": list(record.quotes.values()) if whole else record.ranked(),
+    }
+    if layout.reader == "subagent":
+        queues = {"quote": queues["quote"]}
+    return {name: [_quote_item(q) for q in quotes if _is_wanted(q, layout)] for name, quotes in queues.items()}
+
+
+def _standing(talk: Conversation, record: Record, layout: Layout) -> list[Item]:
+    task = talk.task
+    if not task:
+        return []
+    quotes, room = record.of(task), max(12, min(TASK_TOKENS, layout.budget // 4))
+    is_in_record = "said" in layout.sections and _within(quotes[:1], room)
+    quoted = "" if is_in_record else _clip(_joined(quotes), room)
+    return _listed("standing", [Standing(task, talk.state, talk.activity == "interrupted", quoted)])
+
+
+def _latest_told(talk: Conversation, tells: Callable[[str], str]) -> list[Reply]:
+    told = (reply._replace(text=_inert(tells(reply.text))) for reply in talk.task_replies())
+    return list(islice((reply for reply in told if reply.text), 1))
+
+
+def _steps_under_way(session: Session) -> list[Reply]:
+    """The steps that the assistant laid out in this turn and is carrying out, unless a list or plan says it better."""
+    steps = _latest_told(session.talk, _own_steps)
+    if session.talk.state != "working" or session.open_todos or session.plan.turn == session.turns:
+        return []
+    return [reply for reply in steps if reply.turn == session.turns]
+
+
+def _todo_items(session: Session, record: Record) -> list[Item]:
+    turn = session.todos_turn
+    listed = [ListedTodo(todo, turn, session.turns - turn) for todo in session.open_todos]
+    items = _listed("todo", listed, record.calling_off(turn) if listed else ())
+    return sorted(items, key=lambda item: item.fact.todo.status != "in_progress")
+
+
+def _work_offers(session: Session, record: Record, layout: Layout) -> Offers:
+    talk, plan = session.talk, session.plan
+    task_at = talk.task.at if talk.task else 0
+    reads = [path for path, at in session.reads.items() if at > task_at and session.edits.get(path, 0) < task_at]
+    edits = [path for path in session.edits if path != plan.path]
+    facts: dict[str, Sequence[object]] = {
+        "question": [_inert(talk.question)],
+        "finding": _latest_told(talk, _finding),
+        "steps": _steps_under_way(session),
+        "plan mode": [session.planning],
+        "failure": session.failures[::-1],
+        "workaround": session.workarounds[::-1],
+        "job": list(reversed(session.jobs.values())),
+        "skill": list(reversed(session.skills.items())),
+        "place": [(session.folder, session.branch)] if session.folder else [],
+        "stash": [session.stashes],
+        "commit": [commit for commit in reversed(session.commits) if commit.id],
+        "read": [_inert(_relative(path, session.folder)) for path in reversed(reads)],
+        "change": [_inert(_relative(path, session.folder)) for path in session.changed],
+        "edit": [_inert(_relative(path, session.folder)) for path in reversed(edits)],
+    }
+    return {
+        **{part: _listed(part, listed) for part, listed in facts.items()},
+        "standing": _standing(talk, record, layout),
+        "todo": _todo_items(session, record),
+        "plan": _listed("plan", [plan], record.calling_off(plan.turn)) if plan.steps or plan.path else [],
+    }
+
+
+def _project_offers(project: ProjectMap, edited: Iterable[str] = ()) -> Offers:
+    named = {path.replace("\\", "/") for path in edited}
+
+    def unnamed(paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if path != ".gitignore" and not any(n.endswith("/" + path) for n in named)][:12]
+
+    related = unnamed(project.related)
+    facts: dict[str, Sequence[object]] = {
+        "about": [project],
+        "notice": [project.notice],
+        "git": project.git,
+        "related": related,
+        "domain": project.domains,
+        "relation": project.relations,
+        "key file": [path for path in unnamed(project.key_files) if path not in related],
+        "dependency": project.dependencies,
+        "project rule": project.rules,
+    }
+    return {part: _listed(part, listed) for part, listed in facts.items()}
+
+
+# ==== Wording =========================================================================================================
+# Items to Markdown. Every word that the brief adds to its quotes is here.
+
+_OPEN_GOAL, _CLOSE_GOAL = "<original-goal-and-constraints>", "</original-goal-and-constraints>"
+_HEADINGS = {
+    "goal": _OPEN_GOAL,
+    "record": "## What the user said",
+    "work": "## Where the work stopped",
+    "project": "## Project",
+}
+_HEADERS = {
+    "session": "The user's own words, oldest first; → is what you did next. Later words win. "
+    "Old requests are not new work.",
+    "subagent": "The user's rules, quoted from the main session. Later words win.",
+    "snapshot": "From this session's last snapshot. Later words win.",
+    "project": "About this project.",
+}
+_WARNINGS = {
+    "late": "Only the earlier part was read in time: where the summary differs, it is newer.",
+    "unread": "Nothing of this session could be read, so rely on the summary.",
+    "missing link": "An earlier session that this one came from is missing.",
+    "cleared": "This is the session before the user cleared the context.",
+    "resumed": "This is an earlier session, which the user asked to have back.",
+    "own work": "The work below is your own, and the task in it came from the main agent.",
+    "handed over": "The turns before the plan are from the session that made it.",
+}
+_ABOUT = {  # by how a message arrived: what stands before its words
+    "refused": "refused `{}`:",
+    "stopped": "stopped `{}` while it ran:",
+    "plan refused": "sent the plan back:",
+    "answer": '(you asked "{}")',
+    "choice": '(you offered "{}")',
+    "prompt": '(you had said "{}")',
+    "handover": "approved the plan",
+    "compact": "told /compact:",
+}
+_STATES = {
+    "working": "In the middle of {}.",
+    "interrupted": "In the middle of {}, which the user interrupted.",
+    "waiting": "Waiting for the user's answer on {}.",
+    "finished": "You had finished your turn. The last request was {}.",
+}
+_PLAN_STATES = {"approved": "approved", "draft": "draft, not approved", "rejected": "draft, sent back by the user"}
+
+
+class Style(NamedTuple):
+    """How fully things are worded."""
+
+    budget: int
+    folder: str = ""
+    lean_before: int = 0  # messages with an earlier `at` get no quotation marks and no note of what followed
+    brief_before: int = 0  # and with an earlier `at` than this, less of what they answered
+
+
+def _word_about(message: Message, style: Style) -> str:
+    form = _ABOUT.get(message.how, "")
+    if "{}" in form and not message.about:
+        return ""
+    tokens = 40 if message.at < style.brief_before else max(40, style.budget // 16)
+    clip = _clip_start if message.how == "prompt" else _clip
+    return form.format(clip(message.about, tokens))
+
+
+def _word_deeds(message: Message) -> str:
+    deeds = ["edited"] if message.edited else []
+    if message.commits:
+        deeds.append(f"committed {message.commits[-1]}".strip())
+    return "→ " + ", ".join(deeds) if deeds else ""
+
+
+def _word_message(quotes: Sequence[Quote], style: Style) -> str:
+    message = quotes[0].message
+    label, text = f"t{message.turn} {_word_about(message, style)}".strip(), _joined(quotes)
+    if not text:
+        return label.removesuffix(":")
+    if message.at < style.lean_before:
+        return f"{label} {text}"
+    if quotes[0].place:
+        text = f"{GAP.text} {text}"
+    if quotes[-1].place < len(message.sentences) - 1:
+        text = f"{text} {GAP.text}"
+    return f'{label} "{text}" {_word_deeds(message)}'.strip()
+
+
+def _word_opening(opening: Opening, style: Style) -> str:
+    message = opening.message
+    label = "First request" if opening.is_first else "Earliest request on file"
+    if message.how == "handover":
+        label = "Approved plan"
+    done = "" if opening.is_task else ", may be done"
+    return f'{label} (t{message.turn}{done}): "{opening.text}"'
+
+
+def _word_standing(standing: Standing, style: Style) -> str:
+    state = "interrupted" if standing.interrupted else standing.state
+    quoted = f' "{standing.quoted}"' if standing.quoted else ""
+    return _STATES[state].format(f"t{standing.task.turn}{quoted}")
+
+
+def _word_failure(failure: Failure, style: Style) -> str:
+    check, names = failure.check, failure.names
+    since = ", files edited since" if failure.edited_since else ""
+    line = f"Failed when last run (t{failure.turn}{since}): `{_clip(check.command, 40)}`"
+    folder = _relative(check.folder.strip("\"'") + "/", style.folder)
+    if folder.strip("./"):
+        line += f" in {_clip(folder, 30)}"
+    if names:
+        line += ": " + _clip(", ".join(names[:6]), 120)
+    if len(names) > 6:
+        line += f" and {len(names) - 6} more"
+    return line
+
+
+def _word_todos(listed: Sequence[ListedTodo], style: Style) -> str:
+    marks = {"in_progress": "doing", "pending": "open"}
+    ago = f", {_count(listed[0].age, 'turn')} ago" if listed[0].age else ""
+    todos = "; ".join(f"[{marks[todo.status]}] {_clip(todo.text, 50)}" for todo, _, _ in listed)
+    return f"Open todos (as of t{listed[0].turn}{ago}): {todos}"
+
+
+def _word_plan(plan: Plan, style: Style) -> str:
+    """The client reloads a plan that has a file, so less of that is quoted."""
+    steps = "" if plan.state == "rejected" else _clip(plan.steps, 80 if plan.path else 150)
+    text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
+    return f"Newest plan (t{plan.turn}, {_PLAN_STATES[plan.state]}): {text}"
+
+
+def _word_place(place: tuple[str, str], style: Style) -> str:
+    folder, branch = place
+    on_branch = "" if branch in ("", "HEAD") else f" on branch {branch}"
+    return "In " + _clip(_inert(folder + on_branch), 120)
+
+
+def _word_edits(paths: Sequence[str], style: Style) -> str:
+    """The newest files by their paths; older ones by folder, which costs a third as much."""
+    folders: dict[str, list[str]] = {}
+    for path in paths[2:]:
+        folder, slash, name = path.rpartition("/")
+        folders.setdefault(folder + slash, []).append(name)
+    words = list(paths[:2])
+    for folder, names in folders.items():
+        if folder and len(names) > 1:
+            words.append(f"{folder}{{{', '.join(names)}}}")
         else:
-            yield Item("work", 3, lead, "the first request.")
-
-    def _work_under_way(self, task: Message) -> Iterator[Item]:
-        """For a task typed mid-turn, which may be a mere aside: the request that the turn was carrying out."""
-        earlier = [m for m in self.session.messages if m.at < task.at and m.kind != "queued"]
-        request = next((m for m in reversed(earlier) if m.role == "request"), None)
-        if request and request.at not in self.used:
-            lead = "This turn began" if request.turn == task.turn else "The request before it"
-            yield self._quote("work", 6, f"{lead} (t{request.turn}): ", request, self.layout.budget // 12)
-        yield from self._nods([m for m in earlier if not request or m.at > request.at])
-
-    def _last_words(self) -> Iterator[Item]:
-        return self._nods([m for m in self.session.messages if self.task and m.at > self.task.at])
-
-    def _nods(self, messages: list[Message]) -> Iterator[Item]:
-        """Of the nods in `messages`, the last that answered a question (else the first), and the very last."""
-        nods = [message for message in messages if message.role == "nod"]
-        telling = next((m for m in reversed(nods) if "?" in m.answers[-200:]), nods[0] if nods else None)
-        for message in nods:
-            if message is telling:
-                yield from self._proposal(message, 7)
-            if message is telling or message is nods[-1]:
-                yield self._quote("work", 7, f"Then the user said (t{message.turn}): ", message, 40)
-
-    def _proposal(self, message: Message, rank: float) -> Iterator[Item]:
-        mere_thanks = not {"thank", "thanks", "thx"}.isdisjoint(_words(message.text)) and "?" not in message.answers
-        if message.answers and not mere_thanks:
-            text = _clip_start(message.answers, self.layout.budget // 14)
-            yield Item("work", rank, f"Before t{message.turn} you wrote: ", f'"{text}"')
-
-    def _failures(self) -> Iterator[Item]:
-        for place, (check, names, turn, edited_since) in enumerate(reversed(self.session.failures)):
-            lead = f"Failed when last run (t{turn}{', files edited since' if edited_since else ''}): "
-            folder = _relative(check.folder.strip("\"'") + "/", self.session.folder)
-            text = f"`{_clip(check.command, 40)}`" + (f" in {_clip(folder, 30)}" if folder.strip("./") else "")
-            text += ": " + _clip(", ".join(names[:6]), 120) if names else ""
-            text += f" and {len(names) - 6} more" if len(names) > 6 else ""
-            yield Item("work", 8 + 6 * place, lead, text, "", ("failing check", 1))
-
-    def _called_off(self, turn: int) -> tuple[str, list[int]]:
-        """For work laid out at `turn`: a pointer to the last words since then that may cancel it, and their note."""
-        for note in reversed(self.notes):
-            taken_back = note.turn > turn and note.kind in ("correction", "withdrawal") and not note.lifts
-            if taken_back and not _CALLING_OFF.isdisjoint(_words(note.text)):
-                return f", but see t{note.turn}", [note.at]
-        return "", []
-
-    def _todos(self) -> Iterator[Item]:
-        turn = self.session.todos_turn
-        age, (doubt, needs) = self.session.turns - turn, self._called_off(turn)
-        lead = f"Open todos (as of t{turn}{', ' + _count(age, 'turn') + ' ago' if age else ''}{doubt}): "
-        for place, (text, status) in enumerate(self.session.open_todos):
-            rank, mark = (5, "doing") if status == "in_progress" else (8.5 + place / 2, "open")
-            yield Item("work", rank, lead, f"[{mark}] {_clip(text, 50)}", "; ", ("todo", 1), needs=needs)
-
-    def _plan(self) -> Iterator[Item]:
-        plan, goal = self.session.plan, self.goal
-        if self.session.planning:
-            yield Item("work", 5, "", "Still in plan mode: change nothing until the user approves a plan.")
-        if not (plan.steps or plan.path):
-            return
-        state = {"approved": "approved", "draft": "draft, not approved", "rejected": "draft, sent back by the user"}
-        steps = _clip(plan.steps, 80 if plan.path else 150) if plan.state != "rejected" else ""
-        title, _, rest = steps.partition("; ")
-        if rest and goal and goal.kind == "handover" and goal.at in self.used and goal.text.startswith(title):
-            steps = rest
-        text = ": ".join(filter(None, (_inert(plan.path), steps))) or "to be revised"
-        rank = 12 if self.task and plan.turn + 3 >= self.task.turn else 32
-        doubt, needs = self._called_off(plan.turn)
-        yield Item("work", rank, f"Newest plan (t{plan.turn}, {state[plan.state]}{doubt}): ", text, needs=needs)
-
-    def _steps(self) -> Iterator[Item]:
-        """The assistant's own next steps, if they belong to the task and nothing newer says what comes next."""
-        session, turn = self.session, self.session.steps_turn
-        if not (self.task and session.steps) or turn <= session.turns - STEPS_TURNS:
-            return
-        led_to_task = turn == self.task.turn - 1 and session.steps_rank > 1 and not session.replied
-        outdone = (session.open_todos and session.todos_turn >= turn) or session.plan.turn >= turn
-        steps = _inert(session.steps[:3000])
-        quoted = len(steps) < 400 and any(message.answers.endswith(steps) for message in session.messages[-3:])
-        if (turn >= self.task.turn or led_to_task) and not (outdone or quoted):
-            steps = _clip(steps, self.layout.budget // 5)
-            steps = steps if len(steps) <= 1500 else steps[:1499].rpartition(" ")[0] + "…"
-            yield Item("work", 13, f"Next steps as you put them (t{turn}; some may be done): ", f'"{steps}"')
-
-    def _jobs(self) -> Iterator[Item]:
-        for place, (name, (turn, what)) in enumerate(reversed(self.session.jobs.items())):
-            text = f"{_inert(name)[:40]} `{_clip(_inert(what), 24)}` (t{turn})"
-            yield Item("work", 11 + 3 * place, "In the background, no end seen: ", text, "; ", ("background job", 1))
-
-    def _edits(self) -> Iterator[Item]:
-        """The newest files by their paths; older ones by folder, which costs a third as much."""
-        session = self.session
-        branch = f" on branch {session.branch}" if session.branch not in ("", "HEAD") else ""
-        if session.folder:
-            yield Item("work", 6, "In ", _clip(_inert(session.folder + branch), 120))
-        paths = [
-            _inert(_relative(path, session.folder)) for path in reversed(session.edits) if path != session.plan.path
-        ]
-        folders: dict[str, list[list[str]]] = {}
-        groups: list[tuple[str, list[str]]] = []
-        for place, path in enumerate(paths):
-            folder, slash, name = path.rpartition("/")
-            if place < 2 or (place < 10 and len(folder) < 20):
-                groups.append(("", [path]))
-                continue
-            batches = folders.setdefault(folder, [])
-            if not batches or len(batches[-1]) == 8:
-                batches.append([])
-                groups.append((folder + slash, batches[-1]))
-            batches[-1].append(name)
-        newer = 0
-        for folder, names in groups:
-            rank = (9 if newer < 3 else 12 if newer < 60 else 100) + min(newer / 4, 15 + newer / 100)
-            text = folder + (names[0] if len(names) == 1 else "{" + ", ".join(names) + "}")
-            yield Item("work", rank, "Edited, newest first: ", text, ", ", ("edited file", len(names)))
-            newer += len(names)
-
-    def _history(self) -> list[Item]:
-        """The other messages, less the sentences that stand as notes. The newest come first for the budget."""
-        seen = {message.text for message in self.session.messages if message.at in self.used}
-        rest = []
-        for message in reversed(self.session.messages):
-            if message.role != "nod" and message.text not in seen:
-                seen.add(message.text)
-                notes = self.by_message.get(message.at, [])
-                text = _without_notes(message.text, notes) if notes else message.text
-                if not notes or not _is_nod(text):
-                    rest.append((message, text))
-        for size in (250, 120, 60):  # tokens for one message: the most at which all of them would fit
-            if sum(min(len(text) / 3, size) + 8 for _, text in rest) < self.layout.budget / 3:
-                break
-        items = []
-        for place, (message, text) in enumerate(rest):
-            rank = 14 + 8 * place if place < 3 else (55 if message.firm else 60) + place / 100
-            if len(text) >= 100 and (place <= 40 or message.firm):  # the others have no chance of a place
-                text = _clip(text, max(size, 100) if place < 3 else size)
-            items.append(Item("said", rank, "", f't{message.turn} "{text}"', "", ("message", 1)))
-        return items[::-1]
+            words += [folder + name for name in names]
+    return "Edited, newest first: " + ", ".join(words)
 
 
-def _without_notes(text: str, notes: Iterable[Note]) -> str:
-    for note in notes:
-        text = text.replace(note.text, "…")
-    return _pattern(r"…(?:[ *-]{1,5}…)+").sub("…", text) if text.count("…") > 1 else text
+def _word_project(project: ProjectMap, style: Style) -> str:
+    about = project.description
+    if not about.lower().startswith(project.name.lower()):
+        about = ": ".join(filter(None, (project.name, about)))
+    return " ".join(part if part[-1] in ".!?。…" else part + "." for part in (about, project.size) if part)
 
 
-def _project_items(project: ProjectMap, edited: Iterable[str] = ()) -> list[Item]:
-    """The first of each list ranks with the session's facts; the rest wait for spare room."""
-    named = project.description.lower().startswith(project.name.lower())
-    about = project.description if named else ": ".join(filter(None, (project.name, project.description)))
-    line = " ".join(part if part[-1] in ".!?。…" else part + "." for part in (about, project.size) if part)
-    items = [Item("project", 9.5, "", line)]
-    items += [Item("project", 9.5, "", project.notice)] if project.notice else []
-    items += [Item("project", 15 + place, "", line) for place, line in enumerate(project.git)]
-    said = {path.replace("\\", "/") for path in edited}
-    related, key_files = (
-        [path for path in paths if path != ".gitignore" and not any(other.endswith("/" + path) for other in said)][:12]
-        for paths in (project.related, project.key_files)
-    )
-    for lead, texts, joint, start, step in (
-        ("Likely needed next: ", related, ", ", 16, 3),
-        ("Domains: ", project.domains, "; " if project.relations or ": " in "".join(project.domains) else ", ", 33, 3),
-        ("Domain relations: ", project.relations, ", ", 48, 2),
-        ("Key files: ", [path for path in key_files if path not in related], ", ", 36, 5),
-        ("Dependencies: ", project.dependencies, ", ", 42, 2),
-        ("From CLAUDE.md: ", [f'"{rule}"' for rule in project.rules], " ", 34, 6),
-    ):
-        for place, text in enumerate(texts):
-            rank = start + step * place
-            items.append(Item("project", rank if rank < 50 else 200 + rank, lead, text, joint))
-    return items
+def _word_job(job: Job) -> str:
+    return f"{job.kind} {_inert(job.id)[:40]} `{_clip(_inert(job.what), 24)}` (t{job.turn})"
 
 
-def _render(header: str, items: Sequence[Item], footer: str) -> str:
-    lines = [header]
-    for section, heading in _HEADINGS.items():
-        previous = None
-        for item in items:
-            if item.section == section:
-                lines += [] if previous else [heading]
-                if previous and item.joint and item.lead == previous.lead:
-                    lines[-1] += item.joint + item.text
-                else:
-                    lines.append(item.lead + item.text)
-                previous = item
-        lines += [_CLOSE_GOAL] if previous and section == "goal" else []
-    return "\n".join(filter(None, [*lines, footer])) if items else ""
+def _word_workaround(workaround: Workaround, style: Style) -> str:
+    failed, worked, turn = workaround
+    return f"`{_clip(worked, 50)}` worked after `{_clip(failed, 25)}` failed (t{turn})"
 
 
-def _tally(items: Iterable[Item]) -> Counter[str]:
-    """How many rules, todos and so on the items stand for."""
-    counts: Counter[str] = Counter()
-    for noun, number in (item.counts_as for item in items):
-        counts[noun] += number
-    return counts
+def _word_stashes(turns: Sequence[int], style: Style) -> str:
+    return "git stash, not popped: " + ", ".join(f"t{turn}" for turn in turns[-5:])
 
 
-def _footer(left_out: Iterable[Item], dropped: dict[str, int], recall: str) -> str:
-    counts = Counter(dropped)
-    counts.update(_tally(left_out))
-    omitted = ", ".join(_count(number, noun) for noun, number in counts.items() if noun and number)
+Wording = Callable[[Sequence[Any], Style], str]  # from a part's facts to its lines
+
+
+def _line_each(word: Callable[[Any, Style], str]) -> Wording:
+    return lambda facts, style: "\n".join(word(fact, style) for fact in facts)
+
+
+def _one_line(lead: str, joint: str = ", ", word: Callable[[Any], str] = str) -> Wording:
+    return lambda facts, style: lead + joint.join(map(word, facts))
+
+
+class Part(NamedTuple):
+    block: str  # a key of _HEADINGS
+    wording: Wording
+    noun: str = ""  # for counting what is shown or left out
+
+
+_PARTS = {  # in the order shown
+    "opening": Part("goal", _line_each(_word_opening)),
+    "constraint": Part("goal", _line_each(lambda quote, _: f'- t{quote.message.turn} "{quote.sentence.text}"'), "rule"),
+    "pin": Part("record", _line_each(lambda pin, _: f'pinned: "{pin}"'), "pin"),
+    "quote": Part("record", _word_message),
+    "saved rule": Part("record", _one_line("", "\n"), "rule"),
+    "standing": Part("work", _line_each(_word_standing)),
+    "saved line": Part("work", _one_line("", "\n"), "line"),
+    "finding": Part("work", _line_each(
+        lambda reply, style: f'You last reported (t{reply.turn}): "{_clip(reply.text, style.budget // 16)}"')),
+    "question": Part("work", _line_each(lambda text, style: f'You asked: "{_clip_start(text, style.budget // 16)}"')),
+    "steps": Part("work", _line_each(
+        lambda reply, style: f'Your own steps (some may be done): "{_clip(reply.text, style.budget // 10)}"')),
+    "plan mode": Part("work", lambda *_: "Still in plan mode: change nothing until the user approves a plan."),
+    "plan": Part("work", _line_each(_word_plan)),
+    "todo": Part("work", _word_todos, "todo"),
+    "failure": Part("work", _line_each(_word_failure), "failing check"),
+    "workaround": Part("work", _line_each(_word_workaround)),
+    "job": Part("work", _one_line("In the background, no end seen: ", "; ", _word_job), "background job"),
+    "skill": Part("work", _one_line("Skills loaded: ", word=lambda skill: "{} (t{})".format(*skill))),
+    "place": Part("work", _line_each(_word_place)),
+    "stash": Part("work", _line_each(_word_stashes)),
+    "commit": Part("work", _one_line(
+        "Committed, newest first: ", "; ", lambda commit: f"{commit.id} {commit.subject} (t{commit.turn})")),
+    "read": Part("work", _one_line("Read for this task: ")),
+    "edit": Part("work", _word_edits, "edited file"),
+    "change": Part("work", _one_line("Also changed in this session, as git shows: "), "changed file"),
+    "about": Part("project", _line_each(_word_project)),
+    "notice": Part("project", _one_line("")),
+    "git": Part("project", _one_line("", "\n")),
+    "related": Part("project", _one_line("Likely needed next: ")),
+    "domain": Part("project", _one_line("Domains: ", "; ")),
+    "relation": Part("project", _one_line("Domain relations: ")),
+    "key file": Part("project", _one_line("Key files: ")),
+    "dependency": Part("project", _one_line("Dependencies: ")),
+    "project rule": Part("project", _one_line("From CLAUDE.md: ", " ", '"{}"'.format)),
+}  # fmt: skip
+
+
+def _line_of(item: Item) -> tuple[str, int]:
+    """Items that are worded together have the same line: those of a part, or the sentences of a message."""
+    return item.part, item.order[0] if item.part == "quote" else 0
+
+
+def _word_line(items: Iterable[Item], style: Style) -> str:
+    ordered = sorted(items, key=lambda item: item.order)
+    return _PARTS[ordered[0].part].wording([item.fact for item in ordered], style)
+
+
+def _word_block(block: str, lines: Sequence[str]) -> str:
+    closing = [_CLOSE_GOAL] if block == "goal" else []
+    return "\n".join([_HEADINGS[block], *lines, *closing])
+
+
+def _render(header: str, items: Sequence[Item], footer: str, style: Style) -> str:
+    places = {part: place for place, part in enumerate(_PARTS)}
+    blocks: dict[str, list[str]] = {}
+    for (part, _), line in groupby(sorted(items, key=lambda item: (places[item.part], item.order)), _line_of):
+        blocks.setdefault(_PARTS[part].block, []).append(_word_line(line, style))
+    body = [_word_block(block, lines) for block, lines in blocks.items()]
+    return "\n".join(filter(None, [header, *body, footer])) if body else ""
+
+
+def _header(kind: str, warnings: Iterable[str]) -> str:
+    return " ".join(["[Uncompact]", _HEADERS[kind], *(_WARNINGS[warning] for warning in warnings)])
+
+
+def _footer(left_out: Counter[str], recall: str) -> str:
+    omitted = ", ".join(_count(number, noun) for noun, number in left_out.items() if number)
     return " ".join(filter(None, (omitted and f"Left out: {omitted}.", recall and f"To search: `{recall} WORDS`")))
 
 
-def _choose(items: list[Item], room: float, budget: int, sections: Sequence[str]) -> list[list[int]]:
-    """Indexes of the items that fit, best first, each together with those that it needs. It may move an item."""
-    by_note = {at: index for index, item in enumerate(items) for at in item.notes}
-    limits = {"goal": GOAL_BLOCK - 3.0, "said": budget / 3}
-    chosen: list[list[int]] = []
-    taken: set[int] = set()
-    opened: set[str] = set()  # the sections and leads that are paid for
-    misses: Counter[str] = Counter()
-    for index in sorted(range(len(items)), key=lambda index: items[index].rank):
-        item = items[index]
-        given_up = misses[item.section + item.lead] >= (1 if item.joint else 12)
-        if index in taken or item.section not in sections or given_up:
-            continue
-        is_goal_rule = (item.section, item.lead) == ("goal", "- ")
-        if is_goal_rule and "rules" in sections and _cost(item.text) + 4 > limits["goal"]:
-            item = items[index] = item._replace(section="rules")
-        group = [index]
-        for member in group:
-            group += {by_note[at] for at in items[member].needs if at in by_note} - taken - set(group)
-        costs: dict[str, float] = {}
-        opens: set[str] = set()
-        for member in group:
-            if items[member].section not in sections:  # a withdrawal goes wherever its rule does
-                items[member] = items[member]._replace(section=item.section)
-            section, _, lead, text, joint, *_ = items[member]
-            added = (joint if joint and lead in opened else "\n" + lead) + text
-            if section not in opened and section not in opens:
-                added = f"{_HEADINGS[section]}\n{_CLOSE_GOAL * (section == 'goal')}{added}"
-            costs[section] = costs.get(section, 0) + _cost(added)
-            opens |= {section, lead}
-        if sum(costs.values()) > room or any(cost > limits.get(section, room) for section, cost in costs.items()):
-            misses[item.section + item.lead] += 1
-            continue
-        room -= sum(costs.values())
-        limits.update({section: limits[section] - cost for section, cost in costs.items() if section in limits})
-        chosen.append(group)
-        taken.update(group)
-        opened |= opens
-    return chosen
+# ==== Brief ===========================================================================================================
+# Items and a budget to a brief.
+
+MIN_FRAMED = 120  # tokens; a smaller brief has no header or last line
+MAX_MISSES = 25  # sentences in a row that did not fit, after which no more are tried
+FULLY_WORDED = 5  # the newest messages keep their marks even when room is short
 
 
-def _fit(items: list[Item], layout: Layout, header: str = "", dropped: dict[str, int] | None = None) -> Brief:
-    """The brief that holds the best-ranked items. It is never over the budget or the client's cap."""
-    budget, dropped, recall = layout.budget, dropped or {}, layout.recall
-    if tuple(layout.sections) == ("goal",) or budget < 120:
-        header, dropped, recall, counted = "", {}, "", False
-    else:
-        counted, recall = True, recall if estimate_tokens(recall) * 8 < budget else ""
-    wanted = [item for item in items if item.section in layout.sections]
-    frame = _cost(header + "\n" + _footer(wanted * counted, dropped, recall))
-    chosen = _choose(items, min(budget, MAX_UNITS) - frame, budget, layout.sections)
+class Claim(NamedTuple):
+    """The next `most` items that are offered under a name, as long as they cost at most `share` of the budget."""
+
+    name: str
+    most: int = 10_000
+    share: float = 1.0
+
+
+_BUDGET_ORDER = (  # what gets the budget first
+    Claim("task", share=0.1),
+    Claim("standing"),
+    Claim("opening"),
+    Claim("pin"),
+    Claim("saved line", 2),
+    Claim("constraint"),
+    Claim("question"),
+    Claim("plan mode"),
+    Claim("about"),
+    Claim("notice"),
+    Claim("place"),
+    Claim("quote", share=0.25),
+    Claim("saved rule", share=0.6),
+    Claim("task"),
+    Claim("newest"),
+    Claim("todo", 3),
+    Claim("failure", 1),
+    Claim("edit", 3),
+    Claim("finding"),
+    Claim("stash"),
+    Claim("job", 3),
+    Claim("commit", 1),
+    Claim("skill"),
+    Claim("plan"),
+    Claim("quote", share=0.25),
+    Claim("todo", share=0.15),
+    Claim("failure", 2),
+    Claim("steps"),
+    Claim("read", 6),
+    Claim("workaround", 1),
+    Claim("change", 5),
+    Claim("edit", share=0.2),
+    Claim("quote"),
+    Claim("saved rule"),
+    Claim("saved line"),
+    Claim("todo"),
+    Claim("job"),
+    Claim("failure"),
+    Claim("commit", 4),
+    Claim("related", 6),
+    Claim("edit"),
+    Claim("change", 30),
+    Claim("read", 6),
+    Claim("git"),
+    Claim("related"),
+    Claim("project rule"),
+    Claim("domain"),
+    Claim("key file"),
+    Claim("dependency"),
+    Claim("relation"),
+)
+
+
+class Brief(NamedTuple):
+    text: str
+    shown: Sequence[Item] = ()
+    left_out: Sequence[Item] = ()
+
+
+class Frame(NamedTuple):
+    """What stands around the items."""
+
+    header: str
+    recall: str
+    lost: Counter[str]  # what the session no longer holds, by noun
+
+
+class Selection:
+    """The items taken so far, and the room that is left."""
+
+    def __init__(self, room: float, style: Style, companions: Callable[[Item], Iterable[Item]]) -> None:
+        self.room, self.style, self.companions = room, style, companions
+        self.groups: list[list[Item]] = []  # in the order taken: an item, and those that came with it
+        self.taken: set[tuple[str, tuple[int, ...]]] = set()
+        self.lines: dict[tuple[str, int], list[Item]] = {}
+        self.line_costs: dict[tuple[str, int], float] = {}
+        self.blocks: set[str] = set()
+
+    def claim(self, items: Iterable[Item], count: int, tokens: float) -> None:
+        """Take the next items. A list ends at the first that does not fit; a shorter sentence may follow a longer."""
+        floor, misses = max(0, self.room - tokens), 0
+        for item in islice((item for item in items if item.key not in self.taken), count):
+            if self._take(item, floor):
+                misses = 0
+                continue
+            misses += 1
+            if misses > MAX_MISSES or item.part not in ("quote", "pin", "constraint") or (floor and misses > 2):
+                return
+
+    def _with_companions(self, item: Item) -> list[Item]:
+        group, known = [item], {item.key}
+        for member in group:
+            for companion in self.companions(member):
+                if companion.key not in known and companion.key not in self.taken:
+                    known.add(companion.key)
+                    group.append(companion)
+        return group
+
+    def _take(self, item: Item, floor: float) -> bool:
+        group = self._with_companions(item)
+        lines: dict[tuple[str, int], list[Item]] = {}
+        for member in group:
+            line = _line_of(member)
+            lines.setdefault(line, list(self.lines.get(line, ()))).append(member)
+        costs = {line: _cost("\n" + _word_line(members, self.style)) for line, members in lines.items()}
+        blocks = {_PARTS[member.part].block for member in group} - self.blocks
+        price = sum(cost - self.line_costs.get(line, 0) for line, cost in costs.items())
+        price += sum(_cost("\n" + _word_block(block, ())) for block in blocks)
+        if self.room - price < floor:
+            return False
+        self.room -= price
+        self.groups.append(group)
+        self.taken.update(member.key for member in group)
+        self.lines.update(lines)
+        self.line_costs.update(costs)
+        self.blocks |= blocks
+        return True
+
+
+def _tally(items: Iterable[Item]) -> Counter[str]:
+    """How many rules, messages, todos and so on the items stand for."""
+    counts: Counter[str] = Counter()
+    messages = set()
+    for item in items:
+        if item.part == "quote" and item.fact.sentence.kind:
+            counts["rule"] += 1
+        elif item.part == "quote":
+            messages.add(item.fact.message.at)
+        elif noun := _PARTS[item.part].noun:
+            counts[noun] += 1
+    return counts + Counter(message=len(messages))
+
+
+def _fit(offers: Offers, frame: Frame, style: Style, companions: Callable[[Item], Iterable[Item]]) -> Brief:
+    """The brief that holds the best items. It is never over the budget or the client's cap."""
+    offered = {item.key: item for items in offers.values() for item in items}
+
+    def footer(left_out: Iterable[Item]) -> str:
+        return _footer(_tally(left_out) + frame.lost, frame.recall) if frame.header else ""
+
+    room = min(style.budget, MAX_UNITS) - _cost(f"{frame.header}\n{footer(offered.values())}")
+    selection = Selection(room, style, companions)
+    for name, most, share in _BUDGET_ORDER:
+        selection.claim(offers.get(name, ()), most, share * style.budget)
     while True:
-        taken = {index for group in chosen for index in group}
-        shown = [item for index, item in enumerate(items) if index in taken]
-        left_out = [item for index, item in enumerate(items) if index not in taken and item.section in layout.sections]
-        text = _render(header, shown, _footer(left_out * counted, dropped, recall))
-        excess = max(_units(text) - MAX_UNITS, estimate_tokens(text) - budget)
-        if excess <= 0 or not chosen:
-            return Brief(text, shown, left_out)
-        while excess > 0 and chosen:
-            excess -= sum(len(items[index].lead + items[index].text) + 2 for index in chosen.pop())
+        shown = {item.key: item for group in selection.groups for item in group}
+        left_out = [item for key, item in offered.items() if key not in shown]
+        text = _render(frame.header, list(shown.values()), footer(left_out), style)
+        excess = max(_units(text) - MAX_UNITS, estimate_tokens(text) - style.budget)
+        if excess <= 0:
+            return Brief(text, list(shown.values()), left_out)
+        del selection.groups[-1 - excess // 500 :]
 
 
-def _brief(session: Session, project: ProjectMap | None, layout: Layout, warning: str = "") -> Brief:
-    items = Facts(session, layout).items()
+def _frame(kind: str, layout: Layout, session: Session) -> Frame:
+    if tuple(layout.sections) == ("goal",) or layout.budget < MIN_FRAMED:
+        return Frame("", "", Counter())
+    lost = Counter({f"{cause} transcript line": number for cause, number in session.lost_lines.items()})
+    lost.update(rule=session.talk.dropped_rules, message=session.talk.dropped_messages)
+    is_affordable = estimate_tokens(layout.recall) * 8 < layout.budget
+    return Frame(_header(kind, layout.warnings), layout.recall if is_affordable and kind == "session" else "", lost)
+
+
+def _pin_offers(layout: Layout) -> Offers:
+    return {"pin": _listed("pin", map(_quotable, layout.pins))} if "rules" in layout.sections else {}
+
+
+def _brief(session: Session, project: ProjectMap | None, layout: Layout, more: Offers | None = None) -> Brief:
+    """The whole record with all its marks if that fits; else the best of it, with few."""
+    record = Record(session.talk.messages.values(), layout.unpinned)
+    offers, in_goal_block = _goal_offers(session, record, layout) if "goal" in layout.sections else ({}, [])
+    offers.update(_pin_offers(layout))
+    if "work" in layout.sections:
+        offers.update(_work_offers(session, record, layout))
     if project and "project" in layout.sections:
-        items += _project_items(project, list(session.edits)[-50:])
-    if not session.turns and not session.notes and not session.edits:
-        return _fit(items, layout._replace(recall=""), f"[Uncompact] About this project. {warning}".strip())
-    header = f"[Uncompact] Quoted from {_count(session.turns, 'turn')}. Later words win. {warning}"
-    dropped = {
-        "message": session.dropped_messages,
-        "rule": session.dropped_notes,
-        "oversize transcript line": session.skipped_lines,
-    }
-    return _fit(items, layout, header.strip(), dropped)
+        offers.update(_project_offers(project, list(session.edits)[-50:]))
+    offers.update(more or {})
+    withheld = {quote.key for quote in in_goal_block}
+    if layout.reader == "subagent" and session.talk.task:  # not even as what a rule leans on
+        withheld.update(q.key for q in record.of(session.talk.task) if not (q.binds or q.sentence.revises))
+
+    def companions(item: Item) -> list[Item]:
+        needs = record.companions(item.fact) if item.part == "quote" else item.needs
+        return [_quote_item(quote) for quote in needs if quote.key not in withheld]
+
+    def attempt(whole: bool) -> Brief:
+        said = _record_offers(session.talk, record, layout, whole)
+        said = {name: [item for item in items if item.order not in withheld] for name, items in said.items()}
+        return _fit({**offers, **said}, frame, _style(session, layout, whole), companions)
+
+    frame = _frame(layout.reader if record.messages or layout.reader != "session" else "project", layout, session)
+    if _may_fit_whole(record, layout):
+        brief = attempt(whole=True)
+        if all(item.part != "quote" for item in brief.left_out):
+            return brief
+    return attempt(whole=False)
+
+
+def _may_fit_whole(record: Record, layout: Layout) -> bool:
+    wanted = (quote for quote in record.quotes.values() if _is_wanted(quote, layout))
+    return sum(len(quote.sentence.text) for quote in wanted) < 5 * layout.budget  # no token is that long on average
+
+
+def _style(session: Session, layout: Layout, whole: bool) -> Style:
+    talk = session.talk
+    newest = min(list(talk.messages)[-FULLY_WORDED:], default=0)
+    task_at = talk.task.at if talk.task else 0
+    return Style(layout.budget, session.folder, 0 if whole else newest, max(newest, task_at))
 
 
 # ==== Recall ==========================================================================================================
+# A search of all that was said and run.
 
-# Who speaks in each kind of event, and how much a match there counts.
-_SPEAKERS = {
-    "prompt": ("user", 4.0), "queued": ("user", 4.0), "command": ("user", 4.0),
-    "refusal": ("user, refusing a call", 4.0), "answer": ("user, answering", 3.5),
-    "handover": ("plan", 2.5), "plan": ("plan", 1.8), "todo": ("todo", 2.2),
-    "todos": ("todo", 2.2), "edit": ("edited", 2.2), "reply": ("assistant", 1.5), "output": ("command", 1.0),
-    "job": ("command", 1.0),
+MAX_RANKED = 150  # excerpts
+_SPEAKER_WEIGHTS = {  # how much a match counts
+    "user": 4.0, "user, refusing a call": 4.0, "user, answering": 3.5, "plan": 2.0, "todo": 2.2, "edited": 2.2,
+    "assistant": 1.5, "command": 1.0,
 }  # fmt: skip
+
+
+class Excerpt(NamedTuple):
+    """What one event said, not yet redacted."""
+
+    at: int
+    turn: int
+    speaker: str
+    text: str
+    command: str = ""  # whose output it is
+    session: str = ""
 
 
 class Hit(NamedTuple):
     turn: int
     speaker: str
     text: str
+    session: str = ""
 
 
-def _passage(event: Event) -> str:
-    if event.kind in ("todo", "todos"):
-        return "\n".join(text for _, text, _ in event.items)
-    if event.kind == "output":
-        return f"$ {event.about}\n{event.text}"
-    return f"{event.about}: {event.text}" if event.kind in ("answer", "refusal") else event.text
+_SPEECH: dict[type, Callable[[Any], tuple[str, str]]] = {  # an event's speaker and text
+    Said: lambda event: ("user", event.text),
+    Refused: lambda event: ("user, refusing a call", f"{event.target or event.tool}: {event.reason}"),
+    Answered: lambda event: ("user, answering", f"{event.question}: {_redact_answer(*event)}"),
+    HandedOver: lambda event: ("plan", event.plan),
+    PlanChanged: lambda event: ("plan", event.text),
+    TodosChanged: lambda event: ("todo", "\n".join(todo.text for todo in event.todos)),
+    FileEdited: lambda event: ("edited", event.path),
+    Replied: lambda event: ("assistant", event.text),
+    Output: lambda event: ("command", f"$ {event.source}\n{event.text}"),
+    JobStarted: lambda event: ("command", event.what),
+}
 
 
 def _fold_case(text: str) -> str:
@@ -3549,63 +5346,110 @@ def _terms(query: str) -> dict[str, float]:
     for word in query.split()[:20]:
         word = word.strip("\"'`,;:!?()[]").rstrip(".") or word
         parts = _pattern(r"[A-Z]?[a-z]{3,}|[^\W_]{3,}").findall(word)
-        if word[-1] >= "\u0e00":
+        if word[-1] >= "\u0e00":  # a script without spaces
             parts = [word[index : index + 2] for index in range(min(len(word) - 1, 20))]
         terms.update({_fold_case(part): 0.5 / len(parts) for part in parts[:20] if _fold_case(part) not in terms})
         terms[_fold_case(word)] = 1
     return terms
 
 
-def _spoken(events: Sequence[Event]) -> list[Event]:
-    unsaid = {event.at for event in events if event.kind == "unsaid"}
-    return [event for event in events if event.kind in _SPEAKERS and event.at not in unsaid and _passage(event)]
+def _holds_a_term(text: str, terms: Iterable[str]) -> bool:
+    folded = _fold_case(text)
+    return any(term in folded for term in terms)
 
 
-def _search(events: Sequence[Event], query: str) -> Iterator[Hit]:
-    """The best sentence of each event that matches, best first: all the words, rare words, the user's words."""
-    from math import log
-
-    terms, phrase = _terms(query), " ".join(_fold_case(query).split())
-    texts = [(event, _fold_case(_passage(event))) for event in _spoken(events)]
-    holds = [[term for term in terms if term in text] for _, text in texts]
-    spread = Counter(term for found in holds for term in found)
-    worth = {term: value * log(2 + (len(texts) + 20) / spread[term]) for term, value in terms.items() if spread[term]}
-    total = sum(worth.values())
-
-    def closeness(text: str) -> float:
-        words = " ".join(["", *_pattern(r"[^\W_]+").findall(text), ""])
-        found = sum(
-            value * (1 if f" {term} " in words or not term.isalnum() else 0.8)
-            for term, value in worth.items()
-            if term in text
-        )
-        return float((found / total) ** 3 * (1.3 if phrase in text else 1) * (1 + 0.1 / (1 + len(text) / 100)))
-
-    def ceiling(event: Event, text: str, found: list[str]) -> float:
-        """About what the event would score if one sentence held all of its matches."""
-        share = sum(worth[term] for term in found) / total
-        return float(share**3 * _SPEAKERS[event.kind][1] * (1.3 if phrase in text else 1))
-
-    matches = [(ceiling(event, text, found), event) for (event, text), found in zip(texts, holds) if found]
-    hits = []
-    for most, event in sorted(matches, key=lambda match: (match[0], match[1].at), reverse=True)[:150]:
-        sentences = [piece for sentence in _sentences(_redact(_passage(event))) for piece in _pieces(sentence, 600)]
-        folded = enumerate(map(_fold_case, sentences))
-        if scores := {index: closeness(text) for index, text in folded if any(term in text for term in worth)}:
-            index, (speaker, weight) = max(scores, key=scores.__getitem__), _SPEAKERS[event.kind]
-            hit = Hit(event.turn, speaker, _in_context(event, sentences, index))
-            hits.append((scores[index] * weight + most / 4, sentences[index], hit))
-    seen, floor = set(), max(hits, default=[0])[0] / 50  # far below the best, a match is noise
-    for score, sentence, hit in sorted(hits, key=lambda entry: -entry[0]):
-        if score >= floor and (sentence, hit.speaker) not in seen:
-            seen.add((sentence, hit.speaker))
-            yield hit
+def _is_a_recall(command: str) -> bool:
+    """Its output would match the same search again."""
+    return "uncompact" in command and " recall " in command
 
 
-def _in_context(event: Event, sentences: Sequence[str], index: int) -> str:
+def _may_be_recalled(moment: Moment, terms: Collection[str]) -> bool:
+    """Whether `_excerpts` needs a moment, to find `terms`; with none, to print everything."""
+    event = moment.event
+    if isinstance(event, Output) and terms:
+        return not _is_a_recall(event.source) and _holds_a_term(f"{event.source}\n{event.text}", terms)
+    return type(event) in _SPEECH or isinstance(event, Unsaid)
+
+
+def _excerpts(moments: Sequence[Moment], session: str = "") -> Iterator[Excerpt]:
+    unsaid = {event.said_at for _, _, event in moments if isinstance(event, Unsaid)}
+    last_reply = ""
+    for at, turn, event in moments:
+        if at in unsaid or type(event) not in _SPEECH:
+            continue
+        speaker, text = _SPEECH[type(event)](event)
+        if isinstance(event, Replied):
+            last_reply = text
+        elif isinstance(event, Said):
+            text = _redact_answer(last_reply, text)
+        if text:
+            yield Excerpt(at, turn, speaker, text, event.source if isinstance(event, Output) else "", session)
+
+
+class Query:
+    """A search's terms, weighed by how rare they are in the excerpts searched."""
+
+    def __init__(self, words: str, folded_texts: Sequence[str]) -> None:
+        self.phrase = " ".join(_fold_case(words).split())
+        self.worth = {}
+        for term, value in _terms(words).items():
+            if spread := sum(term in text for text in folded_texts):
+                self.worth[term] = value * log(2 + (len(folded_texts) + 20) / spread)
+
+    def _score(self, found: float, text: str) -> float:
+        share = found / (sum(self.worth.values()) or 1)
+        return share**3 * (1.3 if self.phrase in text else 1)
+
+    def ceiling(self, text: str) -> float:
+        """About what a text would score if one sentence held all of its matches."""
+        return self._score(sum(value for term, value in self.worth.items() if term in text), text)
+
+    def closeness(self, sentence: str) -> float:
+        """A whole word counts more than part of one, and a short sentence a little more than a long one."""
+        present = {term: value for term, value in self.worth.items() if term in sentence}
+        if not present:
+            return 0
+        words = set(_pattern(r"[^\W_]+").findall(sentence))
+        found = sum(value * (1 if term in words or not term.isalnum() else 0.8) for term, value in present.items())
+        return self._score(found, sentence) * (1 + 0.1 / (1 + len(sentence) / 100))
+
+
+class Match(NamedTuple):
+    score: float
+    sentence: str
+    hit: Hit
+
+
+def _best_sentence(excerpt: Excerpt, query: Query, ceiling: float) -> Match | None:
+    sentences = [piece for sentence in _sentences(_redact(excerpt.text)) for piece in _pieces(sentence, 600)]
+    scores = [query.closeness(_fold_case(sentence)) for sentence in sentences]
+    if not any(scores):
+        return None  # the match was in a secret
+    index = scores.index(max(scores))
+    hit = Hit(excerpt.turn, excerpt.speaker, _in_context(excerpt, sentences, index), excerpt.session)
+    return Match(scores[index] * _SPEAKER_WEIGHTS[excerpt.speaker] + ceiling / 4, sentences[index], hit)
+
+
+def _search(excerpts: Iterable[Excerpt], words: str) -> list[Hit]:
+    """The best sentence of each excerpt that matches, best first: all the words, rare words, the user's words."""
+    terms = _terms(words)
+    holding = [excerpt for excerpt in excerpts if _holds_a_term(excerpt.text, terms)]
+    texts = [_fold_case(excerpt.text) for excerpt in holding]
+    query = Query(words, texts)
+    ceilings = [query.ceiling(text) * _SPEAKER_WEIGHTS[excerpt.speaker] for excerpt, text in zip(holding, texts)]
+    likeliest = sorted(zip(ceilings, holding), reverse=True)[:MAX_RANKED]
+    matches = [match for ceiling, excerpt in likeliest if (match := _best_sentence(excerpt, query, ceiling))]
+    matches.sort(key=lambda match: -match.score)
+    hits: dict[tuple[str, str], Hit] = {}
+    for match in takewhile(lambda match: match.score >= matches[0].score / 50, matches):  # further down is noise
+        hits.setdefault((match.sentence, match.hit.speaker), match.hit)
+    return list(hits.values())
+
+
+def _in_context(excerpt: Excerpt, sentences: Sequence[str], index: int) -> str:
     """A sentence between its neighbours; one of a command's output also has the command before it."""
     before, after = " ".join(sentences[max(0, index - 1) : index]), " ".join(sentences[index + 1 : index + 2])
-    command = f"$ {_clip(_quotable(event.about[:2000]), 25)} →" if event.kind == "output" and index > 1 else ""
+    command = f"$ {_clip(_quotable(excerpt.command[:MAX_COMMAND]), 25)} →" if excerpt.command and index > 1 else ""
     return _inert(f"{command} {_clip_start(before, 35)} {sentences[index]} {_clip(after, 35)}")
 
 
@@ -3620,12 +5464,12 @@ def _pieces(text: str, size: int) -> Iterator[str]:
         start = end
 
 
-def _turn_lines(events: Sequence[Event], tokens: int) -> list[str]:
-    """All that was said and run in one turn's events, redacted, in lines that each fit a page of `tokens`."""
+def _turn_lines(excerpts: Iterable[Excerpt], tokens: int) -> list[str]:
+    """All of some excerpts, redacted, in lines that each fit a page of `tokens`."""
     lines = []
-    for event in _spoken(events):
-        lines.append(f"[{_SPEAKERS[event.kind][0]}]")
-        for line in _redact(_passage(event)).splitlines():
+    for excerpt in excerpts:
+        lines.append(f"[{excerpt.speaker}]")
+        for line in _redact(excerpt.text).splitlines():
             indent = line[: len(line) - len(line.lstrip())][:40]
             lines += ["| " + indent + _inert(piece) for piece in _pieces(line, max(10, tokens // 4))]
     return lines
@@ -3645,9 +5489,10 @@ def _pages(lines: Iterable[str], tokens: int) -> list[list[str]]:
 
 
 # ==== Audit ===========================================================================================================
+# What each compaction's summary kept, beside what the brief would have held.
 
 
-def _keeps(summary: str, fact: str) -> bool:
+def _summary_keeps(summary: str, fact: str) -> bool:
     """Whether a summary holds a fact, perhaps paraphrased: two thirds of its stems in two neighbouring sentences."""
     wanted = _stems(fact)
     if len(wanted) < 2:
@@ -3661,31 +5506,27 @@ def _sentence_stems(text: str) -> tuple[set[str], ...]:
     return tuple(map(_stems, _sentences(text)))
 
 
+def _summary_keeps_rule(summary: str, rule: str) -> bool:
+    clauses = [clause for clause in rule.split(", ") if any(sentence.kind for sentence in _read_message(clause))]
+    return any(_summary_keeps(summary, part) for part in (rule, *clauses))
+
+
 def _compare(session: Session, summary: str, layout: Layout) -> dict[str, Any]:
-    """What a summary kept of the session before it, beside what the brief would have held."""
-    brief = _brief(session, None, layout)
-    notes = _live_notes(session)
-    lifted = {at for note in notes for at in note.lifts}
-    rules = [note for note in notes if note.kind not in _DECISIONS and note.at not in lifted]
-    todos = [text for text, _ in session.open_todos]
+    brief, record = _brief(session, None, layout), Record(session.talk.messages.values())
+    rules = [rule for rule in record.distinct_rules() if not record.revisions(rule)]
+    lost = [rule for rule in rules if not _summary_keeps_rule(summary, rule.sentence.text)]
+    todos = [todo.text for todo in session.open_todos]
     files = [_relative(path, "").rpartition("/")[2] for path in session.edits]
 
-    def rule_kept(text: str) -> bool:
-        return any(_keeps(summary, part) for part in (text, *(c for c in text.split(", ") if _judge(c, False).weight)))
-
-    def tally(facts: list[str], kept: Callable[[str], bool]) -> dict[str, int]:
-        return {
-            "total": len(facts),
-            "summary": sum(map(kept, facts)),
-            "brief": sum(fact[:80] in brief.text for fact in facts),
-        }
+    def tally(facts: list[str], in_summary: int) -> dict[str, int]:
+        return {"total": len(facts), "summary": in_summary, "brief": sum(fact[:80] in brief.text for fact in facts)}
 
     return {
         "turn": session.turns,
-        "rules": tally([note.text for note in rules], rule_kept),
-        "todos": tally(todos, lambda text: _keeps(summary, text)),
-        "files": tally(files, summary.__contains__),
-        "lost_rules": [{"text": note.text, "turn": note.turn} for note in rules if not rule_kept(note.text)],
+        "rules": tally([rule.sentence.text for rule in rules], len(rules) - len(lost)),
+        "todos": tally(todos, sum(_summary_keeps(summary, text) for text in todos)),
+        "files": tally(files, sum(name in summary for name in files)),
+        "lost_rules": [{"text": rule.sentence.text, "turn": rule.message.turn} for rule in lost],
         "questions_after": 0,
         "todos_completed_later": 0,
         **_fact_tokens(brief),
@@ -3693,36 +5534,46 @@ def _compare(session: Session, summary: str, layout: Layout) -> dict[str, Any]:
 
 
 def _fact_tokens(brief: Brief) -> dict[str, int]:
-    """A brief's size, and how much of it is fact: the items, and the turn and state in their labels' brackets."""
-    labels = {item.lead for item in brief.shown}
-    facts = [item.text for item in brief.shown]
-    facts += [label[label.find("(") : label.find(")") + 1] for label in labels if "(" in label]
+    """A brief's size, and how much of it is fact: all but the header, the headings and the last line."""
+    frame = ("[Uncompact]", "Left out: ", "To search: ", _CLOSE_GOAL, *_HEADINGS.values())
+    facts = [line for line in brief.text.split("\n") if not line.startswith(frame)]
     return {"brief_tokens": estimate_tokens(brief.text), "fact_tokens": round(sum(map(_cost, facts)))}
 
 
-def _audit(events: Sequence[Event], layout: Layout) -> dict[str, Any]:
-    """A report on each compaction in a session's events, and the size of the brief at its end."""
-    session, reports = Session(), list[dict[str, Any]]()
-    waiting: list[tuple[dict[str, Any], set[str]]] = []  # each compaction's todos that are still open
-    listening = False  # from a compaction until the user answers the model's first words after it
-    for index, event in enumerate(events):
-        if event.kind == "summary":
-            reports.append(_compare(session, event.text, layout))
-            waiting.append((reports[-1], {text for text, _ in session.open_todos}))
-            listening, session.reply = True, ""
-        elif listening and event.kind == "answer":
-            reports[-1]["questions_after"] += 1
-        session.fold([event])
-        if listening and session.reply and all(e.kind in ("prompt", "command") for e in events[index + 1 : index + 2]):
-            questions = [text for text in _sentences(session.reply) if text.rstrip("*").endswith(("?", "？"))]
-            reports[-1]["questions_after"] += len(questions)
-            listening = False
-        if event.kind in ("todo", "todos"):
-            done = {text for text, status in session.todos.values() if status == "completed"}
-            for report, texts in waiting:
-                report["todos_completed_later"] += len(texts & done)
-                texts -= done
-    return {"compactions": reports, **_fact_tokens(_brief(session, None, layout))}
+def _questions_after(moments: Iterable[Moment]) -> int:
+    """How many questions the assistant asked until the user answered its first words."""
+    asked, reply = 0, ""
+    for _, _, event in moments:
+        if isinstance(event, Summarised) or (reply and isinstance(event, Said) and event.how != "mid-turn"):
+            break
+        if isinstance(event, Answered):
+            asked += 1
+        elif isinstance(event, Replied):
+            reply = event.text
+    return asked + sum(sentence.rstrip("*").endswith(("?", "？")) for sentence in _sentences(reply))
+
+
+def _completed_later(open_todos: Sequence[Todo], moments: Iterable[Moment]) -> int:
+    later = Session()
+    later.todos = {todo.id: todo for todo in open_todos}
+    completed = set()
+    for moment in moments:
+        if isinstance(moment.event, TodosChanged):
+            completed |= {todo.text for todo in later.fold([moment]).todos.values() if todo.status == "completed"}
+    return len(completed & {todo.text for todo in open_todos})
+
+
+def _audit(moments: Sequence[Moment], layout: Layout) -> dict[str, Any]:
+    """A report on each compaction in a session, and the size of the brief at its end."""
+    session, reports, folded = Session(), [], 0
+    for index, moment in enumerate(moments):
+        if isinstance(moment.event, Summarised):
+            report = _compare(session.fold(moments[folded:index]), moment.event.text, layout)
+            report["questions_after"] = _questions_after(moments[index + 1 :])
+            report["todos_completed_later"] = _completed_later(session.open_todos, moments[index + 1 :])
+            reports.append(report)
+            folded = index
+    return {"compactions": reports, **_fact_tokens(_brief(session.fold(moments[folded:]), None, layout))}
 
 
 # ==== Hook settings ===================================================================================================
@@ -4095,6 +5946,10 @@ def _entry() -> str:
     return os.path.abspath(globals().get("__launcher__") or __file__)
 
 
+def _recall_command() -> str:
+    return f"{_own_command()} recall"
+
+
 def _shell_word(word: str) -> str:
     word = word.replace("\\", "/") if os.name == "nt" else word  # the client runs commands in Git Bash
     if word.translate(str.maketrans("", "", "/.-_")).isalnum():
@@ -4115,7 +5970,7 @@ def _own_command() -> str:
     return f"{short(sys.executable, 'python3')} {_shell_word(_entry())}"
 
 
-def _detach(arguments: list[str], variables: dict[str, str]) -> None:
+def _detach(arguments: list[str], variables: dict[str, str]) -> int:
     """Start this program again in the background, holding none of our pipes."""
     command, environment = [sys.executable, "-I", _entry(), *arguments], {**os.environ, **variables}
     with suppress(OSError):
@@ -4126,7 +5981,8 @@ def _detach(arguments: list[str], variables: dict[str, str]) -> None:
             subprocess.Popen(command, env=environment, stdin=null, stdout=null, stderr=null, creationflags=apart)
         else:  # a tenth of the cost of importing subprocess
             silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
-            os.posix_spawn(sys.executable, command, environment, setpgroup=0, file_actions=silence)
+            return os.posix_spawn(sys.executable, command, environment, setpgroup=0, file_actions=silence)
+    return 0
 
 
 def _execute(
@@ -4908,18 +6764,350 @@ class Store(Database):
         return [Entry(*row) for row in rows if _has_types(row, float, str, str, int, int, str)]
 
 
+# ==== Links ===========================================================================================================
+
+HAND_OVER_SECONDS = 5  # how long a cleared session may take to write its first message; about 0.2 is usual
+_HAND_OVER_POLL = 0.05
+_SEARCH_BLOCK = 1 << 16  # bytes
+_FOLDER_NAME_LENGTH = 200  # the client cuts a longer name here and adds a hash
+_MATCHES_LISTED = 10
+_PLAN_FEEDBACK = "\n\nUser feedback on this plan: "
+# The client's own line after a summary or a plan.
+_EARLIER_FILE = r"(?m)^If you need specific details from before [^:\n]{1,200} read the full transcript at: (.+)"
+
+
+class Ancestor(NamedTuple):
+    """An earlier session whose start is part of a later one's history."""
+
+    path: str
+    end: int  # the byte offset up to which its rows belong to the chain
+    handed_over: bool  # its closing "rejection" of the plan was the approval
+
+
+class Chain(NamedTuple):
+    ancestors: Sequence[Ancestor]  # oldest first
+    missing: bool  # an earlier file was recorded, but is gone or outside the client's folder
+
+
+class Link(NamedTuple):
+    """What the start of a transcript says about the session before it."""
+
+    path: str  # as recorded
+    row: dict[str, Any]  # the plan that was handed over, or the first row that a fork copied
+
+
+class PlacedRow(NamedTuple):
+    start: int
+    end: int
+    row: dict[str, Any]
+
+
+def _row_of(line: bytes) -> dict[str, Any]:
+    try:
+        return _object(json.loads(line))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _rows_with(transcript: str, word: bytes) -> Iterator[dict[str, Any]]:
+    """The rows whose line holds `word`, from the first; none if the file cannot be read."""
+    if not os.path.isfile(transcript):
+        return
+    with suppress(OSError), open(transcript, "rb") as file:
+        while line := file.readline(MAX_LINE):
+            if word in line:
+                yield _row_of(line)
+
+
+def _last_offset(file: BinaryIO, word: bytes, end: int) -> int:
+    """Where `word` last starts in a file before `end`, or -1."""
+    while end > 0:
+        start = max(0, end - _SEARCH_BLOCK)
+        file.seek(start)
+        found = file.read(end - start + len(word) - 1).rfind(word)
+        if found >= 0:
+            return start + found
+        end = start
+    return -1
+
+
+def _last_row(path: str, word: str, is_wanted: Callable[[dict[str, Any]], bool]) -> PlacedRow | None:
+    """The last wanted row that holds `word` as a JSON string. Sessions mostly part near the end, so it looks there."""
+    needle = json.dumps(word).encode()
+    with open(path, "rb") as file:
+        start = os.path.getsize(path)
+        while (found := _last_offset(file, needle, start)) >= 0:
+            start = _last_offset(file, b"\n", found) + 1
+            file.seek(start)
+            row = _row_of(file.readline(MAX_LINE))
+            if is_wanted(row):
+                return PlacedRow(start, file.tell(), row)
+    return None
+
+
+def _content_blocks(row: dict[str, Any]) -> list[dict[str, Any]]:
+    content = _object(row.get("message")).get("content")
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [_object(block) for block in _array(content)]
+
+
+def _row_text(row: dict[str, Any]) -> str:
+    return "\n".join(_text(block.get("text")) for block in _content_blocks(row))
+
+
+def _opening_row(transcript: str) -> dict[str, Any]:
+    """The first message or compaction of a transcript; empty until there is one."""
+    for row in _rows_with(transcript, b'"uuid"'):
+        if row.get("type") in ("user", "assistant") or row.get("subtype") == "compact_boundary":
+            return row
+    return {}
+
+
+def _is_accepted_plan(row: dict[str, Any]) -> bool:
+    """Whether a row is the client's hand-over of a plan. Nothing that a user types has this field."""
+    return isinstance(row.get("planContent"), str)
+
+
+def _is_handed_over(transcript: str) -> bool:
+    """Whether a session began with a plan that was accepted with "clear context"."""
+    return _is_accepted_plan(_opening_row(transcript))
+
+
+def _await_hand_over(transcript: str) -> bool:
+    """`_is_handed_over`, for a session just cleared. Only for an `async` hook: any other holds up the first row."""
+    deadline = time.monotonic() + HAND_OVER_SECONDS
+    while not _opening_row(transcript) and time.monotonic() < deadline:
+        time.sleep(_HAND_OVER_POLL)
+    return _is_handed_over(transcript)
+
+
+def _named_file(text: str) -> str:
+    """The earlier file that a text names. The client's line comes after any that the model wrote."""
+    paths = _pattern(_EARLIER_FILE).findall(text)
+    return paths[-1].strip() if paths else ""
+
+
+def _plan_source(row: dict[str, Any]) -> str:
+    without_plan = _row_text(row).replace(row["planContent"], "", 1)
+    return _named_file(without_plan.partition(_PLAN_FEEDBACK)[0])
+
+
+def _summary_source(transcript: str) -> str:
+    """The file in which a transcript's first summary was made."""
+    summaries = (row for row in _rows_with(transcript, b'"isCompactSummary"') if row.get("isCompactSummary"))
+    return _named_file(_row_text(next(summaries, {})))
+
+
+def _link(transcript: str) -> Link | None:
+    """A transcript's link to history that it lacks. A fork that starts with a prompt was given all of it."""
+    row = _opening_row(transcript)
+    if _is_accepted_plan(row):
+        path = _plan_source(row)
+    elif row.get("subtype") == "compact_boundary":
+        path = _summary_source(transcript) or _text(_object(row.get("forkedFrom")).get("sessionId"))
+    else:
+        return None
+    if not path or _session_id(path) == _session_id(transcript):
+        return None
+    return Link(path, row)
+
+
+def _calls_to_leave_plan_mode(row: dict[str, Any]) -> list[str]:
+    return [_text(block.get("id")) for block in _content_blocks(row) if block.get("name") == "ExitPlanMode"]
+
+
+def _hand_over_point(path: str, plan: dict[str, Any]) -> int:
+    """Where the answer to the accepted plan ends. What follows was said after the planning session was resumed."""
+
+    def is_proposal(row: dict[str, Any]) -> bool:
+        in_time = _text(row.get("timestamp")) <= _text(plan.get("timestamp"))
+        return in_time and row.get("type") == "assistant" and bool(_calls_to_leave_plan_mode(row))
+
+    def is_answer(row: dict[str, Any]) -> bool:
+        return row.get("type") == "user" and any(block.get("tool_use_id") == call for block in _content_blocks(row))
+
+    proposal = _last_row(path, "ExitPlanMode", is_proposal)
+    if not proposal:
+        return os.path.getsize(path)
+    call = _calls_to_leave_plan_mode(proposal.row)[-1]
+    return (_last_row(path, call, is_answer) or proposal).end
+
+
+def _follow_link(link: Link) -> Ancestor | None:
+    """The session that a link leads to. A fork holds all from its first row on, so its ancestor ends before that."""
+    path = _recorded_transcript(link.path)
+    if not path:
+        return None
+    with suppress(OSError):
+        if _is_accepted_plan(link.row):
+            return Ancestor(path, _hand_over_point(path, link.row), handed_over=True)
+        uuid = _text(link.row.get("uuid"))
+        if original := _last_row(path, uuid, lambda row: row.get("uuid") == uuid):
+            return Ancestor(path, original.start, handed_over=False)
+    return None
+
+
+def _chain(transcript: str) -> Chain:
+    """The sessions that a transcript was forked or handed over from, as far back as the client recorded them."""
+    ancestors: list[Ancestor] = []
+    seen = {os.path.realpath(transcript)}
+    while link := _link(transcript):
+        ancestor = _follow_link(link)
+        if not ancestor:
+            return Chain(ancestors, missing=True)
+        if ancestor.path in seen:
+            break
+        seen.add(ancestor.path)
+        ancestors.insert(0, ancestor)
+        transcript = ancestor.path
+    return Chain(ancestors, missing=False)
+
+
+def _lies_in(path: str, folder: str) -> bool:
+    """Whether a path is a folder or below it. Symlinks in both must be resolved."""
+    return os.path.normcase(os.path.join(path, "")).startswith(os.path.normcase(os.path.join(folder, "")))
+
+
+def _is_file_in(path: str, folder: str) -> bool:
+    return os.path.isfile(path) and _lies_in(os.path.realpath(path), os.path.realpath(folder))
+
+
+def _paths_in(folder: str) -> list[str]:
+    try:
+        return [os.path.join(folder, name) for name in os.listdir(folder)]
+    except (OSError, ValueError):
+        return []
+
+
+def _newest_first(paths: Iterable[str]) -> list[str]:
+    written = {}
+    for path in paths:
+        with suppress(OSError):  # the client deletes old sessions
+            written[path] = os.path.getmtime(path)
+    return sorted(written, key=lambda path: (-written[path], path))
+
+
+def _session_id(transcript: str) -> str:
+    return os.path.basename(transcript).removesuffix(".jsonl")
+
+
+def _transcripts_folder() -> str:
+    """Where the client keeps a folder of transcripts for each folder that it was started in."""
+    return os.path.join(_claude_folder(), "projects")
+
+
+def _recorded_transcript(recorded: str) -> str:
+    """The file in the client's folder that a recorded path or session id means, even if it has moved; or empty."""
+    top = _transcripts_folder()
+    name = _session_id(recorded) + ".jsonl"
+    for folder in (os.path.dirname(recorded), *_paths_in(top)):
+        path = os.path.join(folder, name)
+        if os.path.isabs(path) and _is_file_in(path, top):
+            return os.path.realpath(path)
+    return ""
+
+
+def _subagents_folder(transcript: str) -> str:
+    return os.path.join(transcript.removesuffix(".jsonl"), "subagents")
+
+
+def _subagent_file(transcript: str, agent_id: str) -> str:
+    """The file of one of a session's subagents, or empty. The id may be any text."""
+    name = f"agent-{agent_id}.jsonl"
+    path = os.path.join(_subagents_folder(transcript), name)
+    if os.path.basename(name) == name and _is_file_in(path, os.path.dirname(transcript)):
+        return path
+    return ""
+
+
+def _subagent_files(transcript: str) -> list[str]:
+    """The files of a session's subagents, oldest first."""
+    paths = (path for path in _paths_in(_subagents_folder(transcript)) if _is_subagent_name(path))
+    return _newest_first(path for path in paths if _is_file_in(path, os.path.dirname(transcript)))[::-1]
+
+
+def _is_subagent_name(path: str) -> bool:
+    return os.path.basename(path).startswith("agent-") and path.endswith(".jsonl")
+
+
+def _main_transcripts(folder: str) -> list[str]:
+    """The sessions in one of the client's folders. Older clients keep subagents' files beside them."""
+    paths = (path for path in _paths_in(folder) if path.endswith(".jsonl") and not _is_subagent_name(path))
+    return [path for path in paths if _is_file_in(path, _transcripts_folder())]
+
+
+def _all_transcripts() -> list[str]:
+    """The main sessions of every project, newest first."""
+    return _newest_first(path for folder in _paths_in(_transcripts_folder()) for path in _main_transcripts(folder))
+
+
+def _client_folder_name(folder: str) -> str:
+    """How the name of a folder's transcripts starts: a dash for each UTF-16 unit that is no letter or digit."""
+    name = _pattern("[^A-Za-z0-9]").sub(lambda other: "-" * _units(other[0]), folder)
+    return os.path.normcase(name[:_FOLDER_NAME_LENGTH])
+
+
+def _starting_folder(transcript: str) -> str:
+    folders = (_text(row.get("cwd")) for row in _rows_with(transcript, b'"cwd"'))
+    return next(filter(None, folders), "")
+
+
+def _is_part_of(folder: str, tree: str) -> bool:
+    """Whether a folder belongs to a project's tree. Another repository in it does not, nor all that is in a home."""
+    if _is_too_wide(tree):
+        return os.path.normcase(folder) == os.path.normcase(tree)
+    if not _lies_in(folder, tree):
+        return False
+    checkout = _git_root(folder)
+    return not checkout or _lies_in(tree, checkout)
+
+
+def _project_transcripts(root: str) -> list[str]:
+    """The main sessions started in a project, its worktrees or their subfolders, newest first."""
+    trees = {root, *_worktrees(root)}
+    names = tuple(map(_client_folder_name, trees))
+
+    @cache
+    def is_ours(name: str, started_in: str) -> bool:
+        if not _client_folder_name(started_in).startswith(name[:_FOLDER_NAME_LENGTH]):
+            return name in names  # the session was moved here, so its rows do not tell
+        return any(_is_part_of(os.path.normpath(started_in), tree) for tree in trees)  # a/b and a-b have one name
+
+    found = []
+    for folder in _paths_in(_transcripts_folder()):
+        name = os.path.normcase(os.path.basename(folder))
+        if name.startswith(names):
+            found += [path for path in _main_transcripts(folder) if is_ours(name, _starting_folder(path))]
+    return _newest_first(found)
+
+
+def _transcript_by_id(prefix: str, transcripts: Sequence[str]) -> str:
+    """The transcript whose session id is `prefix`, or is the only one to start with it."""
+    wanted = prefix.strip().lower()
+    by_id = {_session_id(path).lower(): path for path in reversed(transcripts)}  # of two copies, the first
+    if wanted in by_id:
+        return by_id[wanted]
+    matches = sorted(name for name in by_id if name.startswith(wanted))
+    if not wanted or not matches:
+        raise Problem(f'no session has an id that starts with "{_inert(prefix)}"; `uncompact sessions` lists them')
+    if len(matches) > 1:
+        listed = ", ".join(matches[:_MATCHES_LISTED])
+        if len(matches) > _MATCHES_LISTED:
+            listed += ", …"
+        raise Problem(f'{len(matches)} sessions have an id that starts with "{_inert(prefix)}": {listed}')
+    return by_id[matches[0]]
+
+
 # ==== Snapshots =======================================================================================================
+# The Markdown file saved at each compaction.
 
 SNAPSHOTS_KEPT = 5
+MAX_SNAPSHOT = 4 * MEGABYTE
 _SNAPSHOT_MARK = "<!-- uncompact snapshot, format 1 -->"
-_SNAPSHOT_PARTS = {  # heading: its section and rank when a snapshot has to stand in for the transcript
-    "Current task": ("work", 0),
-    "Active todos": ("work", 8),
-    "Files edited": ("work", 20),
-    "Last assistant message": ("work", 40),
-    "Goal": ("goal", 1),
-    "Rules and decisions": ("rules", 4),
-}
+_SNAPSHOT_RULES = "Rules and decisions"
+_SNAPSHOT_STAND_IN = ("Current task", "Goal", "Active todos", "Files edited", "Last assistant message")  # best first
+_SNAPSHOT_NAME = "%Y-%m-%dT%H-%M-%S"
 
 
 class Snapshot(NamedTuple):
@@ -4931,49 +7119,53 @@ class Snapshot(NamedTuple):
     text: str
 
 
-def _snapshot_text(session: Session, unpinned: Sequence[int], when: float, trigger: str, name: str) -> str:
-    notes = [note for note in _live_notes(session, unpinned) if note.text]
-    wholes = {note.source for note in notes if note.about}
-    reply = _inert(session.reply)
-    parts = (
-        [f'"{session.task.text}"'] if session.task else [],
-        [f"[{status}] {text}" for text, status in session.open_todos],
-        [_inert(path) for path in reversed(session.edits)],
-        [f'"{reply if len(reply) <= 1498 else "…" + reply[-1497:].partition(" ")[2]}"'] if reply else [],
-        [f'"{session.goal.text}"'] if session.goal else [],
-        [
-            f't{note.turn} {note.about}{": " * bool(note.about)}"{note.text}"'
-            for note in notes
-            if note.about or note.source not in wholes
-        ],
+def _snapshot_rules(record: Record) -> list[str]:
+    """Each message's rules and decisions, with all that may withdraw them."""
+    binding = [quote for quote in record.quotes.values() if quote.binds or quote.sentence.revises]
+    keys = {(q.message.at, place) for q in binding for place in _places_with_context(q.message.sentences, q.place)}
+    quotes = [quote for key, quote in record.quotes.items() if key in keys]
+    style = Style(Config().max_tokens)
+    return [_word_message(list(said), style) for _, said in groupby(quotes, lambda quote: quote.message.at)]
+
+
+def _snapshot_body(session: Session, unpinned: Sequence[int]) -> str:
+    talk, reply = session.talk, _inert(session.talk.last_reply)
+    if len(reply) > 1498:
+        reply = "…" + reply[-1497:].partition(" ")[2]
+    parts: dict[str, Sequence[object]] = {
+        "Current task": [talk.task and f'"{talk.task.text}"'],
+        "Active todos": [f"[{todo.status}] {todo.text}" for todo in session.open_todos],
+        "Files edited": [_inert(path) for path in reversed(session.edits)],
+        "Last assistant message": [reply and f'"{reply}"'],
+        "Goal": [talk.goal and f'"{talk.goal.text}"'],
+        _SNAPSHOT_RULES: _snapshot_rules(Record(talk.messages.values(), unpinned)),
+    }
+    listed = {heading: "".join(f"- {entry}\n" for entry in entries if entry) for heading, entries in parts.items()}
+    return "".join(f"\n## {heading}\n{entries}" for heading, entries in listed.items() if entries)
+
+
+def _snapshot_head(when: float, trigger: str, name: str) -> str:
+    return (
+        f"{_SNAPSHOT_MARK}\n# Compact snapshot\n\n"
+        f"- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}\n"
+        f"- Trigger: {_inert(trigger)[:40] or 'unknown'}\n"
+        f"- Session: {_inert(name)[:200]}\n"
     )
-    lines = [
-        _SNAPSHOT_MARK,
-        "# Compact snapshot",
-        "",
-        f"- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}",
-        f"- Trigger: {_inert(trigger)[:40] or 'unknown'}",
-        f"- Session: {_inert(name)[:200]}",
-    ]
-    for heading, entries in zip(_SNAPSHOT_PARTS, parts):
-        lines += ["", f"## {heading}", *(f"- {entry}" for entry in entries)] if entries else []
-    return "\n".join(lines) + "\n"
 
 
-def _snapshot_items(text: str) -> list[Item]:
-    """A snapshot as items. Each rule needs the lines after it, one of which may withdraw it."""
-    items: list[Item] = []
+def _snapshot_offers(text: str, sections: Sequence[str]) -> Offers:
+    """A snapshot's lines, to stand in for the transcript. Rules come newest first, so no withdrawal is left behind."""
+    parts = {}
     for part in text.split("\n## ")[1:]:
         heading, *lines = part.strip().split("\n")
-        section, rank = _SNAPSHOT_PARTS.get(heading, ("work", 50))
-        for place, line in enumerate(lines[-60:] if section == "rules" else lines):
-            line = _clip(_inert(line.removeprefix("- ")), 110)
-            if section == "rules":
-                newest_first = rank + (len(lines) - place) / 10
-                items.append(Item(section, newest_first, "- ", line, "", ("rule", 1), [place], range(place, 60)))
-            else:
-                items.append(Item(section, rank + place, f"{heading}: ", line, "; ", ("line", 1)))
-    return items
+        parts[heading] = [_clip(_quotable(line.removeprefix("- ")), 110) for line in lines]
+    offers = {}
+    if "rules" in sections:
+        offers["saved rule"] = _listed("saved rule", parts.get(_SNAPSHOT_RULES, ()))[::-1]
+    if "work" in sections:
+        lines = [f"{name}: {_clip('; '.join(parts[name]), 150)}" for name in _SNAPSHOT_STAND_IN if parts.get(name)]
+        offers["saved line"] = _listed("saved line", lines)
+    return offers
 
 
 def _snapshot_folders(root: str, config: Config) -> list[str]:
@@ -4981,42 +7173,56 @@ def _snapshot_folders(root: str, config: Config) -> list[str]:
     chosen = os.path.expanduser(config.snapshot_dir)
     folder = os.path.realpath(chosen) if os.path.isabs(chosen) else os.path.normpath(os.path.join(root, chosen))
     spare = os.path.join(_user_folder("data"), "snapshots", _project_name(root))
-    return [folder, spare] if os.path.realpath(folder) == folder and os.path.dirname(root) != root else [spare]
+    is_usable = os.path.realpath(folder) == folder and os.path.dirname(root) != root
+    return [folder, spare] if is_usable else [spare]
+
+
+def _read_snapshot(path: str) -> Snapshot | None:
+    text = _peek(path, MAX_SNAPSHOT)
+    if not text.startswith(_SNAPSHOT_MARK):
+        return None
+    when, trigger, session, task = (
+        text.partition(label)[2].partition("\n")[0]
+        for label in ("\n- When: ", "\n- Trigger: ", "\n- Session: ", "\n## Current task\n- ")
+    )
+    return Snapshot(path, when, trigger, session, task, text)
 
 
 def _snapshots(root: str, config: Config) -> list[Snapshot]:
-    """Our own snapshots of a project, newest first."""
-    found = []
+    """Our own snapshots of a project, newest first. One dated in the future, by a wrong clock, counts as the oldest."""
+    paths = {}
     for folder in _snapshot_folders(root, config):
-        for name in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
-            path = os.path.join(folder, name)
-            text = _peek(path, 4 << 20) if name[:4].isdigit() and name.endswith("Z.md") else ""
-            if text.startswith(_SNAPSHOT_MARK):
-                when, trigger, session, task = (
-                    text.partition(label)[2].partition("\n")[0]
-                    for label in ("\n- When: ", "\n- Trigger: ", "\n- Session: ", "\n## Current task\n- ")
-                )
-                found.append(Snapshot(path, when, trigger, session, task, text))
-    return sorted(found, key=lambda snapshot: os.path.basename(snapshot.path), reverse=True)
+        with suppress(OSError):
+            paths.update({name: os.path.join(folder, name) for name in os.listdir(folder)})
+    soon = time.strftime(_SNAPSHOT_NAME, time.gmtime(time.time() + 2))
+    names = [name for name in paths if name[:4].isdigit() and name.endswith("Z.md")]
+    names.sort(key=lambda name: (name < soon, name), reverse=True)
+    return [snapshot for name in names if (snapshot := _read_snapshot(paths[name]))]
+
+
+def _new_snapshot_name(when: float, older: Sequence[Snapshot]) -> str:
+    """A name that sorts after the others of its second."""
+    second = time.strftime(_SNAPSHOT_NAME, time.gmtime(when))
+    names = (os.path.basename(snapshot.path) for snapshot in older)
+    fractions = (name.removeprefix(f"{second}.").removesuffix("Z.md") for name in names)
+    later = [int(fraction) + 1 for fraction in fractions if fraction.isdecimal()]
+    return f"{second}.{max([int(when % 1 * 1e6), *later]):06}Z.md"
+
+
+def _write_snapshot(folder: str, name: str, text: str, config: Config) -> None:
+    is_ours = not os.path.exists(folder) or config.snapshot_dir == Config().snapshot_dir
+    if is_ours and not os.path.lexists(os.path.join(folder, ".gitignore")):
+        _write(os.path.join(folder, ".gitignore"), b"*\n", 0o644)
+    _write(os.path.join(folder, name), text.encode("utf-8", "replace"))
 
 
 def _save_snapshot(root: str, config: Config, text: str, when: float) -> None:
-    """Write a snapshot under a name that sorts after the others of its second, and prune the oldest."""
-    folders, older = _snapshot_folders(root, config), _snapshots(root, config)
-    second = time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(when))
-    taken = [name for snapshot in older if (name := os.path.basename(snapshot.path)).startswith(second)]
-    names = (f"{second}.{micro:06}Z.md" for micro in range(int(when % 1 * 1e6), 2_000_000))
-    name = next(name for name in names if name > max(taken, default="") or len(name) > 30)
-    for folder in folders:
-        try:
-            ours = not os.path.exists(folder) or config.snapshot_dir == Config().snapshot_dir
-            if ours and not os.path.lexists(os.path.join(folder, ".gitignore")):
-                _write(os.path.join(folder, ".gitignore"), b"*\n", 0o644)
-            _write(os.path.join(folder, name), text.encode("utf-8", "replace"))
-            break
-        except Problem:
-            if folder is folders[-1]:
-                raise
+    """Write a snapshot, and prune the oldest."""
+    folders, name = _snapshot_folders(root, config), _new_snapshot_name(when, _snapshots(root, config))
+    try:
+        _write_snapshot(folders[0], name, text, config)
+    except Problem:
+        _write_snapshot(folders[-1], name, text, config)
     others = [snapshot for snapshot in _snapshots(root, config) if not snapshot.path.endswith(name)]
     for old in others[SNAPSHOTS_KEPT - 1 :]:
         with suppress(OSError):
@@ -5675,24 +7881,23 @@ def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
             yield False, f"{copy} is stale: it is not the program that you are running; {mend}"
 
 
-# ==== Briefing ========================================================================================================
-
-HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
-MAP_SECONDS = 0.2  # of SessionStart's 300 ms for a map, the part in which new steps may start
-SCAN_FORMAT = f"{__version__}/1"  # a scan saved by any other version is done again
+# ==== Context =========================================================================================================
+# What one invocation knows, and its two output streams.
 
 
 class Context:
-    """What one invocation knows: flags, config, project and store, and what the user should be told."""
+    """Flags, config, project and store, and what the user should be told."""
 
     def __init__(self, flags: dict[str, Any], words: list[str], problems: list[str], started: float) -> None:
         self.flags, self.words, self.started = flags, words, started
         config, self.config_problems = _load_config()
+        self.config_problems += _set_redact_patterns(config.redact)
         self.problems = problems
+        stored_key = config.api_key if config.api_key.startswith("smsk_") else ""
         keys = (
             ("--api-key", flags.get("api_key", "")),
             ("SUPERMODEL_API_KEY", os.environ.get("SUPERMODEL_API_KEY", "").strip()),
-            (_config_path(), config.api_key * config.api_key.startswith("smsk_")),
+            (_config_path(), stored_key),
         )
         self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
         self.foreign_key = bool(config.api_key) and not key  # the Go tool stored it encrypted
@@ -5730,84 +7935,201 @@ def _put(stream: Any, text: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def _describe(error: BaseException) -> str:
+    """An error in one line that holds none of the user's text."""
+    if isinstance(error, (Problem, KeyboardInterrupt)):
+        return str(error) or "interrupted"
+    if isinstance(error, OSError):
+        return ": ".join(map(str, filter(None, (error.strerror or type(error).__name__, error.filename))))
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    where = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
+    return f"a bug in Uncompact {__version__} ({type(error).__name__}{where}); --debug shows more"
+
+
+# ==== Scan ============================================================================================================
+# Transcript files to a session, going on from where the last scan stopped.
+
+HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
+SCAN_FORMAT = f"{__version__}/2"  # a scan saved by any other version is done again
+WORTH_SAVING = 64 * 1024  # new bytes
+
+
+class Scan(NamedTuple):
+    session: Session
+    complete: bool = True
+
+
 @contextmanager
 def _transcript(path: str) -> Iterator[BinaryIO]:
     try:
         if not os.path.isfile(path):
             raise Problem(f"there is no transcript at {path}" if path else "the client named no transcript")
-        with open(path, "rb", buffering=1 << 18) as file:
+        with open(path, "rb", buffering=MEGABYTE // 4) as file:
             yield file
     except OSError as error:
         raise Problem(f"cannot read the transcript {path}: {error.strerror}") from None
-
-
-def _require_rows(path: str, rows: int) -> None:
-    if not rows and os.path.getsize(path):
-        raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
-
-
-def _signature(file: BinaryIO, size: int) -> list[int]:
-    """Tells whether a file is still the one whose first `size` bytes were read: its identity, and samples of those."""
-    checksum = 0
-    for start in (*range(0, size, size // 16 + 1), max(0, size - 4096)):
-        if hasattr(os, "pread"):  # which does not fill the file's large buffer for each sample
-            sample = os.pread(file.fileno(), min(4096, size - start), start)
-        else:
-            file.seek(start)
-            sample = file.read(min(4096, size - start))
-        checksum = zlib.crc32(sample, checksum)
-    return [os.fstat(file.fileno()).st_ino, checksum]
-
-
-def _scan(path: str, store: Store, save: bool = False, deadline: float = NEVER) -> tuple[Session, bool]:
-    """A transcript's session, continued from the saved offset if that still holds; and whether all of it was read."""
-    from array import array
-
-    with _transcript(path) as file:
-        saved, seen = store.get("scan", f"{SCAN_FORMAT} {path}")
-        reader, session, complete = Reader(file), None, False
-        with suppress(Rewound, KeyError, TypeError, ValueError):  # also a saved scan that is damaged
-            if saved and saved["signature"] == _signature(file, saved["reader"]["offset"]):
-                reader.resume(saved["reader"], array("Q", seen))
-                complete = reader.read(deadline)
-                session = Session.restore(saved["session"])
-        if session is None:
-            reader, session, saved = Reader(file), Session(), None
-            complete = reader.read(deadline)
-        session.fold(takewhile(lambda _: time.monotonic() < deadline + FOLD_SECONDS, reader.events))
-        if time.monotonic() >= deadline + FOLD_SECONDS:  # then the session is behind the reader, and cannot be saved
-            return session, False
-        session.replied = not reader.busy
-        _require_rows(path, reader.rows + session.skipped_lines)
-        if save and reader.offset > (saved["reader"]["offset"] + (1 << 16) if saved else 0):
-            state = {"signature": _signature(file, reader.offset), "reader": reader.save(), "session": session.save()}
-            store.put("scan", f"{SCAN_FORMAT} {path}", state, 30 * DAY, array("Q", reader.seen).tobytes())
-    return session, complete
-
-
-def _focus(session: Session) -> Focus:
-    task = session.task.text if session.task else ""
-    return Focus(task, list(reversed(session.edits)), session.first_folder, bool(session.turns))
 
 
 def _session_name(transcript: str) -> str:
     return os.path.basename(transcript).removesuffix(".jsonl")
 
 
-def _layout(context: Context, transcript: str) -> Layout:
-    sections = context.config.sections
-    if os.environ.get("PROMPT_IMPROVER_PRESERVE", "").strip().lower() in ("0", "false", "no", "off"):
-        sections = tuple(section for section in sections if section != "goal")
-    layout = Layout(context.config.max_tokens, sections, recall=f"{_own_command()} recall")
-    try:
-        pins = _pins_file()
-        return layout._replace(
-            pins=pins["projects"].get(_pin_key(context.root), []),
-            unpinned=pins["unpinned"].get(_session_name(transcript), []),
-        )
-    except Problem as problem:
-        context.problems.append(str(problem))
-        return layout
+def _subagent_moments(transcript: str, agent: str) -> list[Moment]:
+    """What a subagent's own file shows. A teammate is known by its name, which is the start of its file's."""
+    path = _subagent_file(transcript, agent)
+    if not path:
+        named = (path for path in _subagent_files(transcript) if _session_name(path).startswith(f"agent-a{agent}-"))
+        path = next(named, "")
+    reader = Reader(of_subagent=True)
+    with suppress(Problem), _transcript(path) as file:
+        reader.read(file)
+    return reader.moments
+
+
+def _subagent_events(transcript: str) -> Callable[[str], Iterable[Any]]:
+    def events(agent: str) -> Iterable[Any]:
+        moments = _subagent_moments(transcript, agent) if agent else []
+        return (event for _, _, event in moments if isinstance(event, (FileEdited, CheckRan, Committed, StashChanged)))
+
+    return events
+
+
+def _read_ancestors(reader: Reader, path: str, must_stop: Callable[[], bool]) -> bool:
+    """Read the sessions that this one came from, and make ready for its own file; False if it had to stop first."""
+    chain = _chain(path)
+    if chain.missing:
+        reader.note(LinkLost())
+    for ancestor in chain.ancestors:
+        reader.begin_file(_session_name(ancestor.path), _subagent_events(ancestor.path))
+        try:
+            with _transcript(ancestor.path) as file:
+                if not reader.read(file, must_stop, ancestor.end):
+                    return False
+        except Problem:
+            reader.note(LinkLost())
+    reader.begin_file(_session_name(path), _subagent_events(path))
+    return True
+
+
+def _require_rows(path: str, reader: Reader) -> None:
+    if not reader.parsed_rows and os.path.getsize(path):
+        raise Problem(f"{path} holds no transcript rows (JSON lines in UTF-8)")
+
+
+def _moments(path: str, keep: Callable[[Moment], bool]) -> list[Moment]:
+    """Those that `keep` accepts, of a session and the ones that it came from."""
+    reader = Reader(keep)
+    with _transcript(path) as file:
+        _read_ancestors(reader, path, lambda: False)
+        reader.read(file)
+        reader.finish()
+    _require_rows(path, reader)
+    return reader.moments
+
+
+def _signature(file: BinaryIO, size: int) -> list[int]:
+    """Tells whether a file is still the one whose first `size` bytes were read: its identity, and samples of those."""
+    checksum, sample_size = 0, 4096
+    with open(file.fileno(), "rb", buffering=0, closefd=False) as raw:  # so that no sample fills a large buffer
+        position = raw.tell()
+        for start in (*range(0, size, size // 16 + 1), max(0, size - sample_size)):
+            raw.seek(start)
+            checksum = zlib.crc32(raw.read(min(sample_size, size - start)), checksum)
+        raw.seek(position)
+    return [os.fstat(file.fileno()).st_ino, checksum]
+
+
+def _scan_key(context: Context, path: str) -> str:
+    """What was read under other patterns to redact is of no use."""
+    return f"{SCAN_FORMAT} {_fingerprint(repr(context.config.redact)):x} {path}"
+
+
+def _saved_scan(context: Context, path: str, file: BinaryIO) -> tuple[dict[str, Any], bytes]:
+    """The reader's state and the rest of a saved scan, if it still holds for the file."""
+    saved, data = context.store.get("scan", _scan_key(context, path))
+    with suppress(KeyError, TypeError, ValueError):
+        if saved["signature"] == _signature(file, saved["reader"]["offset"]):
+            return saved["reader"], data
+    return {}, b""
+
+
+def _unread_bytes(context: Context, path: str) -> int:
+    """How much a scan would have to read."""
+    with _transcript(path) as file:
+        state, _ = _saved_scan(context, path, file)
+    if state:
+        return int(os.path.getsize(path) - state["offset"])
+    return os.path.getsize(path) + sum(ancestor.end for ancestor in _chain(path).ancestors)
+
+
+def _save_scan(context: Context, path: str, reader: Reader, session: Session) -> None:
+    saved = {"signature": _signature(reader.file, reader.offset), "reader": reader.save()}
+    data = json.dumps(session.save()).encode() + b"\n" + array("Q", reader.seen).tobytes()
+    context.store.put("scan", _scan_key(context, path), saved, 30 * DAY, data)
+
+
+class Progress(NamedTuple):
+    """A reader that has stopped, and the session that its moments are still to be folded into."""
+
+    reader: Reader
+    session: Session
+    complete: bool
+    worth_saving: bool
+
+
+def _read_on(context: Context, path: str, file: BinaryIO, must_stop: Callable[[], bool]) -> Progress | None:
+    """Read from the saved offset; None if there is none that will do."""
+    state, data = _saved_scan(context, path, file)
+    with suppress(Rewound, KeyError, TypeError, ValueError):  # also a saved scan that is damaged
+        saved_session, _, seen = data.partition(b"\n")
+        reader = Reader(subagent_events=_subagent_events(path))
+        reader.resume(state, array("Q", seen))
+        complete = reader.read(file, must_stop)
+        session = Session.restore(json.loads(saved_session))
+        return Progress(reader, session, complete, reader.offset > state["offset"] + WORTH_SAVING)
+    return None
+
+
+def _read_afresh(path: str, file: BinaryIO, must_stop: Callable[[], bool]) -> Progress:
+    reader = Reader()
+    if not _read_ancestors(reader, path, must_stop):
+        return Progress(reader, Session(), complete=False, worth_saving=False)
+    complete = reader.read(file, must_stop)
+    _require_rows(path, reader)
+    return Progress(reader, Session(), complete, reader.offset > 0)
+
+
+def _scan(
+    context: Context, path: str, save: bool = False, deadline: float = NEVER, is_told_to_stop: Callable[[], bool] = bool
+) -> Scan:
+    def must_stop() -> bool:
+        return is_told_to_stop() or time.monotonic() > deadline
+
+    def is_in_time(_: object = None) -> bool:
+        return time.monotonic() < deadline + FOLD_SECONDS
+
+    with _transcript(path) as file:
+        progress = _read_on(context, path, file, must_stop) or _read_afresh(path, file, must_stop)
+        reader, session = progress.reader, progress.session
+        session.fold(takewhile(is_in_time, reader.take_moments()))
+        if not is_in_time():  # then the session is behind the reader, and cannot be saved
+            return Scan(session, complete=False)
+        if save and progress.worth_saving:
+            _save_scan(context, path, reader, session)
+        if progress.complete:
+            reader.finish(session.running_agents)
+            session.fold(reader.take_moments()).talk.finish()
+    return Scan(session, progress.complete)
+
+
+def _hook_scan(context: Context, path: str) -> Scan:
+    return _scan(context, path, save=True, deadline=context.started + HOOK_SECONDS)
+
+
+# ==== Map sources =====================================================================================================
+# Which map a brief gets: Supermodel's graph or the offline one, and when a graph may be fetched.
 
 
 def _upload_policy(context: Context) -> tuple[bool, str]:
@@ -5827,24 +8149,29 @@ def _upload_policy(context: Context) -> tuple[bool, str]:
     return False, "this project was never fetched by hand; `uncompact run` here does that"
 
 
-def _cached_graph(context: Context) -> tuple[Graph | None, bool]:
-    """The last graph for this project and branch, if the mode uses graphs, and whether it is fresh."""
+class GraphLookup(NamedTuple):
+    graph: Graph | None
+    is_fresh: bool
+    why: str  # for --debug
+
+
+def _cached_graph(context: Context) -> GraphLookup:
+    """The last graph for this project and branch, if the mode uses graphs."""
     config = context.config
     if config.mode == "local" or (config.mode == "auto" and not config.api_key):
-        return None, False
+        return GraphLookup(None, False, _upload_policy(context)[1])
     graph = context.store.graph(context.root, _branch(context.root))
-    return graph, bool(
-        graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and "force_refresh" not in context.flags
-    )
+    if graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and "force_refresh" not in context.flags:
+        return GraphLookup(graph, True, "cached")
+    return GraphLookup(graph, False, "no refresh has finished" if config.api_key else _upload_policy(context)[1])
 
 
 def _fetch_by_hand(context: Context) -> Graph | None:
     """Refresh the graph while the user waits. From then on, hooks may upload this project too."""
     graph, deadline = None, time.monotonic() + context.flags.get("timeout", JOB_SECONDS)
     try:
-        graph = _refresh_graph(
-            context.root, context.config, context.store, "force_refresh" in context.flags, deadline, _warn
-        )
+        force = "force_refresh" in context.flags
+        graph = _refresh_graph(context.root, context.config, context.store, force, deadline, _warn)
     except Problem as problem:
         context.problems.append(str(problem))
         if not isinstance(problem, Pending):
@@ -5853,242 +8180,587 @@ def _fetch_by_hand(context: Context) -> Graph | None:
     return graph
 
 
-def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: bool = False) -> ProjectMap | None:
-    """The fallback chain: a fresh graph, a stale one, the offline map, a minimal one, nothing."""
-    config, (graph, fresh) = context.config, _cached_graph(context)
-    why = "cached" if fresh else "no refresh has finished"
-    if not fresh and (config.mode == "local" or not config.api_key):
-        why = _upload_policy(context)[1]
-    if fetch and not fresh and config.mode != "local" and config.api_key:
-        new = _fetch_by_hand(context)
-        graph, fresh = new or graph, bool(new)
-        why = "just fetched" if new else "the refresh failed or is still running"
-    elif fetch and config.mode != "local" and not config.api_key and (config.mode == "api" or context.foreign_key):
-        context.problems.append(f"no graph was fetched: {why}")
-    project = offline() if graph or config.mode != "api" else None
+def _fetched_graph(context: Context) -> GraphLookup:
+    cached, config = _cached_graph(context), context.config
+    if cached.is_fresh or config.mode == "local":
+        return cached
+    if not config.api_key:
+        if config.mode == "api" or context.foreign_key:
+            context.problems.append(f"no graph was fetched: {cached.why}")
+        return cached
+    if graph := _fetch_by_hand(context):
+        return GraphLookup(graph, True, "just fetched")
+    return cached._replace(why="the refresh failed or is still running")
+
+
+def _best_map(context: Context, lookup: GraphLookup, offline: ProjectMap | None) -> tuple[str, ProjectMap | None]:
+    """The fallback chain, with the name of the step that served."""
     minimal = ProjectMap(_inert(os.path.basename(context.root) or context.root))
-    if graph:
+    if graph := lookup.graph:
         parts = {name: value for name, value in graph.map._asdict().items() if value}
-        stale = "" if fresh else f"⚠️ STALE: this map is from a graph made {_age(time.time() - graph.fetched)} ago."
-        step, project = "fresh graph" if fresh else "stale graph", (project or minimal)._replace(**parts, notice=stale)
-    elif project:
-        step = "offline map"
-    elif context.flags.get("fallback") or _is_on("CLAUDE_CODE_REMOTE"):
-        step = "minimal map"
-        project = minimal._replace(notice="No map is available; read the README and list the files.")
-    else:
-        step = "no map"
-    context.served = step
-    context.debug(f"project: {step} ({why})")
+        project = (offline or minimal)._replace(**parts)
+        if lookup.is_fresh:
+            return "fresh graph", project
+        notice = f"⚠️ STALE: this map is from a graph made {_age(time.time() - graph.fetched)} ago."
+        return "stale graph", project._replace(notice=notice)
+    if offline:
+        return "offline map", offline
+    if context.flags.get("fallback") or _is_on("CLAUDE_CODE_REMOTE"):
+        return "minimal map", minimal._replace(notice="No map is available; read the README and list the files.")
+    return "no map", None
+
+
+def _project(context: Context, offline: Callable[[], ProjectMap | None], fetch: bool = False) -> ProjectMap | None:
+    if "project" not in context.config.sections:
+        return None
+    lookup = _fetched_graph(context) if fetch else _cached_graph(context)
+    uses_offline = lookup.graph or context.config.mode != "api"
+    context.served, project = _best_map(context, lookup, offline() if uses_offline else None)
+    context.debug(f"project: {context.served} ({lookup.why})")
     return project
 
 
-def _compose(
-    context: Context, session: Session, project: ProjectMap | None, layout: Layout, warning: str = ""
-) -> Brief:
-    brief = _brief(session, project, layout, warning)
+def _session_map(context: Context, session: Session, deadline: float = NEVER) -> ProjectMap | None:
+    """The offline map of the tree in which the model now works."""
+    task = session.talk.task
+    focus = Focus(task.text if task else "", list(reversed(session.edits)), session.first_folder, session.turns > 0)
+    return _offline_map(_working_root(context.root, session.folder), focus, deadline)
+
+
+def _start_graph_refresh(context: Context) -> None:
+    """Have the graph refreshed in the background, if that is due, allowed and not under way."""
+    if "project" not in context.config.sections or not _upload_policy(context)[0] or _is_too_wide(context.root):
+        return
+    if not _cached_graph(context).is_fresh and context.store.claim("refresh", context.root, JOB_SECONDS + 2 * MINUTE):
+        arguments = ["background", "--mode", context.config.mode]
+        if "force_refresh" in context.flags:
+            arguments.append("--force-refresh")
+        _detach(arguments, {"CLAUDE_PROJECT_DIR": context.root, "SUPERMODEL_API_KEY": context.config.api_key})
+
+
+def _refresh_in_background(context: Context) -> None:
+    """After each failure in a row, the next try waits twice as long."""
+    store, root = context.store, context.root
+    try:
+        force, deadline = "force_refresh" in context.flags, time.monotonic() + JOB_SECONDS
+        _refresh_graph(root, context.config, store, force, deadline, context.debug)
+        store.forget("refresh", root)
+    except Problem as problem:
+        failures = store.get("failures", root)[0] or 0
+        store.put("failures", root, failures + 1, DAY)
+        store.put("refresh", root, True, min(5 * MINUTE * 2**failures, 6 * HOUR))
+        context.log("error", detail=str(problem))
+
+
+# ==== Briefing ========================================================================================================
+# The one path to a brief, for hook, terminal and preview.
+
+CHECKOUT_SECONDS = 0.5  # for asking git what the session changed
+SUBAGENT_TOKENS = 400  # for the rules that a subagent starts with
+
+
+def _unpinned_turns(stored: dict[str, list[int]], session: Session) -> list[int]:
+    """Turns are stored by their number within one session's file, and count through a chain of them."""
+    turns, starts = [], list(session.turns_before.values())
+    for (name, start), end in zip(session.turns_before.items(), [*starts[1:], session.turns]):
+        turns += [start + turn for turn in stored.get(name, ()) if start + turn <= end]
+    return turns
+
+
+def _layout(context: Context, session: Session) -> Layout:
+    sections = context.config.sections
+    if os.environ.get("PROMPT_IMPROVER_PRESERVE", "").strip().lower() in ("0", "false", "no", "off"):
+        sections = tuple(section for section in sections if section != "goal")
+    layout = Layout(context.config.max_tokens, sections, recall=_recall_command())
+    if session.link_lost:
+        layout = layout._replace(warnings=("missing link",))
+    try:
+        stored = _pins_file()
+    except Problem as problem:
+        context.problems.append(str(problem))
+        return layout
+    return layout._replace(pins=_pins(stored, context.root), unpinned=_unpinned_turns(stored["unpinned"], session))
+
+
+def _pins(stored: dict[str, Any], root: str) -> list[str]:
+    return list(dict.fromkeys(pin for key in reversed(_pin_keys(root)) for pin in stored["projects"].get(key, ())))
+
+
+def _warned(layout: Layout, warning: str) -> Layout:
+    return layout._replace(warnings=(*layout.warnings, warning))
+
+
+def _of_another_session(layout: Layout, transcript: str) -> Layout:
+    return layout._replace(recall=f"{layout.recall} --session {_shell_word(_session_name(transcript)[:8])}")
+
+
+def _epoch(timestamp: str) -> float:
+    """The time of `2026-01-31T12:00:00.000Z`; never, if it is no such text."""
+    with suppress(ValueError, OverflowError):
+        year, month, day, hour, minute, second = map(int, _pattern(r"\d+").findall(timestamp)[:6])
+        return time.mktime((year, month, day, hour, minute, second, 0, 0, 0)) - time.timezone
+    return NEVER
+
+
+def _look_at_checkout(session: Session) -> None:
+    """Add what git shows now in the session's folder: the branch, and the files that commands changed."""
+    if not os.path.isdir(session.folder):
+        return
+    session.branch = _branch(session.folder) or session.branch
+    if session.shell_wrote:
+        deadline, commits = time.monotonic() + CHECKOUT_SECONDS, [commit.id for commit in session.commits if commit.id]
+        paths = _changed_since(session.folder, _epoch(session.began), deadline)
+        paths += _committed_files(session.folder, commits, deadline)
+        session.changed = [path for path in dict.fromkeys(paths) if path not in session.edits][:MAX_EDITS]
+
+
+def _compose(context: Context, session: Session, project: ProjectMap | None, layout: Layout) -> Brief:
+    if "work" in layout.sections:
+        _look_at_checkout(session)
+    brief = _brief(session, project, layout)
     if lost := _tally(brief.left_out)["pin"]:
         context.problems.append(f"{_count(lost, 'pin')} did not fit; raise max_tokens or `uncompact unpin` some")
     return brief
 
 
-# ==== Hooks ===========================================================================================================
+def _scan_for_brief(context: Context, scan: Callable[[], Scan], transcript: str) -> tuple[Session, Layout]:
+    """A session and its layout. If any of it could not be read, both the user and the model are told."""
+    try:
+        session, complete = scan()
+    except Problem as problem:
+        context.problems.append(str(problem))
+        return Session(), _warned(_layout(context, Session()), "unread")
+    layout = _layout(context, session)
+    if not complete:
+        context.problems.append("only part of the transcript was read in time")
+        return session, _warned(layout, "late")
+    if not session.talk.messages:
+        context.problems.append(f"{transcript} is empty or in an unknown format: it shows nothing that you said")
+        return session, _warned(layout, "unread")
+    return session, layout
 
+
+def _snapshot_brief(context: Context, name: str, layout: Layout) -> Brief | None:
+    """The brief from a session's own newest snapshot, if it has one."""
+    for snapshot in _snapshots(context.root, context.config):
+        if name and snapshot.session == name:
+            context.served = "snapshot"
+            layout = layout._replace(reader="snapshot", warnings=())
+            return _brief(Session(), None, layout, _snapshot_offers(snapshot.text, layout.sections))
+    return None
+
+
+def _for_subagent(layout: Layout) -> Layout:
+    return layout._replace(sections=("rules",), reader="subagent")
+
+
+def _subagents_own_work(transcript: str, agent: str, budget: int) -> Offers:
+    own = Session().fold(_subagent_moments(transcript, agent))
+    offers = _work_offers(own, Record(own.talk.messages.values()), Layout(budget, ("work",)))
+    return {name: [item._replace(needs=()) for item in items] for name, items in offers.items()}
+
+
+# ==== Compaction ======================================================================================================
+# The two hooks of a compaction, and the worker that reads between them while the client's summariser runs.
+
+BACKGROUND_FROM = 2_000_000  # unread bytes; PreCompact reads less than this itself
+WORKER_PATIENCE = 3  # seconds for a worker to save its scan once it is told to stop
+MAP_SECONDS = 0.2  # for making a map in SessionStart, the time in which new steps may start
 _TO_SUMMARISER = (
     "Keep the user's standing instructions, and any later withdrawal of them, word for word in the summary."
 )
 
 
-def _payload(context: Context) -> dict[str, Any] | None:
-    """The hook's payload; None in a terminal or CI, where there is none."""
+class Payload(NamedTuple):
+    """What the client tells a hook."""
 
-    def whole(data: bytes) -> bool:
-        with suppress(ValueError, RecursionError):
-            return data.rstrip().endswith(b"}") and json.loads(data) is not None
-        return False
+    event: str
+    session: str
+    transcript: str
+    agent: str  # a subagent's id
+    fields: dict[str, Any]
 
-    hooked = "scope" in context.flags or _in_hook()
-    data = _read_input(5 if hooked else 1, whole)
-    try:
-        payload = _parse_object(data.decode("utf-8", "replace"), "the hook's payload")
-        return payload if payload or "scope" in context.flags else None
-    except Problem as problem:
-        context.problems.append(str(problem))
-        return {}
+    def text(self, name: str) -> str:
+        return _text(self.fields.get(name))
+
+    @property
+    def is_trial(self) -> bool:
+        """From verify-install: the same path, with nothing stored or started."""
+        return bool(self.fields.get("uncompact_trial"))
+
+
+class Compaction(NamedTuple):
+    """What PreCompact leaves in the store for the worker and for SessionStart."""
+
+    session: str
+    started: float
+    trigger: str = ""
+    told: str = ""  # the argument of /compact, which reaches the transcript only afterwards
+    has_snapshot: bool = False
 
 
 def _tell_user(message: str) -> None:
     _say(json.dumps({"systemMessage": message}))
 
 
-def _hook(context: Context, payload: dict[str, Any]) -> None:
-    event, transcript = _text(payload.get("hook_event_name")), os.path.expanduser(_text(payload.get("transcript_path")))
-    context.root = _project_root(_text(payload.get("cwd")))
-    if payload.get("uncompact_trial"):  # from verify-install: the same path, with nothing stored or started
-        context.store, context.config = Store(usable=False), Config(mode="local")
-    elif event in HOOK_EVENTS and _is_outranked(context.flags.get("scope", ""), event, context.root):
-        context.problems.clear()
-        return context.debug("a more specific install answers this event")
-    if event == "SessionStart" and payload.get("source") == "compact":
-        return _after_compaction(context, payload, transcript)
-    if event == "PreCompact" and not payload.get("agent_id"):
-        return _before_compaction(context, payload, transcript)
-    if event == "SessionStart" and payload.get("source") == "startup":
-        _start_background(context)
-    elif event == "Stop" and context.store.claim("told", _text(payload.get("session_id")), 30 * DAY):
-        _tell_user("A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up.")
-    elif not event and context.problems:
-        _tell_user(f"Uncompact: {_quotable(context.problems[0])}")
+def _tell_model(event: str, text: str, message: str = "") -> None:
+    output: dict[str, object] = {"hookSpecificOutput": {"hookEventName": event, "additionalContext": text}}
+    if message:
+        output["systemMessage"] = message
+    _say(json.dumps(output))
+
+
+def _stored_compaction(context: Context, transcript: str) -> Compaction | None:
+    with suppress(TypeError):
+        return Compaction._make(context.store.get("compaction", transcript)[0])
     return None
 
 
-def _start_background(context: Context, transcript: str = "") -> None:
-    """Have the map ranked for a transcript, and the graph refreshed if that is due, allowed and not under way."""
-    if "project" not in context.config.sections or _is_too_wide(context.root):
+def _store_compaction(context: Context, transcript: str, compaction: Compaction) -> None:
+    context.store.put("compaction", transcript, compaction, HOUR)
+
+
+def _with_told(scan: Scan, compaction: Compaction) -> Scan:
+    session = scan.session
+    if compaction.told:
+        session.fold([Moment(session.at + 1, session.turns, Said(compaction.told, "compact"))])
+    return scan
+
+
+def _take_snapshot(context: Context, session: Session, compaction: Compaction, unless_same: bool = False) -> None:
+    body = _snapshot_body(session, _layout(context, session).unpinned)
+    if not (session.talk.messages or session.edits):
         return
-    refresh = (
-        _upload_policy(context)[0]
-        and not _cached_graph(context)[1]
-        and context.store.claim("refresh", context.root, JOB_SECONDS + 2 * MINUTE)
-    )
-    if (refresh or transcript) and not context.store.trouble:
-        arguments = ["background", "--mode", context.config.mode if refresh else "local", "--transcript", transcript]
-        arguments += ["--force-refresh"] if "force_refresh" in context.flags else []
-        _detach(arguments, {"CLAUDE_PROJECT_DIR": context.root, "SUPERMODEL_API_KEY": context.config.api_key * refresh})
+    if unless_same:
+        own = (found for found in _snapshots(context.root, context.config) if found.session == compaction.session)
+        if any(found.text.endswith(body) for found in islice(own, 1)):
+            return
+    head = _snapshot_head(compaction.started, compaction.trigger, compaction.session)
+    _save_snapshot(context.root, context.config, head + body, compaction.started)
 
 
-def _background(context: Context) -> int:
-    """The detached process. Every step in it has a time limit."""
-    store, root = context.store, context.root
+def _worker_lock(transcript: str) -> str:
+    """A file that holds the worker's pid, and that is locked for as long as the worker lives."""
+    return os.path.join(_user_folder("data"), f"worker-{_fingerprint(transcript):x}.lock")
+
+
+def _start_worker(context: Context, transcript: str) -> bool:
+    """False if none could be started that SessionStart would be able to stop."""
+    if sys.platform == "win32" or context.store.trouble:
+        return False
+    import fcntl
+
+    _stop_worker(transcript)
+    variables = {"CLAUDE_PROJECT_DIR": context.root, "SUPERMODEL_API_KEY": ""}
+    arguments = ["background", "--transcript", transcript, "--sections", ",".join(context.config.sections)]
+    with suppress(OSError), open(_worker_lock(transcript), "w", encoding="ascii") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.set_inheritable(lock.fileno(), True)
+        pid = _detach(arguments, variables)
+        lock.write(str(pid))
+        return bool(pid)
+    return False
+
+
+def _stop_worker(transcript: str) -> None:
+    """Ask the worker to save what it has read, and end it if it does not."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    def has_ended(patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
+
+    with suppress(OSError, ValueError), open(_worker_lock(transcript), encoding="ascii") as lock:
+        os.remove(lock.name)
+        pid = int(lock.read())
+        for signal, patience in ((SIGTERM, 0), (SIGKILL, WORKER_PATIENCE)):
+            if pid > 1 and not has_ended(patience):
+                os.kill(pid, signal)
+
+
+SIGKILL, SIGTERM = 9, 15  # the same on every POSIX system; importing `signal` costs a hook more than this
+
+
+def _work_between_hooks(context: Context, transcript: str) -> None:
+    """The worker: scan, save the snapshot, rank the map. Only the scan is worth finishing when it is told to stop."""
+    import signal
+
+    compaction, told_to_stop = _stored_compaction(context, transcript), []
+    if not compaction:
+        return
+    usual = signal.signal(signal.SIGTERM, lambda *_: told_to_stop.append(True))
     try:
-        if transcript := context.flags.get("transcript"):
-            project = _offline_map(root, _focus(_scan(transcript, store)[0]), time.monotonic() + MINUTE)
-            store.put("map", f"{root} {transcript}", project and project._asdict(), 30 * MINUTE)
-    except Problem as problem:
-        context.log("error", detail=str(problem))
-    if _upload_policy(context)[0]:
-        try:
-            force, deadline = "force_refresh" in context.flags, time.monotonic() + JOB_SECONDS
-            _refresh_graph(root, context.config, store, force, deadline, context.debug)
-            store.forget("refresh", root)
-        except Problem as problem:
-            failures = store.get("failures", root)[0] or 0
-            store.put("failures", root, failures + 1, DAY)
-            store.put("refresh", root, True, min(5 * MINUTE * 2**failures, 6 * HOUR))
-            context.log("error", detail=str(problem))
-    return 0
+        scan = _scan(context, transcript, True, time.monotonic() + 10 * MINUTE, lambda: bool(told_to_stop))
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    if told_to_stop or not scan.complete:
+        return
+    if not compaction.has_snapshot:
+        _snapshot_for(context, transcript, scan, compaction)
+    if "project" in context.config.sections:
+        project = _session_map(context, scan.session, time.monotonic() + MINUTE)
+        context.store.put("map", f"{context.root} {transcript}", project and project._asdict(), HOUR)
 
 
-def _before_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
-    session = Session()
+def _snapshot_for(context: Context, transcript: str, scan: Scan, compaction: Compaction) -> None:
+    _take_snapshot(context, _with_told(scan, compaction).session, compaction)
+    _store_compaction(context, transcript, compaction._replace(has_snapshot=True))
+
+
+def _is_left_to_worker(context: Context, transcript: str) -> bool:
+    with suppress(Problem):
+        is_large = not context.config.strict and _unread_bytes(context, transcript) >= BACKGROUND_FROM
+        return is_large and _start_worker(context, transcript)
+    return False
+
+
+def _before_compaction(context: Context, payload: Payload) -> None:
+    transcript, told = payload.transcript, _redact(payload.text("custom_instructions")[:MAX_MESSAGE])
+    compaction = Compaction(payload.session, time.time(), payload.text("trigger"), told)
+    context.store.forget("map", f"{context.root} {transcript}")
+    _store_compaction(context, transcript, compaction)
+    if _is_left_to_worker(context, transcript):
+        _say(_TO_SUMMARISER)
+        return _start_graph_refresh(context)
+    scan = Scan(Session())
     with suppress(Problem):  # an empty session has no transcript yet; SessionStart reports any other cause
-        session, _ = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
-    strict = context.config.strict and payload.get("trigger") == "manual"
-    if strict and (reason := _strict_refusal(context, session, transcript)):
+        scan = _hook_scan(context, transcript)
+    is_strict = context.config.strict and compaction.trigger == "manual"
+    if is_strict and (reason := _strict_refusal(context, scan.session, transcript)):
         context.log("blocked")
         return _say(json.dumps({"decision": "block", "reason": reason}))
     _say(_TO_SUMMARISER)
-    if (session.messages or session.edits) and not payload.get("uncompact_trial"):
-        now, name = time.time(), _text(payload.get("session_id")) or _session_name(transcript)
-        text = _snapshot_text(session, _layout(context, transcript).unpinned, now, _text(payload.get("trigger")), name)
+    if scan.session.talk.messages and not payload.is_trial:
         try:
-            _save_snapshot(context.root, context.config, text, now)
+            _snapshot_for(context, transcript, scan, compaction)
         finally:
-            _start_background(context, transcript)
+            _start_graph_refresh(context)
+            if "project" in context.config.sections:
+                _start_worker(context, transcript)
     return None
 
 
 def _strict_refusal(context: Context, session: Session, transcript: str) -> str:
     """Why to refuse this /compact, or empty. Only a refusal that is on record is made, so the next try goes through."""
     reserve = ProjectMap("project " * 40)  # the map is not made yet
-    left_out = _brief(session, reserve, _layout(context, transcript)).left_out
-    lost = [item.text for item in left_out if item.counts_as[0] in ("rule", "pin")]
+    left_out = _brief(session, reserve, _layout(context, session)).left_out
+    lost = [f'pinned: "{item.fact}"' for item in left_out if item.part == "pin"]
+    quotes = (item.fact for item in left_out if item.part in ("quote", "constraint"))
+    lost += [f't{quote.message.turn} "{quote.sentence.text}"' for quote in quotes if quote.sentence.kind]
     if not lost or not context.store.claim("refused", f"{session.compactions} {transcript}", 30 * DAY):
         return ""
-    named = "; ".join(_clip(text, 40) for text in lost[:10])
-    named += f"; and {len(lost) - 10} more" if len(lost) > 10 else ""
+    named = [_clip(text, 40) for text in lost[:10]]
+    if len(lost) > len(named):
+        named.append(f"and {len(lost) - len(named)} more")
     return (
-        f"Uncompact (strict): {_count(len(lost), 'rule')} would not fit in the brief: {named}. Raise max_tokens in "
-        f"{_config_path()}, or drop old rules with `uncompact unpin --turn N`. Run /compact again to go ahead anyway."
+        f"Uncompact (strict): {_count(len(lost), 'rule')} would not fit in the brief: {'; '.join(named)}. "
+        f"Raise max_tokens in {_config_path()}, or drop old rules with `uncompact unpin --turn N`. "
+        "Run /compact again to go ahead anyway."
     )
 
 
 def _ready_map(context: Context, session: Session, transcript: str) -> ProjectMap | None:
-    """The map that PreCompact had ranked, else what can be made at once."""
-    with suppress(TypeError):
-        return ProjectMap(**context.store.get("map", f"{context.root} {transcript}")[0])
-    context.debug("no ranked map is ready")
-    return _offline_map(context.root, _focus(session), time.monotonic() + MAP_SECONDS)
+    """The map that the worker ranked, else what can be made at once. No fault in it may cost the session's brief."""
 
+    def offline() -> ProjectMap | None:
+        with suppress(TypeError):
+            return ProjectMap(**context.store.get("map", f"{context.root} {transcript}")[0])
+        context.debug("no ranked map is ready")
+        return _session_map(context, session, time.monotonic() + MAP_SECONDS)
 
-def _session_brief(context: Context, payload: dict[str, Any], transcript: str) -> Brief:
-    session, warning = Session(), ""
     try:
-        session, complete = _scan(transcript, context.store, True, context.started + HOOK_SECONDS)
-        if not complete:
-            warning = "Only the earlier part was read in time: where the summary differs, it is newer."
-            context.problems.append("only part of the transcript was read in time")
-    except Problem as problem:
-        context.problems.append(str(problem))
-        name = _text(payload.get("session_id"))
-        own = next((s for s in _snapshots(context.root, context.config) if name and s.session == name), None)
-        if own:
-            layout = _layout(context, transcript)
-            layout = layout._replace(recall="", sections=("rules",) if payload.get("agent_id") else layout.sections)
-            context.served = "snapshot"
-            header = f"[Uncompact] From this session's snapshot of {_inert(own.when)}. Later words win."
-            return _fit(Facts(session, layout).items() + _snapshot_items(own.text), layout, header)
-    if payload.get("agent_id"):  # a subagent has its own task
-        session.notes = [note for note in session.notes if note.kind not in ("answer", "correction") and note.text]
-        layout = _layout(context, transcript)._replace(sections=("rules",), recall="")
-        header = "[Uncompact] The user's rules, quoted from the main session. Later words win."
-        return _fit(Facts(session, layout).items(), layout, header)
-    project = None
-    if "project" in context.config.sections:
-        try:
-            project = _project(context, lambda: _ready_map(context, session, transcript))
-        except Exception as error:  # no fault in the map may cost the session's brief
-            context.problems.append(f"no project map: {_describe(error)}")
-    return _compose(context, session, project, _layout(context, transcript), warning)
+        return _project(context, offline)
+    except Exception as error:
+        context.problems.append(f"no project map: {_describe(error)}")
+        return None
 
 
 def _restored(brief: Brief) -> str:
     """What a brief holds, in a line for the user."""
-    counts = _tally(brief.shown)
-    nouns = ("pin", "rule", "todo", "failing check", "edited file")
-    parts = ["your task"] * any(item.lead.startswith(("Task", "Current task")) for item in brief.shown)
-    parts += [_count(counts[noun], noun) for noun in nouns if counts[noun]]
-    parts += ["the project map"] * any(item.section == "project" for item in brief.shown)
-    return f"Uncompact restored {', '.join(parts) or 'your first request'} ({estimate_tokens(brief.text):,} tokens)."
-
-
-def _after_compaction(context: Context, payload: dict[str, Any], transcript: str) -> None:
-    brief = _session_brief(context, payload, transcript)
-    message = _restored(brief) if brief.text else "Uncompact:"
+    counts, parts = _tally(brief.shown), {item.part for item in brief.shown}
+    held = ["your task"] if parts & {"standing", "saved line"} else []
+    nouns = ("pin", "rule", "message", "todo", "failing check", "edited file")
+    held += [_count(counts[noun], noun) for noun in nouns if counts[noun]]
+    if "about" in parts:
+        held.append("the project map")
+    message = f"Uncompact restored {', '.join(held) or 'your first request'} ({estimate_tokens(brief.text):,} tokens)."
     if lost := _tally(brief.left_out)["rule"]:
         message += f" {_count(lost, 'rule')} did not fit."
-    message += "".join(f" Problem: {_quotable(problem)}." for problem in context.problems[:2])
+    return message
+
+
+def _inject(context: Context, brief: Brief, served: str) -> None:
+    """Give a SessionStart's brief to the model, and say so to the user."""
+    problems = "".join(f" Problem: {_quotable(problem)}." for problem in context.problems[:2])
     if brief.text:
-        output = {"hookEventName": "SessionStart", "additionalContext": brief.text}
-        _say(json.dumps({"hookSpecificOutput": output, "systemMessage": message}))
-        context.log("injection", estimate_tokens(brief.text), "subagent" if payload.get("agent_id") else context.served)
-    elif context.problems:
-        _tell_user(message)
-    if not payload.get("agent_id"):
-        _start_background(context)
+        _tell_model("SessionStart", brief.text, _restored(brief) + problems)
+        context.log("injection", estimate_tokens(brief.text), served)
+    elif problems:
+        _tell_user("Uncompact:" + problems)
 
 
-def _describe(error: BaseException) -> str:
-    """An error in one line that holds none of the user's text."""
-    if isinstance(error, (Problem, KeyboardInterrupt)):
-        return str(error) or "interrupted"
-    if isinstance(error, OSError):
-        return f"{error.strerror or type(error).__name__}{f': {error.filename}' if error.filename else ''}"
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    where = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
-    return f"a bug in Uncompact {__version__} ({type(error).__name__}{where}); --debug shows more"
+def _after_compaction(context: Context, payload: Payload) -> None:
+    transcript = payload.transcript
+    _stop_worker(transcript)
+    compaction = _stored_compaction(context, transcript) or Compaction(payload.session, time.time())
+    session, layout = _scan_for_brief(
+        context, lambda: _with_told(_hook_scan(context, transcript), compaction), transcript
+    )
+    brief = _snapshot_brief(context, payload.session, layout) if "unread" in layout.warnings else None
+    brief = brief or _compose(context, session, _ready_map(context, session, transcript), layout)
+    if not (compaction.has_snapshot or payload.is_trial):
+        try:
+            _take_snapshot(context, session, compaction, unless_same=True)
+        except Problem as problem:
+            context.problems.append(str(problem))
+    _inject(context, brief, context.served)
+    context.store.forget("compaction", transcript)
+    _start_graph_refresh(context)
+
+
+# ==== Hooks ===========================================================================================================
+# What `run` does for each event.
+
+CLEAR_SECONDS = MINUTE  # from the end of a cleared session to the start of the next
+
+
+def _read_payload(context: Context) -> Payload | None:
+    """None in a terminal or CI, where there is none."""
+
+    def is_whole(data: bytes) -> bool:
+        with suppress(ValueError, RecursionError):
+            return data.rstrip().endswith(b"}") and json.loads(data) is not None
+        return False
+
+    is_installed = "scope" in context.flags
+    data = _read_input(5 if is_installed or _in_hook() else 1, is_whole)
+    try:
+        fields = _parse_object(data.decode("utf-8", "replace"), "the hook's payload")
+        if not (fields or is_installed):
+            return None
+    except Problem as problem:
+        context.problems.append(str(problem))
+        fields = {}
+    transcript = os.path.expanduser(_text(fields.get("transcript_path")))
+    session = _text(fields.get("session_id")) or _session_name(transcript)
+    return Payload(_text(fields.get("hook_event_name")), session, transcript, _text(fields.get("agent_id")), fields)
+
+
+def _after_subagent_compaction(context: Context, payload: Payload) -> None:
+    """Every rule that fits, and the subagent's own task and place."""
+    session, layout = _scan_for_brief(context, lambda: _hook_scan(context, payload.transcript), payload.transcript)
+    layout = _for_subagent(layout)
+    if "unread" in layout.warnings and (brief := _snapshot_brief(context, payload.session, layout)):
+        return _inject(context, brief, "subagent")
+    own_work = _subagents_own_work(payload.transcript, payload.agent, layout.budget)
+    layout = layout._replace(warnings=("own work",) if own_work["standing"] else ())
+    return _inject(context, _brief(session, None, layout, own_work), "subagent")
+
+
+def _subagent_start(context: Context, payload: Payload) -> None:
+    session = Session()
+    with suppress(Problem):  # the pins still hold
+        session = _hook_scan(context, payload.transcript).session
+    layout = _for_subagent(_layout(context, session))
+    brief = _brief(session, None, layout._replace(budget=min(layout.budget, SUBAGENT_TOKENS)))
+    if brief.text:
+        _tell_model("SubagentStart", brief.text)
+
+
+def _session_end(context: Context, payload: Payload) -> None:
+    """No payload names the session before a clear, so leave a note under the client's pid, which stays the same."""
+    if payload.text("reason") == "clear" and (client := os.environ.get("CLAUDE_PID")):
+        context.store.put("cleared", client, payload.transcript, CLEAR_SECONDS)
+
+
+def _after_clear(context: Context, payload: Payload) -> None:
+    client = os.environ.get("CLAUDE_PID", "")
+    transcript = _text(context.store.get("cleared", client)[0])
+    if not transcript:
+        return
+    context.store.forget("cleared", client)
+    context.store.put("previous", payload.session, transcript, 30 * DAY)
+    if not (context.config.carry_over and os.path.exists(transcript)):  # an unused session has no file
+        return
+    session = _hook_scan(context, transcript).session
+    if session.planning:  # whether its plan was accepted or rejected does not show in that file
+        session.planning, session.plan = False, Plan()
+    if session.talk.messages:
+        layout = _of_another_session(_warned(_layout(context, session), "cleared"), transcript)
+        _inject(context, _compose(context, session, None, layout), "carried over")
+
+
+def _after_plan(context: Context, payload: Payload) -> None:
+    """The client does not wait for this hook, so it can wait for the first row, which alone proves a hand-over."""
+    if not context.config.carry_over and _await_hand_over(payload.transcript):
+        session = _hook_scan(context, payload.transcript).session
+        layout = _warned(_layout(context, session), "handed over")
+        layout = layout._replace(sections=[name for name in layout.sections if name != "work"])
+        _inject(context, _compose(context, session, None, layout), "handed over")
+
+
+def _session_start(context: Context, payload: Payload) -> None:
+    source = payload.text("source")
+    if source == "compact" and payload.agent:
+        _after_subagent_compaction(context, payload)
+    elif source == "compact":
+        _after_compaction(context, payload)
+    elif source == "clear" and context.flags.get("await_plan"):
+        _after_plan(context, payload)
+    elif source == "clear":
+        _after_clear(context, payload)
+    elif source == "startup":
+        _start_graph_refresh(context)
+
+
+def _pre_compact(context: Context, payload: Payload) -> None:
+    if not payload.agent:
+        _before_compaction(context, payload)
+
+
+def _stop(context: Context, payload: Payload) -> None:
+    if context.store.claim("told", payload.session, 30 * DAY):
+        _tell_user("A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up.")
+
+
+def _no_event(context: Context, payload: Payload) -> None:
+    if context.problems:
+        _tell_user(f"Uncompact: {_quotable(context.problems[0])}")
+
+
+_HOOKS: dict[str, Callable[[Context, Payload], None]] = {
+    "SessionStart": _session_start,
+    "PreCompact": _pre_compact,
+    "SessionEnd": _session_end,
+    "SubagentStart": _subagent_start,
+    "Stop": _stop,
+    "": _no_event,
+}
+
+
+def _hook(context: Context, payload: Payload) -> None:
+    context.root = _project_root(payload.text("cwd"))
+    if payload.is_trial:
+        context.store, context.config = Store(usable=False), Config(mode="local")
+    elif payload.event in HOOK_EVENTS and _is_outranked(context.flags.get("scope", ""), payload.event, context.root):
+        context.problems.clear()
+        return context.debug("another install answers this event")
+    try:
+        if answer := _HOOKS.get(payload.event):
+            answer(context, payload)
+    except Exception as error:
+        if payload.event == "SessionStart":
+            _tell_user(f"Uncompact restored nothing: {_describe(error)}")
+        raise
+    return None
 
 
 # ==== Terminal ========================================================================================================
@@ -6438,99 +9110,239 @@ def _auth_logout(context: Context) -> int:
     return 0
 
 
-# ==== Session commands ================================================================================================
+# ==== Past sessions ===================================================================================================
+# Finding the session that a command means, and what is remembered of each so that a list or a search is quick.
+
+MAX_DIGEST_OUTPUT = 2_000  # characters of a command's output that `recall --all` searches
+PROGRESS_AFTER = 1  # seconds
 
 
-def _sessions(folder: str) -> list[str]:
-    """The transcripts in the project folders whose names match a glob, newest first."""
-    import glob
+class Digest(NamedTuple):
+    """A session in brief, as of a certain size of its file."""
 
-    found = glob.glob(os.path.join(glob.escape(_claude_folder()), "projects", folder))
-    main_sessions = [path for path in found if not os.path.basename(path).startswith("agent-") and os.path.isfile(path)]
-    return sorted(main_sessions, key=os.path.getmtime, reverse=True)
+    size: int
+    changed: float
+    turns: int
+    compactions: int
+    first_request: str
+
+
+def _current_session() -> str:
+    return os.environ.get("CLAUDE_CODE_SESSION_ID", "")
+
+
+def _own_transcripts(context: Context) -> list[str]:
+    return _project_transcripts(context.root)
+
+
+def _named_transcript(context: Context) -> str:
+    """The transcript that a flag names, if any. A confined command reads only this project's."""
+    if "transcript" in context.flags and "session" in context.flags:
+        raise Problem("use --session or --transcript, not both")
+    if "session" in context.flags:
+        return _transcript_of(context, context.flags["session"])
+    if "transcript" not in context.flags:
+        return ""
+    path = str(os.path.abspath(os.path.expanduser(context.flags["transcript"])))
+    if context.flags.get("confined") and os.path.realpath(path) not in map(os.path.realpath, _own_transcripts(context)):
+        raise Problem("this command reads only this project's sessions; use `uncompact recall --transcript` for others")
+    return path
+
+
+def _transcript_of(context: Context, prefix: str) -> str:
+    """The session whose id starts so: this project's, else any project's."""
+    own = _own_transcripts(context)
+    if context.flags.get("confined") or any(_session_name(path).startswith(prefix.lower()) for path in own):
+        return _transcript_by_id(prefix, own)
+    return _transcript_by_id(prefix, _all_transcripts())
+
+
+def _running_transcript() -> str:
+    name = _current_session()
+    for path in _all_transcripts():
+        if _session_name(path) == name:
+            return path
+    raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
 
 
 def _find_transcript(context: Context, needed: bool = True) -> str:
-    """The transcript named by the flag, else the running session's, else this project's newest."""
-    if "transcript" in context.flags:
-        return str(os.path.abspath(os.path.expanduser(context.flags["transcript"])))
-    if name := os.environ.get("CLAUDE_CODE_SESSION_ID"):
-        for path in _sessions(f"*/{_pattern(r'[^A-Za-z0-9_-]').sub('', name)}.jsonl"):
-            return path
-        raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
-    for folder in (os.getcwd(), context.root):
-        slug = _pattern("[^A-Za-z0-9]").sub("-", folder)
-        for path in _sessions(f"{slug if len(slug) <= 200 else slug[:200] + '*'}/*.jsonl"):
-            _warn(f"reading this project's newest session, {path}")
-            return path
+    """The transcript named by a flag, else the running session's, else this project's newest."""
+    if path := _named_transcript(context):
+        return path
+    if _current_session():
+        return _running_transcript()
+    for path in _own_transcripts(context):
+        _warn(f"reading this project's newest session, {path}")
+        return path
     if needed:
         raise Problem(f"Claude Code has no session for {context.root}; name a transcript with --transcript")
     return ""
 
 
-def _events(path: str, keep: Callable[[Event], bool]) -> list[Event]:
-    with _transcript(path) as file:
-        reader = Reader(file, keep)
-        reader.read()
-    _require_rows(path, reader.rows)
-    return reader.events
+def _previous_transcript(context: Context, current: str) -> str:
+    """The session that was cleared to begin the current one, else this project's newest other one."""
+    cleared = _text(context.store.get("previous", current)[0])
+    others = (path for path in _own_transcripts(context) if _session_name(path) != current)
+    for path in chain([cleared], others):
+        with suppress(Problem):
+            if _scan(context, path, save=True).session.talk.messages:
+                return path
+    raise Problem(f"Claude Code has no earlier session for {context.root}")
 
 
-def _print_brief(context: Context, session: Session, transcript: str, fetch: bool) -> int:
-    wanted = "project" in context.config.sections
-    project = _project(context, lambda: _offline_map(context.root, _focus(session)), fetch) if wanted else None
-    layout = _layout(context, transcript)
-    brief, notes = _compose(context, session, project, layout), _live_notes(session, layout.unpinned)
+def _read_digest(path: str, status: os.stat_result) -> tuple[Digest, bytes]:
+    """A session's digest, and the redacted excerpts of its own file."""
+    moments = _moments(path, lambda moment: not isinstance(moment.event, Summarised))
+    session = Session().fold(moments)
+    own_start = max((index for index, moment in enumerate(moments) if isinstance(moment.event, FileOpened)), default=0)
+    excerpts = []
+    for excerpt in _excerpts(moments[own_start:], _session_name(path)):
+        text = _both_ends(_redact(excerpt.text), MAX_DIGEST_OUTPUT if excerpt.command else MAX_MESSAGE)
+        excerpts.append(excerpt._replace(text=text, command=_redact(excerpt.command[:MAX_COMMAND])))
+    first_request = _clip(session.talk.goal.text, GOAL_REQUEST) if session.talk.goal else ""
+    digest = Digest(status.st_size, status.st_mtime, session.turns, session.compactions, first_request)
+    return digest, zlib.compress(json.dumps(excerpts).encode(), 1)
 
-    def listed(decisions: bool) -> list[dict[str, object]]:
-        return [
-            {"text": note.text, "turn": note.turn, "kind": note.kind}
-            for note in notes
-            if (note.kind in _DECISIONS) == decisions and note.text
-        ]
 
-    data = {
+def _digest(context: Context, path: str) -> tuple[Digest, bytes]:
+    status, key = os.stat(path), _scan_key(context, path)
+    stored, excerpts = context.store.get("digest", key)
+    with suppress(TypeError):
+        digest = Digest._make(stored)
+        if (digest.size, digest.changed) == (status.st_size, status.st_mtime):
+            return digest, excerpts
+    digest, excerpts = _read_digest(path, status)
+    context.store.put("digest", key, digest, 30 * DAY, excerpts)
+    return digest, excerpts
+
+
+def _show_progress(number: int, total: int) -> None:
+    ending = "\r" if sys.stderr.isatty() and number < total else "\n"
+    _put(sys.stderr, f"Reading session {number} of {total}{ending}")
+
+
+def _digests(context: Context) -> Iterator[tuple[str, Digest, bytes]]:
+    """Each of this project's sessions in which something was said, newest first."""
+    paths, next_report = _own_transcripts(context), time.monotonic() + PROGRESS_AFTER
+    for number, path in enumerate(paths, 1):
+        if time.monotonic() > next_report:
+            next_report = time.monotonic() + PROGRESS_AFTER
+            _show_progress(number, len(paths))
+        try:
+            digest, excerpts = _digest(context, path)
+        except (Problem, OSError) as error:
+            context.problems.append(f"skipped: {_describe(error)}")
+            continue
+        if digest.turns:
+            yield _session_name(path), digest, excerpts
+
+
+# ==== Brief commands ==================================================================================================
+# run, dry-run, sessions, resume, and the snapshots.
+
+
+def _quotes_as_json(quotes: Iterable[Quote], kind: Callable[[Quote], str]) -> list[dict[str, object]]:
+    def text(quote: Quote) -> str:
+        if kind(quote) in ("refusal", "answer"):
+            return quote.message.text
+        size = 2 if not quote.sentence.kind and _is_explained_by_next(quote.sentence) else 1
+        return " ".join(sentence.text for sentence in quote.message.sentences[quote.place : quote.place + size])
+
+    return [{"text": text(quote), "turn": quote.message.turn, "kind": kind(quote)} for quote in quotes if text(quote)]
+
+
+def _brief_as_json(brief: Brief, session: Session, project: ProjectMap | None, layout: Layout) -> dict[str, object]:
+    talk = session.talk
+    record = Record(talk.messages.values(), layout.unpinned)
+    constraints = sorted((item for item in brief.shown if item.part == "constraint"), key=lambda item: item.order)
+    return {
         "text": brief.text,
         "tokens": estimate_tokens(brief.text),
-        "goal": session.goal and session.goal.text,
-        "task": session.task and session.task.text,
-        "rules": listed(False),
-        "decisions": listed(True),
-        "todos": [{"text": text, "status": status} for text, status in session.open_todos],
-        "edited_files": list(reversed(session.edits)),
+        "goal": talk.goal and talk.goal.text,
+        "task": talk.task and talk.task.text,
+        "state": talk.state,
+        "constraints": [item.fact.sentence.text for item in constraints],
+        "rules": _quotes_as_json(record.distinct_rules(), lambda quote: quote.sentence.kind),
+        "decisions": _quotes_as_json(record.decisions(), lambda quote: quote.decision),
+        "todos": [{"text": todo.text, "status": todo.status} for todo in session.open_todos],
+        "edited_files": [*reversed(session.edits), *session.changed],
         "related_files": list(project.related) if project else [],
     }
-    return _report(context, data, brief.text) if brief.text or context.flags.get("json") else 0
+
+
+def _print_brief(context: Context, session: Session, layout: Layout, fetch: bool = False) -> int:
+    project = _project(context, lambda: _session_map(context, session), fetch)
+    brief = _compose(context, session, project, layout)
+    if context.flags.get("json"):
+        return _report(context, _brief_as_json(brief, session, project, layout))
+    if brief.text:
+        _say(brief.text)
+    return 0
 
 
 def _run(context: Context) -> int:
-    if (payload := _payload(context)) is not None:
-        try:
-            _hook(context, payload)
-        except Exception as error:
-            if payload.get("hook_event_name") == "SessionStart":
-                _tell_user(f"Uncompact restored nothing: {_describe(error)}")
-            raise
+    if payload := _read_payload(context):
+        _hook(context, payload)
         return 0
-    session, transcript = Session(), context.flags.get("transcript", "")
-    try:
-        session = _scan(transcript, context.store)[0] if transcript else session
-    except Problem as problem:
-        context.problems.append(str(problem))
-    return _print_brief(context, session, transcript, fetch=not _in_hook() and not context.flags.get("mistyped"))
+    session, layout = Session(), _layout(context, Session())
+    if transcript := _named_transcript(context):
+        session, layout = _scan_for_brief(context, lambda: _scan(context, transcript), transcript)
+    return _print_brief(context, session, layout, fetch=not _in_hook() and not context.flags.get("mistyped"))
+
+
+def _background(context: Context) -> int:
+    """A detached process. Every step in it has a time limit."""
+    if transcript := context.flags.get("transcript"):
+        _work_between_hooks(context, transcript)
+    elif _upload_policy(context)[0]:
+        _refresh_in_background(context)
+    return 0
+
+
+def _list_upload(context: Context) -> int:
+    files, withheld = _upload_files(context.root, context.config)
+    size = sum(map(len, files.values()))
+    _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
+    for path in withheld:
+        _warn(f"{path} is left out: it seems to contain a secret")
+    return _report(context, {"files": list(files), "bytes": size, "withheld": withheld}, *files)
 
 
 def _dry_run(context: Context) -> int:
     if context.flags.get("list_upload"):
-        files, withheld = _upload_files(context.root, context.config)
-        size = sum(map(len, files.values()))
-        _warn(f"{_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
-        for path in withheld:
-            _warn(f"{path} is left out: it seems to contain a secret")
-        return _report(context, {"files": list(files), "bytes": size, "withheld": withheld}, *files)
-    transcript = _find_transcript(context, needed=False)
-    _print_brief(context, _scan(transcript, context.store)[0] if transcript else Session(), transcript, fetch=False)
+        return _list_upload(context)
+    session, layout = Session(), _layout(context, Session())
+    if transcript := _find_transcript(context, needed=False):
+        scan = _scan(context, transcript)
+        session, layout = _scan_for_brief(context, lambda: scan, transcript)
+    _print_brief(context, session, layout)
     return 1 if context.config_problems else 0
+
+
+def _list_sessions(context: Context) -> int:
+    data, rows = [], [("Session", "Last used", "Turns", "Compactions", "First request")]
+    for name, (_, changed, turns, compactions, first_request), _ in _digests(context):
+        when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(changed))
+        data.append(
+            {"id": name, "time": when, "turns": turns, "compactions": compactions, "first_request": first_request}
+        )
+        local_time = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
+        rows.append((name[:8], local_time, str(turns), str(compactions), _clip(first_request, 20)))
+    if not data:
+        return _report(context, data, f"Claude Code has no session for {context.root}.")
+    return _report(context, data, *_table(rows))
+
+
+def _session_to_resume(context: Context, prefix: str, current: str) -> tuple[Session, Layout]:
+    transcript = _transcript_of(context, prefix) if prefix else _previous_transcript(context, current)
+    scan = _scan(context, transcript, save=True)
+    session, layout = _scan_for_brief(context, lambda: scan, transcript)
+    return session, _of_another_session(_warned(layout, "resumed"), transcript)
+
+
+def _resume(context: Context) -> int:
+    prefix = "".join(context.words) or context.flags.get("session", "")
+    return _print_brief(context, *_session_to_resume(context, prefix, _current_session()))
 
 
 def _list_snapshots(context: Context) -> int:
@@ -6547,10 +9359,10 @@ def _list_snapshots(context: Context) -> int:
 def _chosen(words: Sequence[str], count: int, noun: str, listing: str) -> int:
     """The index of the thing that a number on the command line picks; the first by default."""
     number = "".join(words) or "1"
+    if not count:
+        raise Problem(f"there are no {noun}s here")
     if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= count):
-        raise Problem(
-            f"there is no {noun} {number}; `uncompact {listing}` lists them" if count else f"there are no {noun}s here"
-        )
+        raise Problem(f"there is no {noun} {number}; `uncompact {listing}` lists them")
     return int(number) - 1
 
 
@@ -6560,148 +9372,217 @@ def _show_snapshot(context: Context) -> int:
     return _report(context, snapshot._asdict(), _printable(snapshot.text).rstrip("\n"))
 
 
+# ==== Recall command ==================================================================================================
+
 RECALL_TOKENS = 1500
+PAGE_FRAME = 70  # tokens for a page's last line
+
+
+def _recalled_excerpts(context: Context, query: str) -> Iterator[Excerpt]:
+    turn, terms = context.flags.get("turn"), _terms(query)
+    if not context.flags.get("all"):
+        moments = _moments(_find_transcript(context), lambda moment: _may_be_recalled(moment, terms))
+        yield from (excerpt for excerpt in _excerpts(moments) if turn in (None, excerpt.turn))
+        return
+    if not query or turn or "session" in context.flags or "transcript" in context.flags:
+        raise Problem("--all takes words alone; for one session use --session ID")
+    for _, _, excerpts in _digests(context):
+        for excerpt in map(Excerpt._make, json.loads(zlib.decompress(excerpts))):
+            if not _is_a_recall(excerpt.command):
+                yield excerpt
+
+
+def _page(context: Context, lines: Sequence[str], room: int) -> tuple[slice, dict[str, object], str]:
+    """Which lines are on the page asked for, the page's JSON fields, and how to get the next."""
+    pages, page = _pages(lines, room), context.flags.get("page", 1)
+    if page > max(1, len(pages)):
+        raise Problem(f"there is no page {page}; the last is {max(1, len(pages))}")
+    shown = slice(sum(map(len, pages[: page - 1])), sum(map(len, pages[:page])))
+    more = f"Page {page} of {len(pages)}; add `--page {page + 1}` for more." if page < len(pages) else ""
+    return shown, {"page": page, "pages": len(pages)}, more
+
+
+def _recall_turn(context: Context, room: int) -> int:
+    lines, turn = _turn_lines(_recalled_excerpts(context, ""), room), context.flags["turn"]
+    if not lines:
+        raise Problem(f"this session has no turn {turn}")
+    shown, data, more = _page(context, lines, room)
+    return _report(
+        context, {**data, "turn": turn, "text": "\n".join(lines[shown])}, *lines[shown], *filter(None, [more])
+    )
+
+
+def _recall_words(context: Context, query: str, room: int) -> int:
+    hits = [hit._replace(text=_clip(hit.text, room - 30)) for hit in _search(_recalled_excerpts(context, query), query)]
+    lines = [f"{hit.session[:8]} t{hit.turn} {hit.speaker}: {hit.text}".lstrip() for hit in hits]
+    shown, data, more = _page(context, lines, room)
+    data["results"] = [{name: value for name, value in hit._asdict().items() if value != ""} for hit in hits[shown]]
+    where, command = "this session", "recall --turn N"
+    if context.flags.get("all"):
+        where, command = "this project's sessions", "recall --session ID --turn N"
+    advice = f"`{command}` prints a whole turn." if hits else f"No match in {where}. Try fewer or other words."
+    return _report(context, data, *lines[shown], f"{more} {advice}".strip())
 
 
 def _recall(context: Context) -> int:
-    query, budget = " ".join(context.words).strip(), context.flags.get("max_tokens", RECALL_TOKENS)
-    turn, page = context.flags.get("turn"), context.flags.get("page", 1)
-    if not query and turn is None:
-        raise Problem("say what to look for: `uncompact recall WORDS`, or `uncompact recall --turn N`")
-    terms, room = _terms(query), max(budget - 70, 40)
-
-    def keep(event: Event) -> bool:
-        if event.kind not in _SPEAKERS or turn not in (None, event.turn):
-            return event.kind == "unsaid"
-        text = _fold_case(_passage(event))
-        own_output = event.kind == "output" and "uncompact" in event.about and " recall " in event.about
-        return not query or (not own_output and any(term in text for term in terms))
-
-    events = _events(_find_transcript(context), keep)
-    hits = [hit._replace(text=_clip(hit.text, room - 20)) for hit in _search(events, query)] if query else []
-    lines = [f"t{hit.turn} {hit.speaker}: {hit.text}" for hit in hits] if query else _turn_lines(events, room)
-    pages = _pages(lines, room)
-    if not pages and not query:
-        raise Problem(f"this session has no turn {turn}")
-    if page > max(1, len(pages)):
-        raise Problem(f"there is no page {page}; the last is {max(1, len(pages))}")
-    start, shown = sum(map(len, pages[: page - 1])), pages[page - 1] if pages else []
-    data: dict[str, object] = {"page": page, "pages": len(pages)}
-    more = [f"Page {page} of {len(pages)}; add `--page {page + 1}` for more."] if page < len(pages) else []
+    query, room = " ".join(context.words).strip(), max(context.flags.get("max_tokens", RECALL_TOKENS) - PAGE_FRAME, 40)
     if query:
-        data["results"] = [hit._asdict() for hit in hits[start : start + len(shown)]]
-        more += [
-            "`recall --turn N` prints a whole turn." if pages else "No match in this session. Try fewer or other words."
-        ]
-    else:
-        data.update(turn=turn, text="\n".join(shown))
-    return _report(context, data, *shown, *filter(None, [" ".join(more)]))
+        return _recall_words(context, query, room)
+    if "turn" in context.flags:
+        return _recall_turn(context, room)
+    raise Problem("say what to look for: `uncompact recall WORDS`, or `uncompact recall --turn N`")
 
+
+# ==== Pin commands ====================================================================================================
 
 MAX_PIN = 1000  # characters
+MAX_UNPINNED_SESSIONS = 500
+
+
+def _own_pins(stored: dict[str, Any], root: str) -> list[str]:
+    """A project's pins as the list to change, gathered under its present key."""
+    pins, (key, *older_keys) = _pins(stored, root), _pin_keys(root)
+    for older in older_keys:
+        stored["projects"].pop(older, None)
+    stored["projects"][key] = pins
+    return pins
+
+
+def _add_pin(context: Context, typed: str) -> list[str]:
+    """Pin a text as it was typed, but for its secrets; the project's pins."""
+    text = _redact(typed).strip()
+    if not 0 < len(text) <= MAX_PIN:
+        raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
+    with _editing(_pins_path(), _pins_file) as stored:
+        pins = _own_pins(stored, context.root)
+        if text not in pins:
+            pins.append(text)
+    return pins
 
 
 def _pin(context: Context) -> int:
-    words = [] if context.words == ["list"] else context.words
-    key, text = _pin_key(context.root), " ".join(_redact(" ".join(words)).split())
-    if len(text) > MAX_PIN or (words and not text):
-        raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
-    if text:
-        with _editing(_pins_path(), _pins_file) as data:
-            if text not in data["projects"].setdefault(key, []):
-                data["projects"][key].append(text)
-    pins = _pins_file()["projects"].get(key, [])
-    _compose(context, Session(), None, _layout(context, ""))  # reports the pins that do not fit
+    if context.words not in ([], ["list"]):
+        _add_pin(context, " ".join(context.words))
+    key, pins = _pin_keys(context.root)[0], _pins(_pins_file(), context.root)
+    _compose(context, Session(), None, _layout(context, Session()))  # reports the pins that do not fit
     if not pins:
         return _report(context, [], f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"')
     listed = [{"number": number, "text": pin} for number, pin in enumerate(pins, 1)]
-    return _report(context, listed, f"Pinned for {key}:", *_table([(f"{n:3}", pin) for n, pin in enumerate(pins, 1)]))
+    rows = [(f"{number:3}", " ".join(pin.split())) for number, pin in enumerate(pins, 1)]
+    return _report(context, listed, f"Pinned for {key}:", *_table(rows))
+
+
+def _set_turn_unpinned(session: Session, turn: int, unpinned: bool) -> None:
+    """The turn is stored under the session of the chain that it was said in."""
+    name, start = [(name, start) for name, start in session.turns_before.items() if start < turn][-1]
+    with _editing(_pins_path(), _pins_file) as stored:
+        turns = set(stored["unpinned"].pop(name, ())) - {turn - start}
+        if unpinned:
+            turns.add(turn - start)
+        others = list(stored["unpinned"].items())[1 - MAX_UNPINNED_SESSIONS :]
+        stored["unpinned"] = dict([*others, (name, sorted(turns))] if turns else others)
+
+
+def _unpin_turn(context: Context, turn: int) -> int:
+    session = _scan(context, _find_transcript(context)).session
+    quotes = Record(session.talk.messages.values()).quotes.values()
+    texts = [quote.sentence.text for quote in quotes if _is_struck(quote, [turn]) and quote.sentence.text]
+    if not texts:
+        raise Problem(f"turn {turn} holds no rule; `uncompact dry-run` shows each rule's turn")
+    if not context.flags.get("undo"):
+        _set_turn_unpinned(session, turn, unpinned=True)
+        return _report(context, {"removed": texts}, *(f'Unpinned: "{text}"' for text in texts))
+    if turn not in _layout(context, session).unpinned:
+        raise Problem(f"turn {turn} is not unpinned")
+    _set_turn_unpinned(session, turn, unpinned=False)
+    return _report(context, {"restored": texts}, *(f'Restored: "{text}"' for text in texts))
 
 
 def _unpin(context: Context) -> int:
-    if ("turn" in context.flags) == bool(context.words):
-        raise Problem("use `uncompact unpin N` for a pin, or `uncompact unpin --turn N` for a rule of this session")
-    if context.words:
-        with _editing(_pins_path(), _pins_file) as data:
-            pins = data["projects"].get(_pin_key(context.root), [])
-            gone = [pins.pop(_chosen(context.words, len(pins), "pin", "pin"))]
-    else:
-        transcript, turn = _find_transcript(context), context.flags["turn"]
-        notes = _scan(transcript, context.store)[0].notes
-        if not (gone := [note.text for note in notes if note.turn == turn and note.kind != "withdrawal" and note.text]):
-            raise Problem(f"turn {turn} holds no rule; `uncompact dry-run` shows each rule's turn")
-        with _editing(_pins_path(), _pins_file) as data:
-            turns = data["unpinned"].pop(_session_name(transcript), [])
-            data["unpinned"] = {
-                **dict(list(data["unpinned"].items())[-499:]),
-                _session_name(transcript): sorted({*turns, turn}),
-            }
-    return _report(context, {"removed": gone}, *(f'Unpinned: "{text}"' for text in dict.fromkeys(gone)))
+    if ("turn" in context.flags) == bool(context.words) or (context.words and context.flags.get("undo")):
+        raise Problem("use `uncompact unpin N` for a pin, or `uncompact unpin --turn N [--undo]` for this session's")
+    if not context.words:
+        return _unpin_turn(context, context.flags["turn"])
+    with _editing(_pins_path(), _pins_file) as stored:
+        pins = _own_pins(stored, context.root)
+        gone = pins.pop(_chosen(context.words, len(pins), "pin", "pin"))
+    return _report(context, {"removed": [gone]}, f'Unpinned: "{_printable(gone)}"')
+
+
+# ==== Audit command ===================================================================================================
+
+_AUDITED = {"rules": "Rules", "todos": "Open todos", "files": "Edited files"}
 
 
 def _audit_totals(sessions: Sequence[dict[str, Any]]) -> dict[str, Any]:
     reports = [report for session in sessions for report in session["compactions"]]
-    briefs = reports + list(sessions)
+    totals: dict[str, Any] = {"sessions": len(sessions), "compactions": len(reports)}
+    for kind in _AUDITED:
+        totals[kind] = {name: sum(report[kind][name] for report in reports) for name in ("total", "summary", "brief")}
+    for name in ("questions_after", "todos_completed_later"):
+        totals[name] = sum(report[name] for report in reports)
+    totals["fact_share"] = _fact_share([*reports, *sessions])
+    return totals
+
+
+def _fact_share(briefs: Sequence[dict[str, Any]]) -> float | None:
     tokens = sum(brief["brief_tokens"] for brief in briefs)
-    return {
-        "sessions": len(sessions),
-        "compactions": len(reports),
-        **{
-            kind: {column: sum(report[kind][column] for report in reports) for column in ("total", "summary", "brief")}
-            for kind in ("rules", "todos", "files")
-        },
-        **{name: sum(report[name] for report in reports) for name in ("questions_after", "todos_completed_later")},
-        "fact_share": round(sum(brief["fact_tokens"] for brief in briefs) / tokens, 3) if tokens else None,
-    }
+    return round(sum(brief["fact_tokens"] for brief in briefs) / tokens, 3) if tokens else None
 
 
 def _audit_table(report: dict[str, Any]) -> list[str]:
-    names = {"rules": "Rules", "todos": "Open todos", "files": "Edited files"}
-    rows = [(f"  {name}", *report[kind].values()) for kind, name in names.items()]
+    rows = [(f"  {name}", *report[kind].values()) for kind, name in _AUDITED.items()]
     return _table([("", "Before it", "Summary kept", "Brief holds"), *rows])
 
 
-def _audit_summary(totals: dict[str, Any]) -> list[str]:
+def _audit_lines(session: dict[str, Any]) -> Iterator[str]:
+    for number, report in enumerate(session["compactions"], 1):
+        yield f"{session['transcript']}: compaction {number}, after turn {report['turn']}"
+        yield from _audit_table(report)
+        for rule in report["lost_rules"]:
+            yield f'  The summary lost t{rule["turn"]}: "{_clip(rule["text"], 80)}"'
+        yield ""
+
+
+def _audit_summary(totals: dict[str, Any], of_all: bool) -> list[str]:
+    heading = f"Totals: {_count(totals['compactions'], 'compaction')} in {_count(totals['sessions'], 'session')}"
+    if not totals["compactions"]:
+        return [
+            heading,
+            "Nothing to compare until a session has been compacted." + ("" if of_all else " Try `audit --all`."),
+        ]
     counts = [
         ("  Questions the model asked after a compaction", totals["questions_after"]),
         ("  Todos open at a compaction and completed later", totals["todos_completed_later"]),
         ("  Share of the briefs' tokens that is fact", f"{totals['fact_share'] or 0:.0%}"),
     ]
     method = "Kept means that two thirds of a fact's word stems are in two neighbouring sentences: a heuristic."
-    return [*_audit_table(totals), *_table(counts), method]
+    return [heading, *_audit_table(totals), *_table(counts), method]
+
+
+def _audit_session(context: Context, path: str) -> dict[str, Any]:
+    layout = Layout(context.config.max_tokens, context.config.sections, recall="uncompact recall")
+    return {"transcript": path, **_audit(_moments(path, lambda moment: not isinstance(moment.event, Output)), layout)}
+
+
+def _audit_all(context: Context) -> Iterator[dict[str, Any]]:
+    if "transcript" in context.flags or "session" in context.flags:
+        raise Problem("use --all or name one session, not both")
+    paths = _all_transcripts()
+    for number, path in enumerate(paths, 1):
+        _show_progress(number, len(paths))
+        try:
+            yield _audit_session(context, path)
+        except Problem as problem:
+            context.problems.append(f"skipped: {problem}")
 
 
 def _audit_command(context: Context) -> int:
-    every = context.flags.get("all")
-    if every and "transcript" in context.flags:
-        raise Problem("use --all or --transcript, not both")
-    paths, sessions, lines = _sessions("*/*.jsonl") if every else [_find_transcript(context)], [], []
-    layout = Layout(context.config.max_tokens, context.config.sections, recall="uncompact recall")
-    for number, path in enumerate(paths, 1):
-        if every:
-            ending = "\r" if sys.stderr.isatty() and number < len(paths) else "\n"
-            _put(sys.stderr, f"Reading session {number} of {len(paths)}{ending}")
-        try:
-            sessions.append({"transcript": path, **_audit(_events(path, lambda event: event.kind != "output"), layout)})
-        except Problem as problem:
-            if not every:
-                raise
-            context.problems.append(f"skipped: {problem}")
-            continue
-        for index, report in enumerate(sessions[-1]["compactions"], 1):
-            lines += [
-                f"{path}: compaction {index}, after turn {report['turn']}",
-                *_audit_table(report),
-                *(f'  The summary lost t{rule["turn"]}: "{_clip(rule["text"], 80)}"' for rule in report["lost_rules"]),
-                "",
-            ]
+    of_all = bool(context.flags.get("all"))
+    sessions = list(_audit_all(context)) if of_all else [_audit_session(context, _find_transcript(context))]
     totals = _audit_totals(sessions)
-    lines += [f"Totals: {_count(totals['compactions'], 'compaction')} in {_count(len(sessions), 'session')}"]
-    if totals["compactions"]:
-        lines += _audit_summary(totals)
-    else:
-        lines += ["Nothing to compare until a session has been compacted." + ("" if every else " Try `audit --all`.")]
-    return _report(context, {"sessions": sessions, "totals": totals}, *lines)
+    lines = [line for session in sessions for line in _audit_lines(session)]
+    return _report(context, {"sessions": sessions, "totals": totals}, *lines, *_audit_summary(totals, of_all))
 
 
 # ==== Command line ====================================================================================================
