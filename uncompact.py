@@ -2542,6 +2542,7 @@ _REFUSALS = (
     "The user doesn't want to take this action",
     "Permission for this tool use was denied",
 )
+_WISH_TO_CLARIFY = "The user wants to clarify these questions"  # the client's words, given as the user's reason
 _COMMIT_REPORT = r"(?m)^\[[^\]\n]{1,200} ([0-9a-f]{7,40})\] (.*)"  # [main 3f9c2ab] Add receipts
 _SWITCH_REPORT = r"(?m)^Switched to (?:a new |and reset )?branch '(.{1,200})'"
 
@@ -2586,7 +2587,9 @@ def _error_events(result: Result, row: dict[str, Any]) -> Iterator[Any]:
     was_blocked = row.get("toolDenialKind") or result.output.startswith(
         ("<tool_use_error>", "Permission", "PreToolUse")
     )
-    if reason is not None:
+    if reason is not None and reason.strip().startswith(_WISH_TO_CLARIFY):
+        yield Called()
+    elif reason is not None:
         if result.tool in _PLAN_TOOLS:
             yield PlanChanged("rejected")
         target = result.argument("command", "file_path", "notebook_path", "url", "description")
@@ -3192,6 +3195,7 @@ class Reader:
 # What the assistant's own text says of the work: what it found, what it asks, what it means to do.
 
 MIN_FINDING = 25  # characters; "Done." and "That works." tell nothing
+MIN_CLOSING = 45  # characters; "Shall I?" needs the words before it
 MAX_REPLY_READ = 6_000  # characters of a reply; past it only both ends are read
 _ANNOUNCEMENT = r"""(?ix)
     (?:(?:ok|okay|good|great|perfect|excellent|now|next|first|then|so|finally|also)[,.!]?\s+)*
@@ -3271,10 +3275,10 @@ def _own_steps(reply: str) -> str:
 
 def _closing(reply: str) -> str:
     """A reply's last paragraph of prose, with the list after it and, if that is short, the paragraph before."""
-    lines = _prose_lines(reply)
+    lines = [line for line in _prose_lines(reply) if not line.lstrip().startswith("|")]
     prose = [index for index, line in enumerate(lines) if not _is_listed(line)] or [0]
     start = prose[-1]
-    if len(prose) > 1 and len(" ".join(lines[start:])) < 100:
+    if len(prose) > 1 and len(" ".join(lines[start:])) < MIN_CLOSING:
         start = prose[-2]
     return " ".join(lines[start:])
 
@@ -3322,6 +3326,9 @@ def _plan_steps(plan: str) -> str:
 MAX_SENTENCES = 150  # kept of one message: its first, its last and the best between them
 MAX_QUOTE = 2_400  # characters of a message as one text
 MAX_SHORT_ANSWER = 80  # characters; such a message may mean nothing without what it answers
+TERSE_WORDS = 4
+ABOUT_TOKENS = 150  # kept of what a short message answers
+UNEXPLAINED_REFUSAL = -4.0  # its worth
 GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
 LENGTH_PENALTY = 0.5  # off a sentence's score, for each factor of e in its length
 _BONUSES = {  # added to a sentence's score
@@ -3329,6 +3336,7 @@ _BONUSES = {  # added to a sentence's score
     "choice": 3.0, "correction": 3.0, "withdrawal": 1.5, "retraction": 1.5, "lasting": 2.0, "repeated": 1.0,
 }  # fmt: skip
 _POINTING_WORDS = _set("it that this them those these both all again")
+_YES_AND_NO = _set("yes yeah yep yup y sure ok okay no nope nah n ja nein oui non sí sim não да нет")
 _RESUMING_WORDS = _set(
     "continue resume carry proceed going back on weiter continúa continuez продолжай 继续 続けて 계속"
 )
@@ -3339,7 +3347,7 @@ class Message(NamedTuple):
 
     at: int
     turn: int
-    how: str  # as in Said; or handover, choice, answer, refused, stopped or plan refused
+    how: str  # as in Said; or handover, choice, short answer, answer, refused, stopped or plan refused
     sentences: Sequence[Sentence]
     about: str = ""  # the question that it answers, the option that it chose or the call that it refused
     edited: bool = False
@@ -3397,9 +3405,6 @@ def _worth(message: Message, place: int) -> float:
     return sentence.score + bonus - LENGTH_PENALTY * log(len(sentence.text))
 
 
-UNEXPLAINED_REFUSAL = -4.0  # its worth
-
-
 def _places_with_context(sentences: Sequence[Sentence], place: int) -> list[int]:
     """A sentence's place, with the lead-in or subject that it leans on and the explanation that it needs."""
     places = [place]
@@ -3414,12 +3419,36 @@ def _places_with_context(sentences: Sequence[Sentence], place: int) -> list[int]
     return places
 
 
+def _is_terse(text: str) -> bool:
+    """At most a few words, counted by bytes as well, since some scripts have no spaces."""
+    return len(text.split()) <= TERSE_WORDS and len(text.encode("utf-8", "replace")) <= 8 * TERSE_WORDS
+
+
 def _only_points(text: str) -> bool:
     """Whether a message, like "yes" or "fix it", means nothing but what was said before it."""
-    words = _words(text[: MAX_SHORT_ANSWER + 1])
-    return _is_nod(text) or (
-        len(words) <= 3 and not _POINTING_WORDS.isdisjoint(words[1:]) and words[-1] in _POINTING_WORDS
-    )
+    return _is_nod(text) or (_is_terse(text) and not _POINTING_WORDS.isdisjoint(_words(text)[-2:]))
+
+
+def _says_to_go_on(text: str) -> bool:
+    return _is_nod(text) and not _RESUMING_WORDS.isdisjoint(_words(text))
+
+
+def _with_what_it_answers(message: Message, reply: str) -> Message:
+    """A short message, with the option that it picks or the words that it agrees to."""
+    text = message.text
+    if len(text) > MAX_SHORT_ANSWER or text.endswith(("?", "？")):
+        return message
+    reply = _redact(_both_ends(reply, MAX_REPLY_READ))
+    if option := _chosen_option(text, reply):
+        return message._replace(how="choice", about=_clip(_inert(option), ABOUT_TOKENS))
+    about = _clip_start(_inert(_closing(reply)), ABOUT_TOKENS)
+    if _asks(reply) and (_is_terse(text) or _only_points(text)):
+        return message._replace(how="short answer", about=about)
+    says_yes_or_no = not _YES_AND_NO.isdisjoint(_words(text)[:1])
+    if says_yes_or_no and (_asks(reply) or _is_nod(text)):
+        return message._replace(about=about)
+    takes_up = _only_points(text) and _pattern(_SUGGESTION).search(about) and "thank" not in text.lower()
+    return message._replace(about=about) if takes_up else message
 
 
 def _only_sets_rules(message: Message) -> bool:
@@ -3536,7 +3565,7 @@ class Conversation:
         return max(self._prompts(), key=lambda message: (not _is_nod(message.text), message.at), default=None)
 
     def _prompts(self) -> Iterator[Message]:
-        return (message for message in self.messages.values() if message.how in ("prompt", "choice", "mid-turn"))
+        return (message for message in self.messages.values() if message.how in ("prompt", "choice", "short answer", "mid-turn"))
 
     @property
     def last_reply(self) -> str:
@@ -3573,28 +3602,18 @@ class Conversation:
             message = Message(at, turn, said.how, _sentences_said(text))
         if not message.sentences:
             return
-        if is_reply and len(text) <= MAX_SHORT_ANSWER:
-            message = self._with_what_it_answers(message)
+        if is_reply:
+            message = _with_what_it_answers(message, self.last_reply)
         if said.how not in ("mid-turn", "compact"):
             self._close_turn(message)
         self.add(message)
-
-    def _with_what_it_answers(self, message: Message) -> Message:
-        reply = _redact(_both_ends(self.last_reply, MAX_REPLY_READ))
-        if option := _chosen_option(message.text, reply):
-            return message._replace(how="choice", about=_clip(_inert(option), 150))
-        agrees = _only_points(message.text) and _RESUMING_WORDS.isdisjoint(_words(message.text))
-        if _asks(reply) or (agrees and "thank" not in message.text.lower()):
-            how = "choice" if _asks(reply) and len(message.text.split()) <= 2 and not agrees else message.how
-            return message._replace(how=how, about=_clip_start(_inert(_closing(reply)), 150))
-        return message
 
     def _close_turn(self, opener: Message) -> None:
         """Settle the turn before the one that `opener` begins."""
         last = self.messages.get(self.followed_at)
         if self.activity == "interrupted" and last and not last.edited and _is_retyped(last.text, opener.text):
             self.unsay(last.at)
-        elif not opener.about and _is_nod(opener.text) and not _RESUMING_WORDS.isdisjoint(_words(opener.text)):
+        elif _says_to_go_on(opener.text):
             self._return_from_aside()
         self.activity = "prompted"
 
@@ -3825,6 +3844,7 @@ class Session:
         _put_last(self.edits, event.path, self.at, MAX_EDITS)
         if not _is_plan_file(event.path):
             self.talk.did(edited=True)
+            self.planning = False  # or the client would not have allowed it
             self.failures = [failure._replace(edited_since=True) for failure in self.failures]
 
     def on_shell_ran(self, event: ShellRan) -> None:
@@ -4459,6 +4479,13 @@ def _is_struck(quote: Quote, unpinned: Container[int]) -> bool:
     return quote.binds or not any(Quote(message, place).binds for place in range(len(message.sentences)))
 
 
+def _stands_alone(quote: Quote) -> bool:
+    """Whether a sentence is clear without the sentence before it, and without the call or question that it met."""
+    if quote.sentence.leans or quote.message.how == "answer":
+        return False
+    return not quote.message.is_refusal or _POINTING_WORDS.isdisjoint(_words(quote.sentence.text))
+
+
 @lru_cache(4_000)
 def _subject(text: str) -> frozenset[str]:
     return frozenset(_stems(text))
@@ -4510,7 +4537,7 @@ class Record:
             quote
             for quote in self.distinct_rules()
             if quote.sentence.lasting
-            and not (quote.sentence.leans or quote.message.is_refusal or quote.message.how == "answer")
+            and _stands_alone(quote)
             and len(quote.message.text) <= MAX_CONSTRAINT_SOURCE
         ]
         lasting.sort(key=lambda quote: _worth(quote.message, quote.place), reverse=True)
@@ -4682,7 +4709,7 @@ def _joined(quotes: Iterable[Quote]) -> str:
 
 
 def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offers, list[Quote]]:
-    """The goal block's items, and the sentences that they show whole."""
+    """The goal block's items, and the sentences that the record need not repeat. A refusal stays with its call."""
     goal, is_task = session.talk.goal, session.talk.goal is session.talk.task
     if not goal or not (quotes := record.of(goal)):
         return {}, []
@@ -4702,7 +4729,7 @@ def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offe
     needs = [later for quote in shown for later in record.revisions(quote) if later not in shown]
     opening = Item("opening", (), Opening(goal, text, is_task, not session.starts_late), needs)
     offers = {"opening": [opening], "constraint": [Item("constraint", quote.key, quote) for quote in constraints]}
-    return offers, shown + constraints
+    return offers, shown + [quote for quote in constraints if not quote.message.is_refusal]
 
 
 GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 26, 11  # tokens for the block's tags and for its lines' labels
@@ -4842,10 +4869,12 @@ _ABOUT = {  # by how a message arrived: what stands before its words
     "plan refused": "sent the plan back:",
     "answer": '(you asked "{}")',
     "choice": '(you offered "{}")',
+    "short answer": '(you asked "{}")',
     "prompt": '(you had said "{}")',
     "handover": "approved the plan",
     "compact": "told /compact:",
 }
+ABOUT_SHOWN, ABOUT_SHOWN_LEAN = 36, 20  # tokens
 _STATES = {
     "working": "In the middle of {}.",
     "interrupted": "In the middle of {}, which the user interrupted.",
@@ -4868,8 +4897,11 @@ def _word_about(message: Message, style: Style) -> str:
     form = _ABOUT.get(message.how, "")
     if "{}" in form and not message.about:
         return ""
-    tokens = 40 if message.at < style.brief_before else max(40, style.budget // 16)
-    clip = _clip_start if message.how == "prompt" else _clip
+    follows_reply = message.how in ("prompt", "short answer")
+    tokens = max(ABOUT_SHOWN, style.budget // 16) if message.at >= style.brief_before and follows_reply else ABOUT_SHOWN
+    if message.at < style.lean_before:
+        tokens = ABOUT_SHOWN_LEAN
+    clip = _clip_start if follows_reply else _clip
     return form.format(clip(message.about, tokens))
 
 
