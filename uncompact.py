@@ -3326,7 +3326,7 @@ def _plan_steps(plan: str) -> str:
 MAX_SENTENCES = 150  # kept of one message: its first, its last and the best between them
 MAX_QUOTE = 2_400  # characters of a message as one text
 MAX_SHORT_ANSWER = 80  # characters; such a message may mean nothing without what it answers
-TERSE_WORDS = 4
+WORD_BYTES = 10
 ABOUT_TOKENS = 150  # kept of what a short message answers
 UNEXPLAINED_REFUSAL = -4.0  # its worth
 GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
@@ -3419,14 +3419,14 @@ def _places_with_context(sentences: Sequence[Sentence], place: int) -> list[int]
     return places
 
 
-def _is_terse(text: str) -> bool:
-    """At most a few words, counted by bytes as well, since some scripts have no spaces."""
-    return len(text.split()) <= TERSE_WORDS and len(text.encode("utf-8", "replace")) <= 8 * TERSE_WORDS
+def _has_at_most(words: int, text: str) -> bool:
+    """Words are counted by bytes as well, since some scripts have no spaces."""
+    return len(text.split()) <= words and len(text.encode("utf-8", "replace")) <= WORD_BYTES * words
 
 
 def _only_points(text: str) -> bool:
     """Whether a message, like "yes" or "fix it", means nothing but what was said before it."""
-    return _is_nod(text) or (_is_terse(text) and not _POINTING_WORDS.isdisjoint(_words(text)[-2:]))
+    return _is_nod(text) or (_has_at_most(4, text) and not _POINTING_WORDS.isdisjoint(_words(text)[-2:]))
 
 
 def _says_to_go_on(text: str) -> bool:
@@ -3442,13 +3442,22 @@ def _with_what_it_answers(message: Message, reply: str) -> Message:
     if option := _chosen_option(text, reply):
         return message._replace(how="choice", about=_clip(_inert(option), ABOUT_TOKENS))
     about = _clip_start(_inert(_closing(reply)), ABOUT_TOKENS)
-    if _asks(reply) and (_is_terse(text) or _only_points(text)):
+    if not _asks(reply):
+        return message._replace(about=about) if _takes_up(text, about) else message
+    if _has_at_most(2, text) or _only_points(text):
         return message._replace(how="short answer", about=about)
-    says_yes_or_no = not _YES_AND_NO.isdisjoint(_words(text)[:1])
-    if says_yes_or_no and (_asks(reply) or _is_nod(text)):
-        return message._replace(about=about)
-    takes_up = _only_points(text) and _pattern(_SUGGESTION).search(about) and "thank" not in text.lower()
-    return message._replace(about=about) if takes_up else message
+    return message._replace(about=about) if _has_at_most(4, text) or _opens_with_yes_or_no(text) else message
+
+
+def _opens_with_yes_or_no(text: str) -> bool:
+    return not _YES_AND_NO.isdisjoint(_words(text)[:1])
+
+
+def _takes_up(text: str, proposal: str) -> bool:
+    """Whether a message agrees to something that was not put as a question."""
+    if not _only_points(text) or "thank" in text.lower():
+        return False
+    return _opens_with_yes_or_no(text) or bool(_pattern(_SUGGESTION).search(proposal))
 
 
 def _only_sets_rules(message: Message) -> bool:
@@ -3565,7 +3574,11 @@ class Conversation:
         return max(self._prompts(), key=lambda message: (not _is_nod(message.text), message.at), default=None)
 
     def _prompts(self) -> Iterator[Message]:
-        return (message for message in self.messages.values() if message.how in ("prompt", "choice", "short answer", "mid-turn"))
+        return (
+            message
+            for message in self.messages.values()
+            if message.how in ("prompt", "choice", "short answer", "mid-turn")
+        )
 
     @property
     def last_reply(self) -> str:
@@ -3613,7 +3626,7 @@ class Conversation:
         last = self.messages.get(self.followed_at)
         if self.activity == "interrupted" and last and not last.edited and _is_retyped(last.text, opener.text):
             self.unsay(last.at)
-        elif _says_to_go_on(opener.text):
+        elif _says_to_go_on(opener.text) or (_is_request(opener) and self._is_beside_other_work()):
             self._return_from_aside()
         self.activity = "prompted"
 
@@ -3669,13 +3682,22 @@ class Conversation:
             others = [request for request in self.requests if request.at != self.standing_goal_at]
             self.requests = [*others, Request(self.standing_goal_at, changed_files=True)][-MAX_REQUESTS:]
             self.followed_at = self.standing_goal_at
-        elif len(self.requests) > 1 and self.requests[-2].unfinished:
+        elif self._is_beside_other_work():
             self._return_from_aside()
         if by_stop_hook:
             self.activity = "prompted"
 
+    def _is_beside_other_work(self) -> bool:
+        """Whether the newest request broke into unfinished work, or only asks about work that was done."""
+        if len(self.requests) < 2:
+            return False
+        earlier, newest = self.requests[-2:]
+        if earlier.unfinished or earlier.at == self.standing_goal_at:
+            return True
+        return earlier.changed_files and _read_wording(self.messages[newest.at].sentences[-1].text).asks
+
     def _is_answered_aside(self) -> bool:
-        """Whether the newest request was answered in words alone, and interrupted other work."""
+        """Whether the newest request was answered in words alone, and left no question open."""
         if len(self.requests) < 2 or self.activity != "replied":
             return False
         request = self.requests[-1]
@@ -3689,10 +3711,8 @@ class Conversation:
 
     def finish(self) -> None:
         """Settle what holds only as long as the conversation ends here."""
-        if len(self.requests) > 1:
-            earlier = self.requests[-2]
-            if (earlier.unfinished or earlier.at == self.standing_goal_at) and self.state == "finished":
-                self._return_from_aside()
+        if self._is_beside_other_work() and self.state == "finished":
+            self._return_from_aside()
 
     def keep_telling_replies(self, first_new: int) -> None:
         """Keep, redacted, the last reply and each request's latest finding and steps."""
@@ -4536,9 +4556,7 @@ class Record:
         lasting = [
             quote
             for quote in self.distinct_rules()
-            if quote.sentence.lasting
-            and _stands_alone(quote)
-            and len(quote.message.text) <= MAX_CONSTRAINT_SOURCE
+            if quote.sentence.lasting and _stands_alone(quote) and len(quote.message.text) <= MAX_CONSTRAINT_SOURCE
         ]
         lasting.sort(key=lambda quote: _worth(quote.message, quote.place), reverse=True)
         return (quote for quote in lasting if not self.revisions(quote))
