@@ -2,9 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 import threading
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from conftest import ROOT
+
+MODEL = ("--model", "claude-sonnet-4-5")
+HEADLESS = "-p --verbose --input-format stream-json --output-format stream-json --permission-prompt-tool stdio"
+PATIENCE = 120  # seconds
 
 
 def strings(value):
@@ -59,14 +68,20 @@ class Model(BaseHTTPRequestHandler):
 
 
 class Client:
-    """`requests` has the text of each request of the main loop; `resumed`, of the first after each compaction."""
+    """One client and its model. A scripted reply may be a function of the request's text."""
 
     def __init__(self, program, machine):
-        self.program, self.project, self.process = program, machine.project, None
-        self.script, self.requests, self.resumed, self.summaries, self.count = [], [], [], [], 0
+        self.program, self.machine, self.process = program, machine, None
+        self.script, self.count = [], 0
+        self.requests = []  # the text of each request of the main loop or a subagent
+        self.summaries = []  # of each request for a summary
+        self.resumed = []  # of the first request after each compaction
+        self.questions = []  # each request for permission
+        self.slash_commands = []
+        self.session_id = ""
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Model)
         self.server.answer = self._answer
-        threading.Thread(target=self.server.serve_forever, daemon=True).start()
+        threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
         self.environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(machine.home),
@@ -87,7 +102,8 @@ class Client:
             reply = say("<summary>Things were done.</summary>")
         elif request.get("tools"):
             self.requests.append(text)
-            self.resumed += [text] * (len(self.resumed) < len(self.summaries))
+            if len(self.resumed) < len(self.summaries):
+                self.resumed.append(text)
             reply = self.script.pop(0) if self.script else reply
         return stream(reply(text) if callable(reply) else reply, self.count, request["model"])
 
@@ -95,46 +111,81 @@ class Client:
         done = subprocess.run(
             [self.program, *map(str, arguments)],
             env=self.environment,
-            cwd=self.project,
+            cwd=self.machine.project,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
-            timeout=120,
+            timeout=PATIENCE,
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    def install_plugin(self):
+        source = self.machine.folder / "plugin source"
+        shutil.copytree(ROOT / ".claude-plugin", source / ".claude-plugin")
+        for name in ("uncompact.py", "README.md", "LICENSE"):
+            shutil.copy(ROOT / name, source)
+        assert "passed" in self.command("plugin", "validate", source)
+        assert "passed" in self.command("plugin", "validate", source / ".claude-plugin/plugin.json")
+        self.command("plugin", "marketplace", "add", source)
+        self.command("plugin", "install", "uncompact@uncompact")
+
+    def start(self, *flags):
+        """Let the running client finish its files and exit, and start another."""
+        if self.process:
+            self.process.communicate(timeout=PATIENCE)
+        self.process = subprocess.Popen(
+            [self.program, *HEADLESS.split(), *MODEL, *flags],
+            encoding="utf-8",
+            env=self.environment,
+            cwd=self.machine.project,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
 
     def _send(self, message):
         self.process.stdin.write(json.dumps(message) + "\n")
         self.process.stdin.flush()
 
-    def turn(self, prompt, *replies):
-        """Send a prompt, have the model give these replies, allow every call, and return all that the client said."""
+    def _decide(self, event, permit):
+        self.questions.append(event["request"])
+        verdict = {"behavior": "deny", "message": "Not now."}
+        if permit:
+            verdict = {"behavior": "allow", "updatedInput": event["request"].get("input", {})}
+        response = {"subtype": "success", "request_id": event["request_id"], "response": verdict}
+        self._send({"type": "control_response", "response": response})
+
+    def turn(self, prompt, *replies, permit=True):
+        """Send a prompt, have the model give these replies, answer each question, and return all the client said."""
         if not self.process:
-            flags = "-p --verbose --input-format stream-json --output-format stream-json --permission-prompt-tool stdio"
-            self.process = subprocess.Popen(
-                [self.program, *flags.split(), "--model", "claude-sonnet-4-5"],
-                encoding="utf-8",
-                env=self.environment,
-                cwd=self.project,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
+            self.start()
         self.script, events = list(replies), []
-        watchdog = threading.Timer(120, self.process.kill)
+        watchdog = threading.Timer(PATIENCE, self.process.kill)
         watchdog.start()
         self._send({"type": "user", "message": {"role": "user", "content": prompt}})
         for event in map(json.loads, self.process.stdout):
             events.append(event)
+            self.slash_commands = event.get("slash_commands", self.slash_commands)
             if event["type"] == "control_request":
-                verdict = {"behavior": "allow", "updatedInput": event["request"].get("input", {})}
-                response = {"subtype": "success", "request_id": event["request_id"], "response": verdict}
-                self._send({"type": "control_response", "response": response})
+                self._decide(event, permit)
             elif event["type"] == "result":
                 break
         watchdog.cancel()
-        assert events[-1]["type"] == "result", "the client ended early"
+        assert events and events[-1]["type"] == "result", "the client ended early"
+        self.session_id = events[-1]["session_id"]
         return strings(events)
+
+    @contextmanager
+    def terminal(self, *arguments):
+        """The terminal interface, past its first-run questions."""
+        trusted = {str(self.machine.project): {"hasTrustDialogAccepted": True}}
+        known = {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"]}, "projects": trusted}
+        self.machine.write(self.machine.home / ".claude.json", known)
+        terminal = Terminal([self.program, *MODEL, *arguments], self.environment, self.machine.project)
+        try:
+            yield terminal
+        finally:
+            terminal.close()
 
     def close(self):
         if self.process:
@@ -142,3 +193,50 @@ class Client:
             self.process.communicate()
         self.server.shutdown()
         self.server.server_close()
+
+
+class Terminal:
+    """A program on a pseudo-terminal. `output` is all that it has drawn."""
+
+    def __init__(self, command, environment, folder):
+        self.output = b""
+        self.keyboard, device = os.openpty()
+        self.process = subprocess.Popen(
+            command,
+            env={**environment, "TERM": "xterm-256color"},
+            cwd=folder,
+            stdin=device,
+            stdout=device,
+            stderr=device,
+            start_new_session=True,
+        )
+        os.close(device)
+        self.reader = threading.Thread(target=self._read, daemon=True)
+        self.reader.start()
+
+    def _read(self):
+        with suppress(OSError):  # how Linux says that the program has gone
+            while drawn := os.read(self.keyboard, 1 << 16):
+                self.output += drawn
+
+    def press(self, keys):
+        os.write(self.keyboard, keys.encode())
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self.reader.join(PATIENCE)
+        os.close(self.keyboard)
+
+
+@contextmanager
+def real_client(machine, outer_environment):
+    program = outer_environment.get("UNCOMPACT_TEST_CLIENT", "")
+    if not os.path.exists(program):
+        assert not outer_environment.get("UNCOMPACT_TEST_REQUIRE_CLIENT"), "the real client is required"
+        pytest.skip("the real Claude Code is not installed; `make test` installs it where there is Node")
+    client = Client(program, machine)
+    try:
+        yield client
+    finally:
+        client.close()
