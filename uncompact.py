@@ -4642,6 +4642,8 @@ class Record:
 # The facts that a session and a project offer to the brief. They hold data and no wording.
 
 GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens, at most
+GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 24, 10  # tokens for the block's tags and for its lines' labels
+CONSTRAINT_CALL = 10  # tokens of the call, where a constraint was the reason for refusing one
 TASK_TOKENS, NEWEST_TOKENS, NEWEST_MESSAGES = 400, 60, 3  # of the task, and of each of the newest other messages
 
 
@@ -4727,7 +4729,7 @@ def _joined(quotes: Iterable[Quote]) -> str:
 
 
 def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offers, list[Quote]]:
-    """The goal block's items, and the sentences that the record need not repeat. A refusal stays with its call."""
+    """The goal block's items, and the sentences that they show whole."""
     goal, is_task = session.talk.goal, session.talk.goal is session.talk.task
     if not goal or not (quotes := record.of(goal)):
         return {}, []
@@ -4739,6 +4741,8 @@ def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offe
     constraints, room_for_rules = [], min(GOAL_RULES, GOAL_BLOCK - GOAL_FRAME - GOAL_LABEL - _cost(text))
     for quote in islice(record.constraints(), 12):
         cost = _cost(quote.sentence.text) + CONSTRAINT_LABEL
+        if quote.message.is_refusal:
+            cost += min(_cost(quote.message.about), CONSTRAINT_CALL) + CONSTRAINT_LABEL
         if quote not in shown and cost <= room_for_rules:
             constraints.append(quote)
             room_for_rules -= cost
@@ -4747,10 +4751,7 @@ def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offe
     needs = [later for quote in shown for later in record.revisions(quote) if later not in shown]
     opening = Item("opening", (), Opening(goal, text, is_task, not session.starts_late), needs)
     offers = {"opening": [opening], "constraint": [Item("constraint", quote.key, quote) for quote in constraints]}
-    return offers, shown + [quote for quote in constraints if not quote.message.is_refusal]
-
-
-GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 26, 11  # tokens for the block's tags and for its lines' labels
+    return offers, shown + constraints
 
 
 def _is_wanted(quote: Quote, layout: Layout) -> bool:
@@ -4953,6 +4954,12 @@ def _word_opening(opening: Opening, style: Style) -> str:
     return f'{label} (t{message.turn}{done}): "{opening.text}"'
 
 
+def _word_constraint(quote: Quote, style: Style) -> str:
+    message = quote.message
+    refused = _ABOUT[message.how].format(_clip(message.about, CONSTRAINT_CALL)) + " " if message.is_refusal else ""
+    return f'- t{message.turn} {refused}"{quote.sentence.text}"'
+
+
 def _word_standing(standing: Standing, style: Style) -> str:
     state = "interrupted" if standing.interrupted else standing.state
     quoted = f' "{standing.quoted}"' if standing.quoted else ""
@@ -5047,7 +5054,7 @@ class Part(NamedTuple):
 
 _PARTS = {  # in the order shown
     "opening": Part("goal", _line_each(_word_opening)),
-    "constraint": Part("goal", _line_each(lambda quote, _: f'- t{quote.message.turn} "{quote.sentence.text}"'), "rule"),
+    "constraint": Part("goal", _line_each(_word_constraint), "rule"),
     "pin": Part("record", _line_each(lambda pin, _: f'pinned: "{pin}"'), "pin"),
     "quote": Part("record", _word_message),
     "saved rule": Part("record", _one_line("", "\n"), "rule"),
