@@ -4644,6 +4644,7 @@ class Record:
 GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens, at most
 GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 24, 10  # tokens for the block's tags and for its lines' labels
 CONSTRAINT_CALL = 10  # tokens of the call, where a constraint was the reason for refusing one
+GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 24, 9  # tokens for the block's tags and for its lines' labels
 TASK_TOKENS, NEWEST_TOKENS, NEWEST_MESSAGES = 400, 60, 3  # of the task, and of each of the newest other messages
 
 
