@@ -323,23 +323,25 @@ _LOGIN_NEEDS = Needs(literal=Look.MIXED, stated=Look.MIXED, near=Look.MIXED)  # 
 
 _PASSWORD_WORDS = (
     *"password passwd passphrase passcode passwort kennwort wachtwoord contraseña senha hasło lösenord şifre".split(),
-    *"пароль パスワード 密码 密碼 口令 비밀번호".split(),
-    *("mot de passe", "mật khẩu", "seed phrase", "recovery phrase"),
+    *"pw psk mdp пароль パスワード 密码 密碼 口令 비밀번호".split(),
+    *("mot de passe", "mật khẩu", "seed phrase", "recovery phrase", "identified by"),
 )
-_SHORT_PASSWORD_WORDS = ("pass", "pwd", "pw", "psk", "mdp")  # they have other meanings
+_SHORT_PASSWORD_WORDS = ("pass", "pwd")  # they have other meanings
 _SECRET_WORDS = {
     **dict.fromkeys(_PASSWORD_WORDS, _PASSWORD_NEEDS),
     **dict.fromkeys(_SHORT_PASSWORD_WORDS, _PASSWORD_NEEDS._replace(stated=Look.NUMBERED)),
     **dict.fromkeys("secret token bearer jeton токен トークン 令牌 토큰 密钥 clave".split(), _TOKEN_NEEDS),
-    **dict.fromkeys("key auth salt chave clé schlüssel ключ キー 키".split(), _KEY_NEEDS),
-    **dict.fromkeys(("credential", "creds", "login", "log in", "sign in"), _LOGIN_NEEDS),
+    **dict.fromkeys("key salt chave clé schlüssel ключ キー 키".split(), _KEY_NEEDS),
+    **dict.fromkeys(("credential", "creds", "auth", "login", "log in", "sign in", "sudo"), _LOGIN_NEEDS),
 }
-# Before "key" or "token", these say that it opens something.
-_CREDENTIAL_KINDS = tuple("api access auth secret private signing encryption master license refresh bot admin".split())
+# Before "key", "token" or "secret", these say that it opens something.
+_CREDENTIAL_KINDS = tuple(
+    "api access auth secret private signing encryption master license refresh bot admin client jwt".split()
+)
 _STAGES = _set("prod production staging stage dev test local live old new base value")  # as in DB_PASSWORD_PROD
 # After one of these words, a random string is no secret.
-_PUBLIC_LABELS = _set("""id ids uid sid uuid guid sha hash digest checksum integrity commit revision fingerprint etag nonce h
-    base public pub publishable rsa ed address version file path name cursor idempotency cache branch
+_PUBLIC_LABELS = _set("""id ids uid sid uuid guid sha hash digest checksum integrity commit revision fingerprint etag
+    nonce h base public pub publishable rsa ed address version file path name cursor idempotency cache branch
     toolu srvtoolu msg req call chatcmpl price prod cus sub pi ch cs evt acct pk dpl prj""")
 _FUNCTION_WORDS = _set("""a an the this that it its my your our their i you we is are was be been not no and or but so
     if when to of in on at by for from with as into via must should can will may has have do does please then""")
@@ -349,12 +351,24 @@ _NOT_PASSWORDS = _FUNCTION_WORDS | _set("""true false none null nil undefined ye
     strong long short safe unsafe secure insecure fine ok okay good bad set unset hidden unknown known sent gone lost
     there here below above mandatory necessary plain plaintext public private new old different stale random unique
     input field value prompt stdin env vault ask reset shown forgotten broken too also now still what todo tbd n/a
-    redacted placeholder bcrypt scrypt skip continue later cancel stop done sure thanks nope yeah yep proceed""")
+    redacted placeholder bcrypt scrypt skip continue later cancel stop done sure thanks nope yeah yep proceed flag
+    option argument falsch leer erforderlich obligatoire obligatorio obligatoria incorrecta requis""")
 
 _VENDOR_PREFIXES = tuple(
     """sk- smsk_ sk_live_ sk_test_ rk_live_ rk_test_ whsec_ sb_secret_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat-
     xoxb- xoxp- xoxa- xapp- pypi-AgE AIza ya29. SG. dop_v1_ shpat_""".split()
 )
+
+
+def _password_flag(command: str, flag: str) -> SecretForm:
+    """The form of a password after a command's short flag, as in `redis-cli -h cache -a PASSWORD`."""
+    argument = r"(?:\ [^\s|;&-][^\s|;&]{0,60})?"
+    other_flags = rf"(?:\ -[^\s|;&]{{1,60}} {argument}){{0,8}}?"
+    password = r"""["']? (?![$<{\[-]|\d+:\d) ([^\s"'`]{3,})"""
+    return SecretForm((command,), rf"\b{command}[a-z]{{0,7}} {argument} {other_flags} \ {flag}\ ? {password}")
+
+
+_MYSQL_FLAG = r"-p(?!\ |(?:ort|rotocol|assword)\b)"  # after a space comes the database; a long option may lack a dash
 _SECRET_FORMS = (
     SecretForm(
         ("private key",),
@@ -365,7 +379,7 @@ _SECRET_FORMS = (
     SecretForm(
         ("://",),  # scheme://user:password@host, scheme://token@host
         r"""(?: ://[^\s:/?\#"']{0,99}: (?![<{\[*]|%[sv(]|\$[{(A-Z]) | ://(?=\w{20}) )
-            (?!\d+[?\#]) ([^\s/"`]{1,200}) @""",
+            (?!\d*[/?\#]) ( (?<=:)[^\s"`]{1,200} | [^\s/"`]{1,200} ) @  # a password may hold "/" and "@" """,
     ),
     SecretForm(("@tcp(",), r"\w: (?![<{\[*$%]) ([^\s:]{1,200}) @tcp\("),  # Go's MySQL addresses
     SecretForm(
@@ -396,16 +410,38 @@ _SECRET_FORMS = (
         r"""\ (?:-u|--user)[ =]["']? [\w.@-]{1,60}: (?![$<{\[]|\d+\b|//) ([^\s"'`]{3,})""",
     ),
     SecretForm(
-        ("mysql", "mariadb", "sshpass", "mongo", "login ", "redis-cli", "sqlcmd", "ldap", "zip "),
-        r"""(?: (?:mysql|mariadb)\w{0,5}          (?:\ [^\s|;&]{1,60}){0,8}? \ -p(?!\ )
-              | (?:sshpass|\ login|mongo\w{0,7})  (?:\ [^\s|;&]{1,60}){0,8}? \ -p\ ?
-              | redis-cli                         (?:\ [^\s|;&]{1,60}){0,8}? \ -a\ ?
-              | (?:sqlcmd|zip)                    (?:\ [^\s|;&]{1,60}){0,8}? \ -P\ ?
-              | ldap[a-z]{3,6}                    (?:\ [^\s|;&]{1,60}){0,8}? \ -w\ ?
-            ) ["']? (?![$<{\[-]|\d+:\d) ([^\s"'`]{3,})""",
+        ("pin", "otp", " code"),
+        r"""(?i) (?<![a-z]) (?: pin | otp | (?:pin|backup|recovery|2fa|mfa)\ code ) (?:\ is\ |:\ ?|=)
+            (\d{4}[\d-]{0,20}) (?![\w-]|\.\d)""",
     ),
+    _password_flag("mysql", _MYSQL_FLAG),
+    _password_flag("mariadb", _MYSQL_FLAG),
+    _password_flag("mongo", "-p"),
+    _password_flag("sshpass", "-p"),
+    _password_flag("login", "-p"),
+    _password_flag("redis-cli", "-a"),
+    _password_flag("sqlcmd", "-P"),
+    _password_flag("ldap", "-w"),
 )
 
+_GENERATED_PASSWORD = r"""(?x)
+    (?=.*[a-z]) (?=.*[A-Z]) (?=.*\d) (?!.*(?:[\s/]|\*\*|\$\{)) [^$%]
+    .*(?: [!\#^~*]  # a symbol that code seldom has inside a word
+        | [(\[{<] [^\W_]*\d[A-Za-z][^\W_]*$ )  # or a bracket that opens no call
+"""
+_SYMBOL_IN_WORD = r"""(?x)
+      [\w!][!@\#$%^&*+?~]+\w  # p@ss
+    | \d[!@\#$%^&*?] | [a-z][@\#$%^&]$  # pass1!, pass$
+    | ^[!@\#$%^&*].*\d  # $ecret1
+"""
+_MIXED_WORD = r"""(?x) (?=.{8}) (?=.*[a-z]) (?=.*[A-Z])
+    .*(?: [A-Za-z]\d{3} | \d[a-z] | \d[A-Z].*\d )  # Hunter2024, Hunt3ress; but not Windows11
+"""
+_NUMBERED_WORD = r"""(?x) (?=.{6}) (?=.*\d)
+    (?: [^\W_]+$  # hunter2
+      | .*[a-z][0134][a-z]{2}  # c0ffee-beans
+      | (?=.*[a-z]) (?=.*[A-Z]) .*\d\d )  # Blue-Kettle-42
+"""
 _NOT_A_VALUE = r"""(?x)
       [<{\[(] | [$%]\W | \$[A-Z_][A-Z0-9_]*(?![a-z]) | \$[A-Za-z_:]+$ | %\w+%?$ | [*&@:!\#-]{1,2}[A-Za-z_.-]+$
     | .*(?: \.\.\. | … | \*\*\* | (?i:xxxx) | \$\{ | \{\{ | :// | \[redacted )  # a placeholder, or an address
@@ -414,30 +450,36 @@ _NOT_A_VALUE = r"""(?x)
     | [A-Za-z_]\w*(?: (?:\??\.|::|->)[A-Za-z_]+ )+!?$  # an attribute
     | [&*]?[A-Za-z_][\w.:!?]*(?: [(\[{] | <[A-Za-z] )  # a call, an index or a generic type
     | (?i: argon|sha|md|base|utf|oauth|auth|pbkdf|aes|rsa|[her]s|ed|x|u?int|[uif]|float|ipv|ntlmv|v )-?\d+[a-z]{0,2}$
-    | \d{1,4}-?[a-z]+$  # a quantity
+    | \d{1,4}(?:-[a-z]+|[a-z]{1,5})$  # a quantity
 """
+# What follows a name: a mark that ties it to a value, if there is one, and the value.
 _TIE = r"""(?x)
     (?P<mark>
-        ["'`\]*]{0,3} (?: :\ ?[&A-Za-z][\w.\[\]' ]{1,20}? | \ +string )? [ \t]{0,40} (?: := | => | =(?!=) )  # with a type
+        ["'`\]*]{0,3} (?: :\ ?[&A-Za-z][\w.\[\]' ]{1,20}? | \ +string )?  # the name's closing quote, and a type
+        [ \t]{0,40} (?: := | => | =(?!=) )
       | ["']? ,? \s{1,40} ["']?value["']?\ ?[:=]  # Kubernetes: a name, then its value
-      | ["'], (?=\ ?["'])  # define('NAME', 'value')
+      | (?: ["'], | \( ) (?=\ ?["'])  # define('NAME', 'value'), setName('value')
       | >(?=[^<>\s]{1,200}</)  # XML
       | \ {0,40}\| (?=\ {0,40}[^\s|]{1,200}\ {0,40}\|)  # a table
-      | (?: \ (?:for|to|of|on|de|für) (?:\ [^\s:=,]{1,30}){1,4}? )?  # "the password for the VPN is"
-        (?: ["'`*]{0,3}\ ?[:：](?!:)\*{0,2} (?:\ ?\r?\n){0,2} | \ (?:is|was|to|ist|lautet|es|est|é|è|[—–→-])(?:\ now)?:?\  )
+      | (?: \ (?:for|to|of|on|de|für) (?:\ [^\s:=,]{1,30}){1,4}? | \ \([\w ]{1,30}\) )?  # "for the VPN", "(staging)"
+        (?: ["'`*]{0,3}\ ?[:：](?!:)\*{0,2} (?:\ ?\r?\n){0,2}
+          | \ (?:is|was|to|ist|lautet|es|est|é|è|->|[=—–→-]) (?:\ now)? :? [ ] )
       | \ ?[は是为는은]
     )?
     [ \t]{0,40}
     (?: [bru]?(?P<quote>["'`]) (?P<quoted>(?:(?!(?P=quote)).){1,500}) (?P=quote)
       | ["'`“「]? (?P<bare>[^\s"'`”\u3000-\ud7ff\uff00-\uffef]{1,200}) )
 """
-_CLAUSE_END = r"""(?x) 
-    ["'`.,:;!)]* [ \t]* (?: $ | [\r\n|\#(—。] | (?<=[.,:;!)]\ ) | \w+[:=] | (?:and|but|for|if|so|on|by)\b )
+_CLAUSE_END = r"""(?x)
+    ["'`.,:;!)]* [ \t]* (?: $ | [\r\n|\#(—。] | (?<=[.,:;!)]\ ) | \w+[:=] | (?:and|but|for|if|so|on|by|btw|though)\b )
 """
 _OPAQUE_LENGTH = 12  # characters; a shorter value is too short to tell
 _LONG_VALUE = 200  # characters of a bare value that are judged
+_REDACT_PASSES = 4  # hiding one secret can uncover its neighbour
+_NAME_LENGTH = 30  # characters on each side of a secret's word that are read as its name
 _NAME_REACH = 60  # characters on each side of a name in which a value is near it
 _ALPHANUMERIC = bytes(byte if bytes([byte]).isalnum() else ord(" ") for byte in range(256))  # all else to spaces
+_IDENTIFIER_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
 _user_patterns: list[re.Pattern[str]] = []
 
 
@@ -461,19 +503,21 @@ def _is_opaque(value: str) -> bool:
     return has_long_run and sum(spoken) < 0.6 * sum(map(len, parts))
 
 
+def _is_numbered_name(value: str) -> bool:
+    """Whether a value is several words with one digit among them, like `LoginFormV2`."""
+    words = [part for part in _name_parts(value) if part.isalpha()]
+    return sum(map(str.isdigit, value)) == 1 and len(words) > 2 and min(map(len, words[:-1])) > 2
+
+
 def _word_look(value: str) -> int:
     """The look of a value that is neither code nor opaque, by the kinds of characters in it."""
-    if _pattern(r"[\w!][!@#$%^&*+?~]+\w|\d[!@#$%^&*?]|^[!@#$%^&*].*\d|[a-z][@#$%^&]$").search(value):
+    if _pattern(_SYMBOL_IN_WORD).search(value):
         return Look.MIXED
-    # Words with one short number among them, as in `my-cert-v2` and `LoginFormV2`, are a name.
-    words = [part for part in _name_parts(value) if part.isalpha()]
-    digits = sum(map(str.isdigit, value))
-    if not words or not digits or (digits == 1 and len(words) > 2 and min(map(len, words[:-1])) > 2):
+    if value.isdigit() or _is_numbered_name(value):
         return Look.WORD
-    has_both_cases = value not in (value.lower(), value.upper())
-    if has_both_cases and len(value) >= 8 and _pattern(r"[A-Za-z]\d{3}|\d[a-z]|\d[A-Z].*\d").search(value):
-        return Look.MIXED  # but Windows11 is only numbered
-    if len(value) >= 6 and (value.isalnum() or (has_both_cases and digits > 1)):
+    if _pattern(_MIXED_WORD).match(value):
+        return Look.MIXED
+    if _pattern(_NUMBERED_WORD).match(value):
         return Look.NUMBERED
     return Look.WORD
 
@@ -482,6 +526,8 @@ def _word_look(value: str) -> int:
 def _look(value: str) -> int:
     if len(value) < 3 or value.lower() in _NOT_PASSWORDS or not any(map(str.isalnum, value)):
         return Look.CODE
+    if _pattern(_GENERATED_PASSWORD).match(value):
+        return Look.OPAQUE if len(value) >= _OPAQUE_LENGTH else Look.MIXED
     if _pattern(_NOT_A_VALUE).match(value):
         return Look.CODE
     if " " in value:
@@ -493,7 +539,7 @@ def _look(value: str) -> int:
 
 def _is_labelled_public(text: str, start: int) -> bool:
     """Whether the word before `start` says that a hash or an id follows."""
-    before = text[max(0, start - 30) : start].rpartition("\n")[2]
+    before = text[max(0, start - _NAME_LENGTH) : start].rpartition("\n")[2]
     words = [part.lower() for part in _name_parts(before) if part.isalpha()]
     words = [word for word in words if word not in ("is", "key")]
     return bool(words) and words[-1] in _PUBLIC_LABELS
@@ -515,7 +561,7 @@ def _is_random(value: str) -> bool:
 def _random_secrets(text: str) -> Iterator[Secret]:
     if not _has_random_run(text):
         return
-    whole_run = r"(?a)(?:(?<=\\n)|(?<![\w+/\\%-]))[A-Za-z0-9][\w+/-]{23,200}={0,2}(?![\w+/-]|\.[a-z])"
+    whole_run = r"(?a)(?:(?<=\\n)|(?<![\w+/\\%-]))[A-Za-z0-9][\w+/-]{23,200}={0,2}(?![\w+/-]|\.[a-z]{1,5}\b)"
     for match in _pattern(whole_run).finditer(text):
         start = match.start()
         in_address = "/" in match[0] and text[start - 1 : start] in (".", ":")
@@ -537,38 +583,45 @@ def _occurrences(text: str, word: str) -> Iterator[int]:
         start = text.find(word, start + len(word))
 
 
-def _is_in_identifier(character: str) -> bool:
-    return character.isascii() and (character.isalnum() or character in "_-")
+def _is_credential(head: str, word: str) -> bool:
+    """Whether what comes before a vague word makes it sure, as in "api key", `JWT_SECRET` and `DB_PASS`."""
+    if word in ("key", "token", "secret") and head.lower().rstrip("_- ").endswith(_CREDENTIAL_KINDS):
+        return True
+    return word in ("secret", *_SHORT_PASSWORD_WORDS) and head.endswith("_") and head.isupper()
 
 
+@lru_cache(maxsize=256)
 def _name_needs(head: str, word: str, tail: str) -> Needs | None:
     """What a secret's word means in the identifier `head + word + tail`, if anything."""
-    needs = _SECRET_WORDS[word]
-    rest = {part.lower() for part in _name_parts(tail) if part.isalpha()} - _STAGES if tail else set()
+    rest = {part.lower() for part in _name_parts(tail) if part.isalpha()} - _STAGES
     if rest & _PUBLIC_LABELS or head.lower().rstrip("_- ").endswith(("public", "publishable", "idempotency")):
         return None
     if rest:  # PASSWORD_HASHER is about a password
         return _KEY_NEEDS
-    is_qualified = head.lower().rstrip("_- ").endswith(_CREDENTIAL_KINDS)
-    if (word in ("key", "token") and is_qualified) or (word == "secret" and head.endswith("_")):
-        return _CREDENTIAL_NEEDS
-    if word in _SHORT_PASSWORD_WORDS and head.endswith("_") and head.isupper():
-        return _PASSWORD_NEEDS
-    return needs
+    if not _is_credential(head, word):
+        return _SECRET_WORDS[word]
+    return _PASSWORD_NEEDS if word in _SHORT_PASSWORD_WORDS else _CREDENTIAL_NEEDS
+
+
+def _is_inside_word(head: str, spelling: str, tail: str) -> bool:
+    """Whether a secret's word is only part of another, as in "keyboard" and "bypass", but not `apikey`."""
+    if not spelling.isascii():
+        return False
+    if tail[:1].isalpha() and tail[0].isupper() == spelling[-1].isupper():
+        return True
+    is_glued = head[-1:].isalpha() and (spelling[0].islower() or head[-1].isupper())
+    return is_glued and len(spelling) <= 4 and not head.lower().endswith((*_CREDENTIAL_KINDS, "db", "ssh", "store"))
 
 
 def _name_at(text: str, start: int, word: str) -> SecretName | None:
-    """The name around a secret's word, unless that is only part of another word, as in "keyboard" or "bypass"."""
+    """The name around the secret's word at `start`, if it is one."""
     end = start + len(word)
-    if word == "credential" and text[end : end + 1] in ("s", "S"):
+    if word == "credential" and text.startswith(("s", "S"), end):
         end += 1
-    tail = "".join(takewhile(_is_in_identifier, text[end : end + 30]))
-    if word.isascii() and tail[:1].isalpha() and tail[0].isupper() == text[end - 1].isupper():
-        return None
-    before = text[max(0, start - 30) : start]
-    head = "".join(takewhile(_is_in_identifier, reversed(before)))[::-1]
-    is_glued = head[-1:].isalpha() and (text[start].islower() or head[-1].isupper())
-    if is_glued and len(word) <= 4 and word.isascii() and not head.lower().endswith((*_CREDENTIAL_KINDS, "db", "ssh")):
+    before, after = text[max(0, start - _NAME_LENGTH) : start], text[end : end + _NAME_LENGTH]
+    head = before.removeprefix(before.rstrip(_IDENTIFIER_CHARACTERS))
+    tail = after.removesuffix(after.lstrip(_IDENTIFIER_CHARACTERS))
+    if _is_inside_word(head, text[start:end], tail):
         return None
     needs = _name_needs(head or before, word, tail)
     return needs and SecretName(start - len(head), end + len(tail), needs)
@@ -597,41 +650,57 @@ def _is_stand_in(name: str, value: str) -> bool:
 def _is_given(tie: re.Match[str], name: str, value: str) -> bool:
     """Whether a bare word after a name is its value, and not the sentence going on."""
     mark = tie["mark"] or ""
-    if not mark:
-        return name.startswith("--")
-    if mark == "=":
+    if mark == "=" or (not mark and name.startswith("--")):
         return True
+    after_user = _pattern(r"(?i)\buser(?:name)?:? \S+(?:,|,? and| with) \w+$")  # "user bob, password …"
+    if not mark and not after_user.search(tie.string, max(0, tie.start() - _NAME_REACH), tie.start()):
+        return False
     describes = _pattern(r"[a-z-]{3,}(?:ed|ing|ly|[ai]ble|ive|less|only)$|[a-z]+_[a-z_]+$|\d{1,3}$").match(value)
     ends_clause = _pattern(_CLAUSE_END).match(tie.string, tie.start("bare") + len(value))
     return bool(ends_clause) and not describes and not mark.endswith((" to ", "- ", "|"))
 
 
+def _is_mention(tie: re.Match[str], name: str) -> bool:
+    """Whether quoted words after a name are a message, the next item of a list or a piece of code."""
+    mark, words = tie["mark"] or "", tie["quoted"].lower().split()
+    if name.isupper() or name.startswith("set"):
+        return False
+    is_sentence = not _FUNCTION_WORDS.isdisjoint(words)
+    return is_sentence or mark.endswith((",", "(")) or (not mark and tie["quote"] == "`")
+
+
 def _quoted_secret(tie: re.Match[str], name: str, needs: Needs) -> Secret | None:
-    value = tie["quoted"]
-    look = _look(value)
-    if look == Look.WORD:
-        is_label = " " in value and not _FUNCTION_WORDS.isdisjoint(value.lower().split())
-        is_listed = (tie["mark"] or "").endswith(",") and not name.isupper()
-        is_mentioned = not tie["mark"] and tie["quote"] == "`"
-        if is_label or is_listed or is_mentioned or _is_stand_in(name, value):
-            return None
-    least = needs.literal if tie["mark"] else needs.stated
-    return Secret(*tie.span("quoted")) if look >= least else None
+    look = _look(tie["quoted"])
+    if look < (needs.literal if tie["mark"] else needs.stated):
+        return None
+    if look == Look.WORD and (_is_mention(tie, name) or _is_stand_in(name, tie["quoted"])):
+        return None
+    return Secret(*tie.span("quoted"))
+
+
+def _is_literal(tie: re.Match[str], name: str) -> bool:
+    """Whether a bare value cannot be a variable: it is in XML, or follows `NAME=`, `--name=` or a URL's `&name=`."""
+    if tie["mark"] != "=":
+        return tie["mark"] == ">"
+    in_url = tie.string.endswith(("?" + name, "&" + name), 0, tie.start())
+    return name.isupper() or name.startswith("-") or in_url
+
+
+def _value_end(text: str, end: int, length: int) -> int:
+    """Where a value really ends, if only its start was judged."""
+    rest = length == _LONG_VALUE and _pattern(r"""[^\s"'`]+""").match(text, end)
+    return rest.end() if rest else end
 
 
 def _bare_secret(tie: re.Match[str], name: str, needs: Needs) -> Secret | None:
     value, start = _trimmed(tie["bare"]), tie.start("bare")
-    look = _look(value)
-    is_literal = tie["mark"] == ">" or (tie["mark"] == "=" and (name.isupper() or not name.isidentifier()))
-    is_literal = is_literal or (tie["mark"] == "=" and tie.string.endswith(("?" + name, "&" + name), 0, tie.start()))
+    look, is_literal = _look(value), _is_literal(tie, name)
     if look < (needs.literal if is_literal else needs.stated):
         return None
     if look == Look.WORD and (_is_stand_in(name, value) or not (is_literal or _is_given(tie, name, value))):
         return None
-    end = start + len(value)
-    if len(value) == _LONG_VALUE and (rest := _pattern(r"""[^\s"'`]+""").match(tie.string, end)):
-        end = rest.end()
-    return Secret(start, end, maybe_variable=not is_literal and look < Look.OPAQUE and value.isidentifier())
+    maybe_variable = not is_literal and look < Look.OPAQUE and value.isidentifier()
+    return Secret(start, _value_end(tie.string, start + len(value), len(value)), maybe_variable)
 
 
 def _tied_secret(text: str, name: SecretName) -> Secret | None:
@@ -675,12 +744,13 @@ def _secrets_near(text: str, name: SecretName) -> Iterator[Secret]:
 def _named_secrets(text: str, lower: str) -> Iterator[Secret]:
     covered = 0
     for name in _secret_names(text, lower):
-        if name.start < covered:
+        if name.end <= covered:
             continue
         if secret := _tied_secret(text, name):
             covered = secret.end
             yield secret
-        elif not text.startswith(REDACTED, text.find("[", name.end, name.end + _NAME_REACH)):
+        else:
+            covered = name.end
             yield from _secrets_near(text, name)
 
 
@@ -719,7 +789,12 @@ def _hide(text: str, secrets: Iterable[Secret]) -> str:
 def _redact(text: str) -> str:
     """`text` with its secrets replaced. Redact before clipping: half a secret is not recognised."""
     text = _printable(text)
-    return _hide(text, _find_secrets(text))
+    for _ in range(_REDACT_PASSES):
+        redacted = _hide(text, _find_secrets(text))
+        if redacted == text:
+            break
+        text = redacted
+    return text
 
 
 def _quotable(text: str) -> str:
