@@ -880,22 +880,18 @@ _MACHINE_LINE = r"""(?x)
   | (?: [ ]{4} | \t ) \s{0,40} [^\s\d*•-]                 # indented, and no list item
 """
 # What stands before a colon when the words after it are someone else's, or a text that the user wants written.
-_RELAYING = r"""(?xi)
-    (?: (?<!\bi) (?<!\bwe) (?<!\byou) (?<!\bit) (?<!\bas) (?<!ve) (?<!just) (?<!already) (?<!that)
-        (?<!error) (?<!log)
-        [ ] (?: said|says|wrote|writes|suggest(?:ed|s)|recommend(?:ed|s)|replied|answered|sent[ ](?:me|us|this) ) \b
-      | \b (?: got[ ]this|e-?mail|(?<!error[ ])message|reply|answer|letter ) [ ] (?:back[ ])? from [ ] (?!now|me\b)
-      | \b translate \b
-    ) [^:]{0,60} :
-  | (?: \b (?:text|message|label|banner|copy|title|tooltip|wording|string|prompt) [ ] to
-      | (?:should|to) [ ] (?:say|read)
-    ) :
-"""
+_RELAYING_VERBS = _set("said says wrote writes suggested suggests recommended recommends replied answered sent")
+_NOT_RELAYING = _set("i ive we weve you it as have just already that error log")  # before such a verb: "as I said:"
+_LETTERS = _set("this email mail message reply answer letter back")  # before "from"
+_DICTATING = (
+    " should say", " should read", " to say", " to read", " text to", " message to", " label to", " banner to",
+    " copy to", " title to", " tooltip to", " wording to", " string to", " prompt to",
+)  # fmt: skip
 _GREETINGS = ("hi ", "hi,", "hello", "dear ", "hey ")
 _SIGN_OFFS = ("regards", "best", "kind regards", "thanks", "cheers", "sincerely")
 _FENCE = "```"
 _LONGEST_LETTER = 60  # lines
-_LONGEST_INTRODUCTION = 200  # characters before the colon of relayed words
+_LONGEST_INTRODUCTION = 70  # characters before the colon of relayed words
 _SHOWN_PASTE_LINES = 5  # a paste with more lines or more characters than these becomes a pointer
 _SHOWN_PASTE_SIZE = 400
 _POINTER_TOKENS = 24
@@ -926,8 +922,15 @@ def _relayed_length(following: Sequence[str]) -> int:
     return start + len(list(takewhile(_is_prose, following[start:])))
 
 
-def _introduces_relayed_lines(line: str) -> bool:
-    return line.rstrip().endswith(":") and bool(_pattern(_RELAYING).search(line[-_LONGEST_INTRODUCTION:]))
+def _is_relaying(before_colon: str) -> bool:
+    """Whether words are like "Support wrote back", "the email from the bank" or "the tooltip should say"."""
+    words = _words(before_colon[-_LONGEST_INTRODUCTION:])
+    if "translate" in words or " ".join(words).endswith(_DICTATING):
+        return True
+    return any(
+        (word in _RELAYING_VERBS and previous not in _NOT_RELAYING) or (word == "from" and previous in _LETTERS)
+        for previous, word in zip(words, words[1:])
+    )
 
 
 def _unfenced_passages(lines: list[str]) -> list[Passage]:
@@ -941,7 +944,7 @@ def _unfenced_passages(lines: list[str]) -> list[Passage]:
             source = "machine"
         elif number <= last_relayed:
             source = "relayed"
-        elif _introduces_relayed_lines(line):
+        elif line.rstrip().endswith(":") and _is_relaying(line):
             last_relayed = number + _relayed_length(lines[number : number + _LONGEST_LETTER])
         if source != passages[-1].source:
             passages.append(Passage(source, []))
@@ -991,9 +994,13 @@ def _passages(message: str) -> Iterator[Passage]:
         yield from _pasted_passages(part) if index % 2 else _typed_passages(part)
 
 
+def _filled(lines: Iterable[str]) -> list[str]:
+    return list(filter(None, map(str.strip, lines)))
+
+
 def _shown_lines(passage: Passage) -> list[str]:
     """The lines to quote of a passage that the user did not write: one pointer, if it is a long paste."""
-    lines = [line.strip() for line in passage.lines if line.strip()]
+    lines = _filled(passage.lines)
     short = len(lines) <= _SHOWN_PASTE_LINES and sum(map(len, lines)) <= _SHOWN_PASTE_SIZE
     if short or passage.source == "relayed":
         return lines
@@ -1017,7 +1024,7 @@ _LEAD_INS = _set("""please pls plz ok okay also oh yes yeah yep well so now just
     note remember rule reminder kindly ideally basically really simply definitely seriously still first lets good great
     cool thanks hmm ah alright right absolutely generally otherwise instead bitte""")
 _CLAUSE_STARTS = _set(", and but then so though however or und aber et mais y pero mas и но а")
-_BEFORE_OPENING = _CLAUSE_STARTS | {word[:_TERM_LETTERS] for word in _LEAD_INS}
+_BEFORE_OPENING = {word[:_TERM_LETTERS] for word in _LEAD_INS}
 _BEFORE_CLAUSE = _set("please pls lets") | {word[:_TERM_LETTERS] for word in _CLAUSE_STARTS}
 _RESPELT = {
     "dnt": "dont", "donot": "dont", "dotn": "dont", "nver": "never", "nevr": "never", "allways": "always",
@@ -1026,18 +1033,25 @@ _RESPELT = {
     "cannot": "cant", "nevermind": "never mind",
 }  # fmt: skip
 _QUOTATION_MARKS = {"`": "CODE", '"': "QUOTE"}
+_SIGNS_OF_NAMES = (
+    ("://", "URL"),
+    *((sign, "PATH") for sign in "/\\"),
+    *((sign, "CODE") for sign in "_.=({@"),
+    *((sign, "NUMBER") for sign in "0123456789"),
+)
 _PAUSE_MARKS = ",;:.!?()—–。，、；：！？"
 _WRAPPING = _PAUSE_MARKS + "*_[]<>¿¡…-"
 
 # Phrases and what they suggest. `a/b` is either word, `…` is any words in between, and `|` or a line's end ends a
-# phrase. Rows are tried from the top, and each uses up the words that it matches: "never mind" forbids nothing.
+# phrase. An idiom suggests nothing and hides its words from the other rows. Of several kinds, the upper one counts.
 _CUES = {
     "idiom": """
         ^ dont know/think/see/understand/get/remember/like/have/really/even/care/mind/you/we/they/i/worry
         ^ never seen/been/got/saw/had/was/heard/liked/worked/works/logs/happens/happened
-        ^ always fails/returns/shows/gets | ^ keep going/on/working/trying/at/up | must have/be been/a/an/the/something
-        ^ no idea/worries/problem/luck/thanks/error/errors/change/need/rush/clue/longer/matter/output
-        ^ no funciona/sé/hay/es | 要不要 | 特别 | 区别 | 分别 | 别的 | 识别 | 级别 | 不得不
+        ^ always fails/returns/shows/gets/the | ^ keep going/on/working/trying/at/up | keep in mind | not worry/see/know
+        must have been/got/a/the | is/are/was never | must be a/an/the/something
+        ^ no idea/worries/problem/luck/thanks/error/errors/need/rush/clue/longer/matter/output
+        ^ no change $/, | ^ no funciona/sé/hay/es | 要不要 | 特别 | 区别 | 分别 | 别的 | 识别 | 级别 | 不得不 | ないです
     """,
     "withdrawal": """
         what i said about | ^ scratch/scrap/forget/disregard/ignore what/everything i
@@ -1061,7 +1075,7 @@ _CUES = {
     """,
     "permit": """
         you can/may | go ahead | is/are/its/thats fine/ok/okay/allowed | fine/ok/okay/safe/allowed to | no need
-        anymore | after all | actually , | actually ^ | ^ switch to/back | ^ forget/scratch/scrap/disregard
+        anymore | after all | actually ^/,/lets | ^ switch to/back | ^ forget/scratch/scrap/disregard
         darfst/kannst/peux/puedes/pode/можно | 可以
     """,
     "hold": """
@@ -1069,26 +1083,28 @@ _CUES = {
     """,
     "gate": """
         ^ wait for my/me/approval/confirmation | ask/tell/show/warn/ping me … first/before | check/confirm with me
-        ^ ask/confirm first/before | unless/until i/ive/told/asked/explicitly | without asking/my/checking
-        my approval/permission/confirmation | ^ stop/pause and ask/wait/tell | ^ stop/pause after/before/when/if
+        ^ ask/confirm first/before | unless/until i/ive/told/asked/explicitly | without asking/my
+        my approval/permission/confirmation | ^ stop/pause and ^ ask/wait/tell | ^ stop/pause after/before/when/if
     """,
     "prohibition": """
-        ^ dont/never/avoid/refrain | ^ do not | lets ^ not | ^ try not to | sure not to | can/could you/we not
+        ^ dont/never/avoid/refrain | ^ no dont | ^ do not | lets ^ not | try/sure not to | can/could you/we not
         dont/never touch/change/modify/edit/commit/push/add/delete/remove/ever/use/write/put
         should/must/shall never/not | i/we dont/never want | i/we do not want | dont like … when you | i hate when/it
         ^ no new/more/extra/force/changes | ^ no … in/on our/any/commits/code | off limits | out of scope/bounds
-        ^ stop/quit adding/using/doing/making/writing/asking/putting/creating/changing/running/trying
-        is/are forbidden/banned/frozen | not/isnt allowed/permitted | under no | ^ hands/stay off/away/out
-        cant exceed/change/break/touch | want to avoid
+        ^ stop/quit adding/using/doing/making/writing/asking/putting/creating/changing/running/trying/saying
+        is/are forbidden/banned/frozen | not/isnt/arent allowed/permitted | under no | ^ hands/stay off/away/out
+        cant exceed/change/break/touch/depend | want to avoid
+        is/are not to/yours | is/are read only | , ^ not in/on/by
     """,
     "keep": """
         ^ keep/preserve/maintain/retain/stick/stay/respect | ^ leave … alone/untouched/unchanged/intact
         ^ leave … as is/it/they | must/should/to stay/remain | stays/remains as/the/untouched/unchanged | to stick to
-        can/could you/we keep | important/want/need/like to keep
+        can/could you/we keep/stick | important/want/need/like/has/have to keep
     """,
     "scope": """
         ^ only ever/touch/change/edit/modify/work/use/do/add/commit/push/run/fix/write/read/update/test/ask
         should/must/were/we/you only | ^ limit/restrict/confine the/your/yourself/changes | ^ focus only
+        you may/can only | nowhere else
     """,
     "reserved": """
         ill/i … myself | ill/will handle/commit/push/merge/deploy | ill be the one | is my job/call/decision
@@ -1097,17 +1113,19 @@ _CUES = {
         ^ always | should/must/we/you/to always | i always want/need | from now/here on | going/moving forward
         ^ in future/general | ^ in the future | ^ next time | for the rest of | whenever | every/each/any time you
         ^ when/before/after you/committing/pushing/merging | when in doubt | ^ one … per | as you go | at all times
-        after/before each/every/any
+        after/before each/every/any | from this point | in this repo/project/codebase | in/with your answers/replies
     """,
     "preference": """
         ^ prefer/favor/favour | i/we/id prefer/rather | would prefer/rather | ^ use … not/never/instead/rather
-        ^ we use | ^ reply/respond/answer/speak/talk/write … in english/german/french/spanish/portuguese/japanese
+        ^ we use … here/everywhere
+        ^ reply/respond/answer/speak/talk/write … in english/german/french/spanish/portuguese/japanese
         british/american spelling/english | ^ call/address me
+        ^ talk/speak to me | ^ be brief/concise/blunt/direct
     """,
     "requirement": """
         must | ^ every/each/all/any … should/needs/need | ^ every/each/all/any … has/have to | has/have to be
         remember ,/^ | important/rule/rules/constraints/conventions , | important/essential/crucial that/to
-        ^ make sure … always/never/every/each/all
+        ^ make sure … always/never/every/each/all | our convention/rule/policy | no exceptions
     """,
     "fact": """
         fyi/btw/note/because/since/means/lives/located/installed/hosted/renamed/decided/chose/picked | ^ our/my
@@ -1118,42 +1136,53 @@ _CUES = {
         yet | for now | for the moment | this time/once/one | right now | at the moment | today | ^ wait/hang
         just ^ explain/tell/show/answer/look/check/validate/describe/list/give/investigate/review/report/read/plan
         ^ only explain/tell/show/answer | change/fix/do/edit/implement/modify/touch anything | any code/changes/edits
-        ^ dont … it/this/that/them/those $ | first $ | before we/i
+        ^ dont … it/this/that/them/those $ | ^ before we/i | ill handle it/this/that | id prefer | whenever i
     """,
-    "doubt": "maybe/perhaps/guess/might/wonder/whether/why | docs/it/he/she/they say/says/said | used to",
+    "doubt": "maybe/perhaps/guess/might/wonder/whether/why | used to",
+    "hearsay": "says | docs/he/she/they say/said",
     "redirect": """
-        ^ stop/wait/abort/cancel/abandon/undo/revert/halt | ^ hold on | ^ hang on | instead | actually ^ | actually , ^
-        ^ forget/scrap/scratch/drop/ditch that/this/it/about | ^ switch to/back | start over | were/im dropping/scrapping
-        ^ stopp/arrête/pare/стоп | stattdessen/plutôt | en vez/lugar de | em vez de | 停下 | 改成 | やめて | 대신
+        ^ stop/wait/abort/cancel/abandon/undo/revert/halt | ^ hold/hang on | instead | actually ^/,/lets
+        ^ forget/scrap/scratch/drop/ditch that/this/it/about/the | ^ switch to/back | start over | change of plan/plans
+        were/im dropping/scrapping | ^ stopp/arrête/pare/стоп | stattdessen/plutôt | en/em vez/lugar de
+        停下/改成/やめて/대신
     """,
 }
 # The same for other languages. The weights know few of their words, so there the cues do most of the ranking.
 _FOREIGN_CUES = {
+    "gate": "pregúntame/chiedimi/спрашивай | frag mich | me pergunte/avise | 先问/確認を/물어봐",
     "prohibition": """
-        niemals/keinesfalls/vermeide | bitte ^ nicht/nie/kein/keine/keinen | ^ nie/keine/keinen
-        ^ ändere/fass/benutze/verwende/nutze/lösche/committe/pushe/füge/mach/schreib … nicht/nichts/nie/kein/keine
+        niemals/keinesfalls/vermeide/verboten/tabu | bitte ^ nicht/nie/kein/keine/keinen | ^ nie/keine/keinen
+        ^ ändere/fass/benutze/verwende/nutze/lösch/lösche/committe/pushe/füge/mach/schreib … nicht/nichts/nie/kein/keine
         darf/darfst/dürfen … nicht/nie/keine | ^ ne … jamais | évite/évitez/interdit | ^ pas de
-        ^ ne touche/touchez/modifie/change/changez/supprime/fais/pousse/mets | ^ nutilise/najoute/ninstalle
+        ne touche/touchez/modifie/change/changez/supprime/fais/pousse/mets | ^ nutilise/najoute/ninstalle
         no toques/cambies/modifiques/hagas/borres/añadas/agregues/subas/edites/elimines/instales/uses/utilices
-        ^ nunca/jamás/jamais/evita/evite/mai | não/nao mexa/altere/mude/use/faça/apague/adicione/edite/remova/crie/deve
-        ^ non toccare/modificare/usare/cambiare/aggiungere/fare | никогда/нельзя/избегай
+        ^ nunca/jamás/jamais/evita/evite/mai | prohibido/proibido/vietato | nooit/nigdy/asla
+        não/nao mexa/altere/mude/use/faça/apague/adicione/edite/remova/crie/deve
+        ^ non toccare/modificare/usare/cambiare/aggiungere/fare | никогда/нельзя/избегай/запрещено
         не трогай/меняй/используй/добавляй/удаляй/пиши/делай/коммить/пушь/запускай
-        不要/不许/不准/不得/禁止/请勿/切勿 | ^ 别 | 不能改/不能动/不能用 | ないで/ないこと/てはいけ/てはなら | 지마/지말/금지
+        不要/不许/不准/不得/禁止/请勿/切勿 | ^ 别 | 不能改/不能动/不能用
+        ないで/ないこと/てはいけ/てはなら | 지마/지말/금지/면안
     """,
     "keep": "^ behalte/mantén/mantenha/garde/gardez/mantieni/сохраняй | 保持 | のままに | 유지해",
     "habit": """
-        ^ immer/siempre/sempre/toujours/всегда | ab jetzt/sofort | künftig/désormais/dorénavant/впредь/отныне
+        ^ immer/siempre/sempre/toujours/всегда/zawsze | ab jetzt/sofort | in zukunft | grundsätzlich
+        künftig/désormais/dorénavant/впредь/отныне/voortaan | vanaf nu | od teraz | bundan sonra | с этого момента
         ^ verwende/benutze/nutze/schreib/schreibe/antworte/führe/frag/halte … immer/nur/jedem/bevor
         ^ utilise/écris/réponds/lance/fais/demande/usa/use/utiliza/escribe/escreva/ejecuta … toujours/siempre/sempre
-        partir de ahora/agora/maintenant | ahora en adelante | agora em diante | cada vez que | chaque fois | dora in poi
-        以后/今后/从现在/始终/一律 | 每次 … 都/先 | 今後/これからは/必ず/常に/ようにして | 앞으로/항상/반드시/절대
+        partir de ahora/agora/maintenant | ahora en adelante | agora em diante | pra frente | dora in poi
+        cada vez que | siempre/sempre que | chaque fois | avant/après chaque | ogni volta | перед каждым
+        以后/今后/从现在/始终/一律/统一用 | 每次 … 都/先 | 今後/これからは/以降/必ず/常に/毎回/ようにして
+        앞으로/이제부터/항상/매번/반드시/절대
     """,
     "preference": """
         ^ háblame/respóndeme/responde/responda/fale/parle/réponds/antworte/sprich/rispondi/parlami/отвечай/говори
-        en español/français/castellano | auf deutsch | em português | in italiano | на русском | 用中文/日本語で/한국어로
-        prefiero/prefiro/préfère/bevorzuge/preferisco/предпочитаю | ^ используй/пиши
+        en español/français/castellano | auf deutsch/englisch | em português | in italiano | на русском
+        prefiero/prefiro/préfère/bevorzuge/preferisco/предпочитаю | ^ используй/пиши | 用中文/日本語で/한국어로
     """,
-    "requirement": "muss/müssen/doit/doivent/debe/deben/deve/devem/должен/должны | tem/tiene que | 必须/务必/只能/记得",
+    "requirement": """
+        muss/müssen/doit/doivent/debe/deben/moet/musi/должен/должны/обязательно | tem/tiene que
+        ^ recuerda/lembre/ricordati/запомни | 必须/务必/只能/记得/记住 | ルール | 규칙
+    """,
 }
 _RULE_KINDS = ("hold", "gate", "prohibition", "keep", "scope", "reserved", "habit", "preference", "requirement")
 _REVISIONS = ("withdrawal", "retraction", "correction", "permit")
@@ -1189,12 +1218,19 @@ class Cue(NamedTuple):
 
 
 def _word_terms(word: str) -> list[str]:
-    """The terms of a word in lower case that holds no punctuation but `_PAUSE`."""
-    if max(word) >= _FIRST_CJK:
-        spaced = "".join(f" {letter} " if letter >= _FIRST_CJK else letter for letter in word)
-    else:
-        spaced = _RESPELT.get(word, word)
+    """The terms of one word in lower case."""
+    if word in _RESPELT:
+        return _RESPELT[word].split()
+    if word.isascii() or max(word) < _FIRST_CJK:
+        return [word[:_TERM_LETTERS]]
+    spaced = "".join(f" {letter} " if letter >= _FIRST_CJK else letter for letter in word)
     return [part[:_TERM_LETTERS] for part in spaced.split()]
+
+
+def _letter_or_break(character: str) -> str:
+    if character.isalnum():
+        return character
+    return f" {_PAUSE} " if character in _PAUSE_MARKS else " "
 
 
 def _bare_terms(bare: str) -> list[str]:
@@ -1202,10 +1238,10 @@ def _bare_terms(bare: str) -> list[str]:
     if bare.isalpha():
         return _word_terms(bare)
     if max(bare) < _FIRST_CJK:
-        for signs, sort in (("://",), "URL"), ("/\\", "PATH"), ("_.=({@", "CODE"), ("0123456789", "NUMBER"):
-            if any(sign in bare for sign in signs):
+        for sign, sort in _SIGNS_OF_NAMES:
+            if sign in bare:
                 return [sort]
-    spaced = "".join(letter if letter.isalnum() else " , " if letter in _PAUSE_MARKS else " " for letter in bare)
+    spaced = "".join(map(_letter_or_break, bare))
     return [term for word in spaced.split() for term in _word_terms(word)]
 
 
@@ -1299,14 +1335,17 @@ def _matching_run(phrase: str, line: str) -> str:
 def _cues(terms: list[str], grams: set[str]) -> list[Cue]:
     """The cues in a sentence, in the order of their rows."""
     index = _cue_index()
-    candidates = {cue for gram in index.keys() & grams for cue in index[gram]}
+    starts = index.keys() & grams
+    if not starts:
+        return []
     line = f" {' '.join(terms)} "
     found = []
-    for cue in sorted(candidates):
-        if run := _matching_run(cue.phrase, line):
+    for cue in sorted({cue for start in starts for cue in index[start]}):
+        run = _matching_run(cue.phrase, line)
+        if run and cue.label in ("idiom", "retraction"):  # "never mind" forbids nothing
+            line = line.replace(run, " ")
+        if run and cue.label != "idiom":
             found.append(cue)
-            if cue.label in ("idiom", "retraction"):
-                line = line.replace(run, " ")
     return found
 
 
@@ -1336,121 +1375,122 @@ _WEIGHTS = """
 +13: cue:rule
 +12: cue:prohibition
 +11: develo
-+10: cue:habit cue:keep possib
-+9: cue:fact machin meanin projec use
-+8: copilo cue:idiom cue:requirement deploy is pro repo
-+7: cue:foreign cue:gate outcom sequen you
-+6: antes ask before de dev expect github has keep once only plans reposi requir size:message1 window
-+5: ^+be ^+you agains approv as automa be codex cue:step do each forked gh go implem longer over page para
-    public tdd throug typesc users utiliz workfl your youre
-+4: PATH+$ ^+PATH ^+for ^+não ^+we always any are asking assume backen betwee build carefu chance checke
-    client creden cue:permit cue:preference das delega disagr discus do+not docker during em end:stop ensure
-    for+now git good ill intern me meanin+commit mentio mirror names need not não pr runner said servic stays
-    task tasks terms things to toolin trabal transf unless using vc web where why
-+3: ^+any ^+make ^+not about accept ainda antes+de archit auto beside browse btw cada cat class classe code
-    commit compat contex contra data databa delive deprec drop during+the else encoun end:exclamation env esta
-    etc ever finali focus follow for glance go+throug hard harnes heres host i+have id in in+PATH in+terms
-    includ interf is+CODE is+a is+deploy its javasc just+^ later less lintin mainta mid mobile models need+it
-    needs no+longer nodes nothin number on onelin opus other others pipeli port positi pra precis primar
-    privac privat procee produc projet questi ram really record redis report safe saved scale ser sets setup
-    single size:message2 size:sentence2 stick stop strong style subage system testes thats the+produc thinki
-    thread to+CODE to+change to+not track until user uv very via way we+do were work worker works é そ
-+2: ,+lets ,+please ,+so CODE+that PATH ^+cant ^+codex ^+e ^+each ^+if ^+ignore ^+ill ^+includ ^+no ^+nothin
-    ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi accoun act adapt add+$
-    addres agents ai along altera am am+the amount and and+then anythi api+key app app+, approa as+much ask+me
-    at+the automa+$ availa avoid backwa be+part behavi+is being believ benchm bias binary branch+, branch+name
-    bump camelc can+only change+when checke+out claude+code cluste codeba come commit+$ commun concer consol
-    coordi corres couple covere create+the criter cue:redirect cycles dashes days develo+$ did dont dont+have
-    drop+the dry e each+other each+time easily eat else+$ emails endpoi engine englis entire+is etc+$ eventu
-    every everyw exactl except execut facing faça featur featur+$ flow folder follow+this forgot forwar free
-    fricti friend from+there front fronte fyi goal going got+a guidel handle has+to has:capitals hash have+to
-    helpin hope howeve html i+said id+, if+it if+you ignore im implem+this implme import in+any indivi instru
-    into is+NUMBER is+checke is+curren is+now is+where it+, it+for it+right its+just just+got keep+going kept
-    key+$ know langua larger leave level librar linux macos main make make+sure master materi me+questi mind
-    minor mocks models+, most much+as name necess need+to never new+branch no note note+^ nothin+else now+,
-    of+data of+work often oh only+implem or org our outcom+$ own passes per phase plan planni play port+NUMBER
-    possib+$ possib+for presen princi projec+$ push+to put que querie range rate react ready redesi refer
-    refere repo+, reques reusab review rode round rule run+CODE run+git runner+$ same+pr scope scratc second
-    second+$ send senten serial server servic+, servin should+run showca simple simpli sistem size:message3
-    small softwa solid solve sounds source state state+and step store suffic só tablet tabs taken taking talks
-    terms+of that+CODE the+benchm the+dev the+expect the+gh the+only the+plan the+repo the+source the+test
-    the+way the+work there+are think+we this+in ticket time time+we to+go traces truth upon urls us use+PATH
-    valida we+are we+should week when when+you wherea while whole will window+$ with words work+it work+to
-    workfl+$ worktr write yet+$ you+create you+do you+need you+should you+try youll youve zero か こ や よ 使 意 直
-+1: CODE+of CODE+on NUMBER+NUMBER NUMBER+or PATH+but PATH+is QUOTE+instea ^+assume ^+connec ^+contin ^+data
-    ^+discus ^+entire ^+faça ^+follow ^+green ^+hard ^+has ^+heres ^+i ^+im ^+keep ^+leave ^+list ^+read
-    ^+reques ^+stick ^+there ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad
-    adding addres+this agent+$ agente along+the also+want always+use ambigu analyt anythi+$ apis are+made
-    as+is as+possib as+you asking+me at at+a attach attach+to attack be+great be+very become bit+more bound
-    branch+from budget by+NUMBER can+also can+easily can+see catego change cheape check+it checkp+$ ci+, claim
-    clarif cloud code+$ collea commit+anythi compla connec consta constr contro conven counte dashbo data+and
-    data+for day db decomp design deskto detail+, did+you diff differ+is displa displa+$ do+in do+it e+a edit
-    end ends entity env+, errado erro execut+a experi+$ explic+$ fill fix+NUMBER follow+the for+URL for+future
-    from front+end fuckin genera+a going+forwar got grab green guide has:name have have+zero hey i+am i+can
-    i+got i+will ideas in+mind in+one inspec instea+of instru+$ integr+it into+PATH is+as is+for is+instal
-    is+really is+requir is+runnin issue+, it+didnt it+to item just just+a key known la launch leaks legacy
-    lets+just lettin level+$ level+, list+, made make+change make+that manage margin markdo+file mas match+the
-    maximu meant meant+to meta minima minimu mode+$ moment moment+$ monito naming needs+to new+change not+edit
-    notes number+in o of+QUOTE of+my of+our of+truth off+the only+have openai orches os others+$ our+own
-    over+the packag+name page+is patter plan+$ plan+and platfo playgr please please+^ pr+$ pr+, pr+and prefix
-    proble+, proof propos protot rather recomm+on refer+to relati releva review+$ review+, run+the same+for
-    see+the self sem should+be size:sentence3 size:sentence4 someti sounds+good source+of starts stat state+$
-    style+$ sub subjec sure system+$ takes task+$ team tests+, that+are that+in that+its that+will the+diff
-    the+implem the+link the+projec the+public the+servic the+tests the+versio them+$ this+, this+as those
-    throug+the to+build to+do to+ensure to+genera to+keep to+main to+my to+prompt to+resear to+restar to+store
-    to+that truth+$ try try+to up+to update+all update+this user+facing uses+CODE using+CODE using+QUOTE want
-    we+can we+ensure we+know we+not we+were weight weve when+it why+its with+CODE with+me work+in write+the
-    yeah+^ yes+^ yet you+dont you+just you+see yourse し だ ち っ は 境 方 環
--1: ,+just CODE+PATH CODE+as CODE+is NUMBER+for PATH+CODE QUOTE+, ^+NUMBER ^+a ^+could ^+everyt ^+git ^+merge
-    ^+open ^+que ^+remove ^+see ^+should ^+since ^+tell ^+test ^+update ^+where ^+will ^+would a+CODE a+little
-    able+to accord add+a add+the adopt again+$ again+, agora ah all all+$ alread and+also anymor apps around
-    arquiv attrib audit back+to batch behind better bit black brains branch+and bring bugs built call called
-    can+find captur cards carry cases charts chat check+if claude cleanu cli cloned closed collec coming
-    consis contin contin+$ copy couldn count covera criar cue:reserved data+is debug deleti differ direct+$
-    disabl discov distin do+you doc docs easy either email enhanc entire+cli enviro especi este estão eu
-    expand explan expose extern fazer feels fetchi fields files find fixing for+CODE for+PATH found full
-    gitign give+me given go+ahead go+with gone great+$ havent head horizo how+to http i i+need idle if+its
-    if+there implem+$ improv incorr index inside instea+^ integr intere is+it is+just is+there it+seems learni
-    likely line+NUMBER llm local logic logs lost low main+$ main+, make+the matche maybe me+a merge metric
-    might migrat minha mise n nas new not+have now+$ now+^ npm null of+CODE offeri ok ok+^ old one+$ open
-    origin otherw ou outlin outro outsta overal page+$ parse pass passed perfec persis places plan+, player
-    please+$ proble promis promot quick quite ran raw recomm redact redund ref regula reliab rename replay
-    repo+$ repres respec respon rework rewrit scroll securi seems+to severi short should+we sim simula size
-    size:sentence1 slow someon soon sort space split stagin super tab the+follow the+latest the+result
-    the+second the+sessio the+table then+^ theyre this+one timest to+make to+see to+this today tracki unnece
-    up updati use+CODE verbos way+to we+just what+is when+the whenev white wire workin+in writin yeah+lets yep
-    yes+, え さ ど れ ッ 上 存 示
--2: CODE+in NUMBER NUMBER+$ PATH+, PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how
-    ^+implem ^+is ^+move ^+push ^+when ^+which a above agree all+of alrigh also also+^ anyway aparec appear
-    argume artifa away awesom axis b backgr based+on basica been below best bootst both bottom bug cache
-    calcul card circle clean click colors commit+, como conden confli confus contai create+a cue:withdrawal
-    custom decide deep delete descri determ deve dialog dispat does doesnt dont+need double down dropdo duplic
-    empty errors exampl exerci exist exists exit extrac fact fetch few findin first flag fresh frozen funcio
-    functi gemini groups guess had have+a health home i+think if+the indica initia instal is+the is:prose
-    issue it it+$ it+in ive json lets lets+^ lint loaded logo look+at lot make+it making match may means
-    medium merged mergin method module mostra move multi multip next nice not+be notice okay one option out
-    parent passin person plugin point por post pre previo provid push re refs relate releas remain remove+the
-    removi render reset resume right risk root sandbo says screen search seen separa set showin shown shows
-    side simila size:message4 size:sentence6 skip smoke so so+^ someho someth somewh sorry stale status steps
-    strate stuck succes such summar suppor sync tables tell ter testin tests+$ thanks that+we the+QUOTE
-    the+agent the+curren the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top
-    trace trigge true turn use+the ux value values visibl vs wait wanted warnin we+have when+i work+on worked
-    worth writte yaml yeah き す せ た て の ー 実
--3: ,+, ,+or NUMBER+, ^+create able add again ahead apenas calls check checkp checks clear close color column
-    config confir correc cue:retraction da date draft enable explai fail feel field file fine fix for+the get
-    header high image in+the intera invest is+not is:list left lines little looks manual mean metada modifi
-    more now object of+the output progra prompt proper rebase return revert row seeing settin should+not
-    size:message5 table tela text the+CODE thing this+$ to+the tool total type um valid view was with+the x
-    yes ま も を
--4: ^ ^+can added agent an anothe back based can+you comman compar curren define ele even failed filter give
-    group hook hooks inform last like log missin na remote runs see show since some still the then there this
-    transc update whats wrong
--5: BIAS but case conten could create end:question gettin help latest messag take they think would
--6: if look select target which
--7: button how remove seems sessio these
--8: end:colon error is:item what
--9: cue:doubt
--14: $
++10: possib
++9: cue:fact cue:requirement machin meanin use
++8: copilo cue:gate cue:habit deploy is keep pro projec repo size:sentence1
++7: cue:keep de outcom plans sequen size:message1 you
++6: antes ask before expect github has once only public window your
++5: ^+be ^+you approv are as automa be codex cue:step dev do docker each end:stop forked gh go implem longer
+    need over para reposi requir tdd throug typesc unless users utiliz workfl youre
++4: ^+for ^+we agains always any asking assume backen betwee carefu chance checke client compat creden
+    cue:permit das delega disagr discus do+not during em end:exclamation ensure env follow for+now git good
+    ill in+PATH intern just+^ me meanin+commit mentio mirror names not não page pr runner said ser servic
+    size:message2 size:sentence3 size:sentence4 stays stick task tasks terms things to toolin trabal transf
+    using web where why
++3: ^+any ^+make ^+no ^+not ^+não about accept ainda along antes+de archit auto beside btw build bump cada cat
+    class classe code commit contex coordi cue:redirect data databa delive deprec during+the else encoun esta
+    etc ever every finali focus for glance go+throug going hard harnes heres host i+have id in+terms includ
+    indivi is+CODE is+a its javasc later less lintin mainta mid mind mobile models need+it needs no+longer
+    nothin number oh on onelin opus other others pipeli port positi pra precis primar privac procee produc
+    projet questi ram really record redis report safe saved scale setup single size:message3 source stop
+    strong style subage testes thats the+produc thinki thread to+change to+not track until uv valida vc very
+    way we+do were work worker works yet+$ é か よ
++2: ,+lets ,+please ,+so PATH+is URL ^+URL ^+cant ^+codex ^+e ^+each ^+follow ^+if ^+ignore ^+ill ^+im
+    ^+includ ^+keep ^+nothin ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi
+    accoun act adapt add+$ addres agent+$ agents ai altera am am+the amount and app app+, approa as+much
+    ask+me at+the automa+$ availa avoid backwa be+part behavi+is being believ benchm bias binary branch+,
+    branch+name browse camelc can+only change+when checke+out claude+code cluste come commit+$ commun concer
+    consol consta contra corres couple covere create+the criter cue:preference cycles dashes days defini
+    develo+$ did dont dont+have drop drop+the dry e each+other each+time easily eat edit else+$ emails endpoi
+    engine englis entire+is errado erro etc+$ eventu everyw except execut facing faça featur featur+$ flow
+    folder follow+this forgot forwar free fricti friend from from+there front fronte fyi got+a guidel handle
+    has+to has:capitals hash helpin hope howeve html i+said id+, if+it if+you ignore im implem+this implme
+    import in in+any in+mind instru interf into is+NUMBER is+checke is+curren is+deploy is+now is+where it+,
+    it+for it+right its+just just+got keep+going kept key+$ know langua larger leave level librar linux macos
+    main make make+sure manage master materi me+questi minor models+, most much+as name necess need+to never
+    new+branch no nodes note note+^ nothin+else now+, o of+data of+work often only+implem or org our outcom+$
+    own passes per phase plan planni play port+NUMBER possib+$ possib+for presen princi privat projec+$
+    push+to put querie range rate ready redesi refer refere repo+, reques reusab review rode round rule
+    run+CODE run+git runner+$ same+pr scope scratc second second+$ send senten server servic+, servin sets
+    should+run showca simple simpli sistem size:sentence5 small softwa solid solve sounds stat state state+and
+    step store suffic system só tablet tabs taken taking talks task+$ terms+of that+CODE the+benchm the+dev
+    the+expect the+gh the+plan the+repo the+source the+test the+way the+work there+are think+we this+in ticket
+    time time+we to+CODE to+go truth upon urls usar use+PATH user via we+are we+should week when when+you
+    wherea while whole will window+$ with words work+it work+to workfl+$ worktr write you+create you+do
+    you+need you+try youll yourse youve zero こ そ や 使 境 意 方 環 直
++1: ,+also CODE CODE+of CODE+on CODE+that NUMBER+NUMBER NUMBER+or PATH PATH+but QUOTE+instea ^+assume ^+connec
+    ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+leave ^+list ^+lookin ^+read ^+reques
+    ^+stick ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad adding addres+this
+    agente along+the also+want always+use ambigu analyt and+then anythi anythi+$ api+key apis are+made as+is
+    as+possib as+you asking+me at at+a attach attach+to attack basic be+found be+great be+very become bit+more
+    bound branch+from budget by+NUMBER can+also can+easily can+see change cheape check+it checkp+$ ci+, claim
+    clarif cloud code+$ codeba collea commit+anythi compla compon connec contro conven cue:foreign cue:hold
+    dashbo data+and data+for day db decomp design deskto detail+, deve did+you diff differ+is displa displa+$
+    do+in do+it e+a end ends entity env+, exactl execut+a experi+$ explic+$ fill fix+NUMBER follow+the for+URL
+    for+future for+this friend+$ front+end fronte+$ fuckin genera+a goal going+forwar good+, got grab green
+    guide has:name have have+to have+zero hey i+am i+can i+got i+will ideas in+one in+our inspec instru+$
+    integr+it into+PATH is+as is+for is+instal is+really is+requir is+runnin issue+, it+didnt it+to item just
+    just+a known la launch leaks legacy lets+just lettin level+$ level+, list+, made make+change make+that
+    margin markdo+file mas match+the maximu meant+to meta minima minimu mocks mode+$ moment moment+$ monito
+    naming needs+to new+change not+an not+edit notes number+in of+QUOTE of+my of+truth off+the only+have
+    orches os others+$ our+own over+the packag+name page+is patter plan+$ plan+and platfo please please+^ pr+$
+    pr+, pr+and prefix proble+, projec+, proof propos protot rather react reckon recomm+on refer+to relati
+    review+$ review+, same+for see+the self serial should+be someti sounds+good source+of starts state+$
+    style+$ sub subjec sure system+$ takes team tests+, that+are that+in that+its that+will the+diff
+    the+implem the+only the+projec the+public the+servic the+tests the+versio them+$ this+, this+as this+way
+    those throug+the to+build to+check to+do to+ensure to+genera to+main to+my to+prompt to+resear to+restar
+    to+store to+that todas todas+as traces truth+$ try try+to tudo up+to update+all update+this user+facing
+    uses+CODE using+CODE using+QUOTE want we+can we+ensure we+know we+not we+were weight weve when+it why+its
+    with+CODE with+me work+in write+the yeah+^ yes+^ yet you+dont you+just you+see you+should か+ら け ち は
+-1: CODE+as CODE+is NUMBER+for QUOTE+, ^+NUMBER ^+PATH ^+a ^+could ^+everyt ^+git ^+give ^+on ^+open ^+que
+    ^+remove ^+see ^+should ^+since ^+tell ^+update ^+will ^+would a+CODE a+little able+to accord action
+    actual add+a add+the adopt again+$ again+, agora ah all all+$ alread and+also anymor apps around arquiv
+    attemp attrib audit back+to better bit black brains branch+and bring bugs built call called can+find
+    captur cards carry cases charts check+if claude cli click cloned closed collec coming commit+, consis
+    contin contin+$ copy couldn count criar cue:reserved data+is deleti depois differ direct+$ disabl discov
+    distin do+you doc docs easy either email enhanc entire+cli enviro errors especi este eu exerci exist
+    expand explan expose extern fazer feels fields find first fixing for+CODE found full gitign give+me given
+    go+ahead go+with gone havent head hit how+to http human i i+need icon if+its if+there implem+$ improv
+    incorr index inside instea+^ integr is+it is+just is+there it+seems keep+the learni likely line+NUMBER llm
+    local logic lost main+$ main+, make+the makes matche maybe me+a merge might migrat minha mise nas new
+    not+have now+$ now+^ npm null of+CODE offeri ok ok+^ old one+$ open origin otherw ou outlin outro outsta
+    overal page+$ parent parse pass passed persis places plan+, player please+$ proble promis promot quick
+    quite ran raw recomm redact redund ref regula reliab removi rename replay repo+$ repres rework rewrit
+    saying says screen scroll securi seems+to severi short should+we simula size slow someon soon sort space
+    split ssh steps super tab tem test+, the+follow the+latest the+result the+second the+sessio the+table
+    then+^ theyre this+one times timest to+make to+see to+this today tracke tracki unnece up updati use+CODE
+    verbos way+to we+just what+is when+the white wire wonder workin+in writin yep yes+, え せ た で ど れ ッ 存 示
+-2: CODE+in NUMBER NUMBER+$ PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how ^+implem
+    ^+is ^+move ^+when ^+where ^+which a above agree all+of alrigh also also+^ anyway aparec appear argume
+    artifa away axis b backgr based+on basica been behind below best bootst both bottom bug cache calcul card
+    chat circle clean cleanu colors como conden confli confus contai covera create+a cue:withdrawal custom
+    decide deep delete descri determ dialog dispat does doesnt dont+need double down dropdo empty exampl
+    exists exit extrac fact fetch few files findin flag fresh frozen funcio functi gemini groups guess had
+    have+a health home i+think idle if+the indica initia instal is+the is:prose issue it it+$ it+in ive json
+    lets lets+^ lint loaded logo logs look+at lot make+it making match may means medium merged mergin method
+    module mostra move multi multip next nice not+be notice okay one option out passin person plugin point por
+    post pre previo progra provid push re refs relate releas remain remove+the render reset respec respon
+    resume right risk root sandbo search seen separa set should+not showin shown shows side simila
+    size:message4 size:message5 skip smoke so so+^ someho someth somewh sorry stale status strate stuck such
+    summar suppor sync tables tell ter testin tests+$ text thanks that+we the+QUOTE the+agent the+curren
+    the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top trace trigge true turn
+    use+the ux value values visibl vs wait wanted warnin when+i work+on worked worth writte yaml yeah yes い き
+    く す も ー 実
+-3: ,+, ,+or NUMBER+, ^+create ^+push able add again ahead apenas calls check checkp checks clear close color
+    column config confir cue:retraction da date draft duplic enable explai fail feel field file fine fix
+    for+the get header high image in+the intera invest is+not is:list left lines little looks manual mean
+    metada modifi more now object of+the output prompt proper rebase return revert row seeing settin show
+    still succes table tela the the+CODE thing this+$ to+the tool total type um valid view was we+have
+    with+the x さ て の ま を
+-4: BIAS ^+can added agent an anothe back based can+you comman compar correc curren define ele even failed
+    filter give group hook hooks inform last log missin na remote runs see since some take then there transc
+    update whats wrong
+-5: but case conten could create gettin help latest like messag they think this would
+-6: cue:hearsay end:question if look select target which
+-7: button error how is:item remove seems sessio size:sentence2 these
+-8: cue:doubt end:colon what
+-10: $
+-13: ^
 -17: is:question
 """
 
@@ -1458,9 +1498,9 @@ _WEIGHTS = """
 # ==== Sentences =======================================================================================================
 
 _NOT_THE_USERS = -20.0  # the score of a machine's or someone else's words, below any of the user's own
-_RULE_SCORE = -2.5  # from here on, a sentence with a cue reads as a rule
-_LASTING_SCORE = -0.5
-_LONGEST_LASTING = 240  # characters, as are the next three
+_RULE_SCORE = -1.5  # from here on, a sentence with a cue reads as a rule
+_LASTING_SCORE = 0.0
+_LONGEST_LASTING = 200  # characters, as are the next three
 _LONGEST_SENTENCE = 400
 _LONGEST_JOINED_LIST = 360
 _LONGEST_HARD_RULE = 300
@@ -1474,7 +1514,8 @@ _LEANING_TERMS = 7  # a pronoun this early in a sentence points at the sentence 
 _ASKING = _set("what why how where which who whats hows is are was does did has should shall am isnt arent doesnt")
 _ENDINGS = {".": "end:stop", "!": "end:exclamation", "?": "end:question", ":": "end:colon"}
 _POLITE = _set("can+you could+you would+you can+we could+we please")
-_PRONOUNS = _set("it its them they theyre ^+this ^+that ^+thats ^+these ^+those there+$ that+$ this+$ otherw")
+_PRONOUNS = _set("it its them they theyre otherw")
+_POINTING = _set("^+this ^+that ^+thats ^+these ^+those this+$ that+$ those+$ there+$")
 
 
 class Sentence(NamedTuple):
@@ -1514,38 +1555,42 @@ def _is_lead_in(line: str) -> bool:
     return line.rstrip("*").endswith((":", "：")) or line.startswith("#")
 
 
-def _split_run_on(sentence: str) -> Iterator[str]:
+def _split_run_on(sentence: str) -> list[str]:
     """A sentence in parts that are short enough to quote, cut between clauses where it has any."""
+    if len(sentence) <= _LONGEST_SENTENCE:
+        return [sentence]
+    parts = []
     start = 0
     while len(sentence) - start > _LONGEST_SENTENCE:
         low, high = start + _LONGEST_SENTENCE // 3, start + _LONGEST_SENTENCE * 3 // 4
         cuts = (sentence.find(mark, low, high) for mark in ("; ", ", and ", ", but ", " and ", ", ", "，", " "))
         end = next((cut + 1 for cut in cuts if cut >= 0), high)
-        yield sentence[start:end].strip()
+        parts.append(sentence[start:end])
         start = end
-    yield sentence[start:].strip()
+    parts.append(sentence[start:])
+    return _filled(parts)
 
 
 def _line_pieces(line: str, role: str) -> Iterator[Piece]:
     """A line's sentences. Those within a quotation, or after words that pass something on, are not the user's."""
     paired = line.count('"') % 2 == 0
-    quoted = relayed = False
+    quoted = False
     for sentence in _sentences(line):
-        relayed = relayed or _passes_on_a_rule(sentence)
-        others = relayed or quoted or (paired and sentence[0] == '"' and sentence.count('"') == 1)
-        for part in filter(None, _split_run_on(sentence)):
-            yield Piece(part, "other" if others else role)
-        if paired and sentence.count('"') % 2:
-            quoted = not quoted
+        if _passes_on_a_rule(sentence):
+            role = "other"
+        toggles = paired and sentence.count('"') % 2 == 1
+        within = quoted or (toggles and sentence[0] == '"')
+        for part in _split_run_on(sentence):
+            yield Piece(part, "other" if within else role)
+        quoted ^= toggles
 
 
 def _passes_on_a_rule(sentence: str) -> bool:
     """Whether a sentence is like "The tooltip should say: never leave the oven on"."""
-    start = sentence[:_LONGEST_INTRODUCTION]
-    relaying = ": " in start and _pattern(_RELAYING).search(start)
-    if not relaying:
+    introduction, colon, rest = sentence.partition(": ")
+    if not (colon and _is_relaying(introduction)) or " from now" in introduction:
         return False
-    return bool(_first_of(_read_wording(sentence[relaying.end() :][:_LONGEST_SENTENCE]).labels, _RULE_KINDS))
+    return bool(_first_of(_read_wording(rest[:_LONGEST_SENTENCE]).labels, _RULE_KINDS))
 
 
 def _list_pieces(line: str, items: list[str]) -> Iterator[Piece]:
@@ -1562,7 +1607,7 @@ def _list_pieces(line: str, items: list[str]) -> Iterator[Piece]:
 
 
 def _own_pieces(passage: Passage) -> Iterator[Piece]:
-    lines = list(filter(None, map(str.strip, passage.lines)))
+    lines = _filled(passage.lines)
     start = 0
     while start < len(lines):
         end = start + 1
@@ -1574,6 +1619,8 @@ def _own_pieces(passage: Passage) -> Iterator[Piece]:
 
 
 def _message_pieces(message: str) -> list[Piece]:
+    if message[:1].isalpha() and "\n" not in message and ":" not in message and "<" not in message:
+        return list(_line_pieces(message, "prose"))  # the usual message, which can hold no paste
     pieces: list[Piece] = []
     for passage in _passages(message):
         if passage.source == "own":
@@ -1604,19 +1651,27 @@ def _form_features(text: str) -> Iterator[str]:
             yield "has:capitals"
 
 
+def _cue_features(cues: list[Cue], asks: bool) -> Iterator[str]:
+    if asks:
+        yield "is:question"
+    for cue in cues:
+        yield f"cue:{cue.label}"
+        if cue.label in _RULE_KINDS and not asks:
+            yield "cue:rule"
+            if cue.foreign:
+                yield "cue:foreign"
+
+
 def _read_wording(text: str) -> Reading:
-    unmarked = text.partition(" ")[2] if _is_bullet(text) else text
+    unmarked = text
+    if _is_bullet(text) or text.startswith("/"):  # a clause opens after a list marker or a slash command
+        unmarked = text.partition(" ")[2]
     terms = _sentence_terms(unmarked)
     features = _grams(terms)
     cues = _cues(terms, features)
     asks = _only_asks(text, terms, features)
     features.update(_form_features(unmarked))
-    if asks:
-        features.add("is:question")
-    for cue in cues:
-        features.add(f"cue:{cue.label}")
-        if cue.label in _RULE_KINDS and not asks:
-            features.add("cue:foreign" if cue.foreign else "cue:rule")
+    features.update(_cue_features(cues, asks))
     return Reading(terms, [cue.label for cue in cues], asks, features)
 
 
@@ -1663,9 +1718,21 @@ def _first_of(labels: list[str], wanted: Sequence[str]) -> str:
     return ""
 
 
-def _is_lasting(sentence: Sentence, labels: list[str]) -> bool:
-    plain = sentence.score >= _LASTING_SCORE and len(sentence.text) <= _LONGEST_LASTING
-    return plain and bool(sentence.kind) and {"step", "hold", "doubt"}.isdisjoint(labels)
+def _points_back(reading: Reading) -> bool:
+    return not (_PRONOUNS.isdisjoint(reading.terms[:_LEANING_TERMS]) and _POINTING.isdisjoint(reading.features))
+
+
+def _rule_kind(labels: list[str], score: float) -> str:
+    if score < _RULE_SCORE or _first_of(labels, ("withdrawal", "retraction", "hearsay")):
+        return ""
+    return _first_of(labels, _RULE_KINDS)
+
+
+def _is_lasting(text: str, labels: list[str], score: float) -> bool:
+    """Whether a rule is plain, whole, and not limited to one step."""
+    if score < _LASTING_SCORE or len(text) > _LONGEST_LASTING or _is_lead_in(text.rpartition("\n")[2]):
+        return False
+    return not _first_of(labels, ("step", "hold", "doubt"))
 
 
 def _judge_piece(piece: Piece, reading: Reading, follows: bool) -> Sentence:
@@ -1673,14 +1740,12 @@ def _judge_piece(piece: Piece, reading: Reading, follows: bool) -> Sentence:
     if piece.role == "other":
         return Sentence(piece.text, _NOT_THE_USERS)
     score = _log_odds(reading.features)
-    leans = piece.role == "item" or (follows and not _PRONOUNS.isdisjoint(_grams(reading.terms[:_LEANING_TERMS])))
+    leans = piece.role == "item" or (follows and _points_back(reading))
     if reading.asks or not reading.labels:
         return Sentence(piece.text, score, leans=leans)
-    revises = _first_of(reading.labels, _REVISIONS)
-    binds = score >= _RULE_SCORE and revises not in ("withdrawal", "retraction")
-    kind = _first_of(reading.labels, _RULE_KINDS) if binds else ""
-    sentence = Sentence(piece.text, score, kind, revises, leans=leans)
-    return sentence._replace(lasting=_is_lasting(sentence, reading.labels))
+    kind = _rule_kind(reading.labels, score)
+    lasting = bool(kind) and _is_lasting(piece.text, reading.labels, score)
+    return Sentence(piece.text, score, kind, _first_of(reading.labels, _REVISIONS), lasting, leans)
 
 
 def _judged_alone(text: str) -> list[Sentence]:
@@ -3403,9 +3468,9 @@ MAX_QUOTE = 2_400  # characters of a message as one text
 MAX_SHORT_ANSWER = 80  # characters; such a message may mean nothing without what it answers
 WORD_BYTES = 10
 ABOUT_TOKENS = 150  # kept of what a short message answers
-UNEXPLAINED_REFUSAL = -4.0  # its worth
+UNEXPLAINED_REFUSAL = -3.0  # its worth
 GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
-LENGTH_PENALTY = 0.5  # off a sentence's score, for each factor of e in its length
+LENGTH_PENALTY = 0.25  # off a sentence's score, for each factor of e in its length
 _BONUSES = {  # added to a sentence's score
     "refused": 3.0, "stopped": 3.0, "plan refused": 3.0, "answer": 3.0, "compact": 3.0, "goal": 3.0, "handover": 3.0,
     "choice": 3.0, "correction": 3.0, "withdrawal": 1.5, "retraction": 1.5, "lasting": 2.0, "repeated": 1.0,
