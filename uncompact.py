@@ -4233,8 +4233,8 @@ _README_LINK = r"""(?x)
     | <a[ ] [^<>]{0,500} > ([^<>]{0,200}) </a>
 """
 _README_MARKUP = r"<[^<>]{1,500}>|\*\*|__|&nbsp;"
-_NOT_PROSE = ("#", "..", ":", "|", "- ", "* ", "=")  # how headings, directives, tables and lists start
-_NOT_A_DESCRIPTION = ("[", "Please ", "See ", "Visit ")
+_README_BLOCKS = ("#", "..", ":", "|", "- ", "* ", "=")  # how headings, directives, tables and lists start
+_README_NOTICES = ("[", "Please ", "See ", "Visit ")
 _UNSPACED_BYTES = 20  # extra bytes of UTF-8 that show a sentence in a script with no spaces
 
 
@@ -4247,7 +4247,7 @@ def _readme_paragraphs(readme: str) -> Iterator[str]:
         lines = paragraph.strip().split("\n")
         is_underlined = len(lines) > 1 and not lines[-1].strip("=-~")
         if not is_underlined:
-            yield " ".join(line.lstrip("> ") for line in lines if not line.startswith(_NOT_PROSE))
+            yield " ".join(line.lstrip("> ") for line in lines if not line.startswith(_README_BLOCKS))
 
 
 def _first_sentence(readme: str) -> str:
@@ -4257,7 +4257,7 @@ def _first_sentence(readme: str) -> str:
         unlinked = markup.sub("", link.sub("", paragraph))
         says_something = len(_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + _UNSPACED_BYTES
         prose = " ".join(markup.sub("", link.sub(r"\1\2", paragraph)).split())
-        if says_something and not prose.startswith(_NOT_A_DESCRIPTION):
+        if says_something and not prose.startswith(_README_NOTICES):
             return _sentences(prose)[0]
     return ""
 
@@ -4280,6 +4280,7 @@ _ENTRY_POINT_BONUS = 3  # as many changes as an entry point's name is worth
 _CHURN_COMMITS, _CHURN_FILES = 500, 30  # key files are judged by the latest commits that are no larger than this
 _LEADING_SHARE = 0.1  # of the source files, for a language to be named
 _OPENED_SHARE = 0.7  # of the source files, for a folder to be shown as its subfolders
+_MAX_DEPTH = 8  # of a folder that is shown
 MAX_DOMAINS, MAX_KEY_FILES, MAX_DEPENDENCIES = 10, 10, 30
 
 History = Sequence[Sequence[str]]  # the files of each recent commit, newest first
@@ -4336,28 +4337,30 @@ def _project_size(files: Sequence[str], complete: bool) -> str:
     """Such as "Go, Shell, 120 files"; empty if there was no time to list any."""
     if not files and not complete:
         return ""
-    languages = Counter(filter(None, map(_language, files)))
+    languages = Counter(map(_language, files))
+    del languages[""]
     least = _LEADING_SHARE * sum(languages.values())
-    leading = [name for name, number in languages.most_common(3) if number >= least]
+    # Given a count, `most_common` would import heapq.
+    leading = [name for name, number in languages.most_common()[:3] if number >= least]
     count = _count(len(files), "file")
     return ", ".join([*leading, count if complete else f"over {count}"])
 
 
+def _folder_sizes(paths: Sequence[str], opened: str, most: float) -> Counter[str]:
+    """How many of `paths` lie in `opened` itself, and under each subfolder. One with over `most` is opened too."""
+    sizes = Counter(path[: path.find("/", len(opened)) + 1] or opened for path in paths)
+    for folder, number in sizes.most_common()[:1]:
+        if number > most and folder != opened and folder.count("/") < _MAX_DEPTH:
+            del sizes[folder]
+            sizes.update(_folder_sizes([path for path in paths if path.startswith(folder)], folder, most))
+    return sizes
+
+
 def _domains(source: Sequence[str]) -> list[str]:
     """The folders that hold the source. One that holds most of it is shown as its subfolders and its own files."""
-    sizes: Counter[str] = Counter()
-    opened, inside = "", source
-    while True:
-        level = Counter(path[: path.find("/", len(opened)) + 1] or opened for path in inside)
-        sizes.update(level)
-        large = [folder for folder, number in level.items() if number > _OPENED_SHARE * len(source)]
-        if large in ([], [opened]):
-            break
-        opened = large[0]
-        del sizes[opened]
-        inside = [path for path in inside if path.startswith(opened)]
+    sizes = _folder_sizes(source, "", _OPENED_SHARE * len(source))
     del sizes[""]
-    return [f"{folder} ({number})" for folder, number in sizes.most_common(MAX_DOMAINS) if number > 1]
+    return [f"{folder} ({number})" for folder, number in sizes.most_common()[:MAX_DOMAINS] if number > 1]
 
 
 def _key_files(source: Sequence[str], history: History) -> list[str]:
@@ -4441,7 +4444,7 @@ def _graph_map(result: dict[str, Any]) -> ProjectMap:
 
 # A file's rank is the weighted sum of its signals (fitted as docs/measurements.md says).
 _SIGNAL_WEIGHTS = {
-    "together": 2.1,  # the share of its changes that came with an edited file's
+    "together": 2.1,  # it changed in the same commits as an edited file
     "recent": 0.6,  # it changed lately
     "folder": 1.2,  # it lies beside an edited file
     "kind": 3.4,  # it has an edited file's extension
@@ -4451,11 +4454,14 @@ _SIGNAL_WEIGHTS = {
 }
 MAX_RELATED, MAX_TASK_WORDS = 25, 40
 _SWEEPING_COMMIT = 60  # files; a larger commit says nothing of any one of them
+_FILLER_WORDS = _set("""the any all some this that these those its and but also then for from with about into are was
+    were been does not never always only must should can could may will would you your our they them what when which
+    how until unless before after yet there here have has had get make use using keep add new want need please just now
+    let lets okay yes sure thanks fine ahead out one thing things else more than like change file files code""")
 
 # Each of these is the amount at which something counts half.
 _HALF_AGE, _HALF_RECENT = 200, 15  # later commits: for changing together, and for having changed lately
 _HALF_COMMIT = 5  # files in a commit
-_HALF_CHANGES = 0.5  # weighted changes of a file, as evidence for a share of them
 _HALF_HITS = 0.5  # times that a short text holds a word
 _CHARACTERS_A_HIT = 15_000  # a text needs one more hit for each so many characters
 _LONG_TEXT = 20_000  # characters, past which a text shares identifiers by its length alone
@@ -4477,16 +4483,14 @@ def _aged_commits(history: History) -> Iterator[tuple[int, Sequence[str]]]:
 
 
 def _together_signal(history: History, edited: frozenset[str]) -> Signal:
-    changes: Signal = {}
-    shared: Signal = {}
+    """Old commits and large ones count less."""
+    signal: Signal = {}
     for age, commit in _aged_commits(history):
-        weight = 1 / (1 + age / _HALF_AGE) / (1 + len(commit) / _HALF_COMMIT)
-        overlap = len(edited.intersection(commit))
-        for path in commit:
-            changes[path] = changes.get(path, 0) + weight
-            if overlap and path not in edited:
-                shared[path] = shared.get(path, 0) + weight * overlap
-    return _scaled({path: value / (changes[path] + _HALF_CHANGES) for path, value in shared.items()})
+        if shared := len(edited.intersection(commit)):
+            weight = shared / (1 + age / _HALF_AGE) / (1 + len(commit) / _HALF_COMMIT)
+            for path in set(commit) - edited:
+                signal[path] = signal.get(path, 0) + weight
+    return _scaled(signal)
 
 
 def _recent_signal(history: History) -> Signal:
@@ -4514,7 +4518,7 @@ def _task_words(task: str) -> list[str]:
     """A task's distinct words, then the parts of its identifiers, in lower case and in the singular."""
     whole = _pattern(r"[A-Za-z]\w{2,60}").findall(task)
     parts = _pattern(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])").findall(task)  # parseHTTPHeader has three
-    words = [word for word in map(str.lower, whole + parts) if word not in _STOP_WORDS]
+    words = [word for word in map(str.lower, whole + parts) if word not in _FILLER_WORDS]
     singular = [word.removesuffix("s") if len(word) > 4 else word for word in words]
     return list(dict.fromkeys(singular))[:MAX_TASK_WORDS]
 
@@ -6368,7 +6372,7 @@ _GIT_VARIABLES = {
 }
 
 
-class Change(NamedTuple):
+class GitChange(NamedTuple):
     """A line of `git status`."""
 
     status: str  # such as M or ??
@@ -6458,14 +6462,14 @@ def _without_filters(root: str, deadline: float) -> list[str] | None:
     return _git_options(f"{name}.{blank}" for name in filters for blank in ("clean=", "process=", "required=false"))
 
 
-def _uncommitted(root: str, deadline: float, untracked: str = "normal") -> list[Change]:
+def _uncommitted(root: str, deadline: float, untracked: str = "normal") -> list[GitChange]:
     """What `git status` shows under `root`. With `untracked` as "all", a new folder is shown as its files."""
     blanks = _without_filters(root, deadline)
     if blanks is None:
         return []
     options = ("--porcelain", "-z", "--no-renames", "--ignore-submodules=all", f"--untracked-files={untracked}")
     entries = _git_entries(root, deadline, *blanks, "status", *options, ".")
-    return [Change(status=entry[:2].strip(), path=entry[3:]) for entry in entries]
+    return [GitChange(status=entry[:2].strip(), path=entry[3:]) for entry in entries]
 
 
 def _changed_since(folder: str, since: float, deadline: float) -> list[str]:
@@ -6656,13 +6660,13 @@ def _overview(root: str) -> ProjectMap:
     )
 
 
-def _own_changes(root: str, deadline: float) -> list[Change]:
+def _own_changes(root: str, deadline: float) -> list[GitChange]:
     """The uncommitted changes, with paths from `root`, which may be a subfolder of its checkout."""
     prefix = _relative(root + "/", _git_root(root))
     return [change._replace(path=change.path.removeprefix(prefix)) for change in _uncommitted(root, deadline)]
 
 
-def _git_state(root: str, changes: Sequence[Change], deadline: float) -> list[str]:
+def _git_state(root: str, changes: Sequence[GitChange], deadline: float) -> list[str]:
     lines = []
     if branch := _branch(root):
         lines.append(f"Branch: {branch}")
@@ -6825,7 +6829,7 @@ class Database:
         self._connection = None
 
     def _open(self) -> None:
-        import _sqlite3  # `sqlite3` adds only date types to this, and twice the time to load
+        import _sqlite3  # `sqlite3` adds only date types to this, and takes three times as long to load
 
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))
