@@ -16,6 +16,8 @@ source = __loader__.get_data(path)
 base = os.environ.get("XDG_CACHE_HOME", "")
 if not os.path.isabs(base):
     base = (os.name == "nt" and os.environ.get("LOCALAPPDATA")) or os.path.expanduser("~/.cache")
+if not os.path.isabs(base):
+    base = os.devnull  # there is no home, so nothing is cached
 folder = os.path.join(base, "uncompact", "bytecode")
 key = (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source))
 cached = os.path.join(folder, "-".join(map(str, key)))

@@ -1,7 +1,6 @@
 """The zipapp, pipx, the plugin's files, and the shape of the module."""
 
 import ast
-import json
 import re
 import shutil
 import sys
@@ -11,6 +10,7 @@ import pytest
 from conftest import ROOT
 from rows import opened
 
+import build_zipapp
 import uncompact
 
 
@@ -42,22 +42,19 @@ def test_a_damaged_bytecode_cache_heals(machine, damage):
     assert machine.spawn("--version") == expected and cached.stat().st_ino == healed
 
 
-def test_the_usual_hook_imports_nothing_costly(machine):
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_hook_imports_nothing_costly(machine, warm):
+    machine.commit({"jobs.py": ""})
     path = machine.transcript(opened())
-    machine.hook("PreCompact", path)
-    machine.finish_background()
+    if warm:
+        machine.hook("PreCompact", path)
+        machine.finish_background()
     command = [sys.executable, "-ISX", "importtime", machine.pyz, "run"]
     imported = set(
         re.findall(r"\| +(\S+)", machine.spawn(command=command, stdin=machine.payload("SessionStart", path)).err)
     )
-    assert "sqlite3" in imported and not imported & {
-        "subprocess",
-        "urllib.request",
-        "zipfile",
-        "argparse",
-        "hashlib",
-        "tempfile",
-    }
+    costly = {"subprocess", "urllib.request", "zipfile", "argparse", "hashlib", "tempfile"}
+    assert imported & {"sqlite3", "_sqlite3"} and not imported & costly
 
 
 @pytest.mark.parametrize("through_git", [False, True])
@@ -76,19 +73,17 @@ def test_pipx_installs_it_and_its_hooks_outlive_pipx(machine, outer_environment,
     )
     assert installed.status == 0, installed.err
     program, path = machine.folder / "bin/uncompact", machine.transcript(opened())
-    assert f"`{program} recall WORDS`" in machine.spawn(command=[program, "dry-run", "--transcript", path]).out
+    brief = machine.spawn(command=[program, "dry-run", "--transcript", path]).out
+    recall = re.search(r"`([^`]+) WORDS`", brief)[1]
+    assert "Usage: uncompact recall" in machine.spawn(command=["sh", "-c", f"{recall} --help"]).out
     assert machine.spawn(command=[program, "install", "--yes"]).status == 0
     shutil.rmtree(machine.folder / "pipx")
     assert machine.run("verify-install").status == 0
 
 
 def test_the_plugin_matches_the_module():
-    manifest = json.loads((ROOT / ".claude-plugin/plugin.json").read_text())
-    assert manifest["version"] == uncompact.__version__
-    assert {
-        event: group["hooks"][0]["command"] for event, [group] in manifest["hooks"].items()
-    } == uncompact._hook_commands("plugin", "")
-    assert (ROOT / ".claude-plugin/launch.py").read_text() == uncompact.LAUNCHER
+    for path, text in build_zipapp.plugin_files().items():
+        assert path.read_text(encoding="utf-8") == text, "run `python3 build_zipapp.py --plugin`"
 
 
 def test_each_section_uses_only_the_sections_above_it():
