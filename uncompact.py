@@ -3,6 +3,7 @@
 The main job: a transcript's rows become events, events fold into a session, the session offers items, and the
 items that fit the budget are the brief. Each section below has one job and uses only the sections above it.
 
+             Named tuples      a light stand-in for those of `typing`
     pure     Records           constants, shared records, the one user-facing error
              Text              token estimate, clipping, quoting
              Secrets           redaction
@@ -20,6 +21,8 @@ items that fit the budget are the brief. Each section below has one job and uses
              Replies           what the assistant found, asks or means to do
              Messages          what the user said, and what each sentence is worth
              Session           events folded into the state of the work
+             Actions           which calls are hard to undo
+             Guard             what the user's words say of such a call
              Manifests         what a project's top files say of it
              Map               a project's size, domains and key files
              Ranking           the files likeliest to be needed next
@@ -77,10 +80,52 @@ from contextlib import contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, groupby, islice, takewhile
 from math import log
-from typing import Any, BinaryIO, NamedTuple
 
 __all__ = ["__version__", "estimate_tokens", "main"]
 __version__ = "1.0.0"
+
+
+# ==== Named tuples ====================================================================================================
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, BinaryIO, NamedTuple
+else:
+    Any = object
+
+    class NamedTuple(tuple):
+        """As much of typing.NamedTuple as is used here. Importing that and making a hundred classes with it would take
+        a hook longer than starting Python does."""
+
+        __slots__ = ()
+
+        def __init_subclass__(cls):
+            cls._fields = tuple(vars(cls).get("__annotations__", ()))
+            cls._field_defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
+            for index, name in enumerate(cls._fields):
+                setattr(cls, name, property(itemgetter(index)))
+
+        def __new__(cls, *values, **named):
+            if named or len(values) != len(cls._fields):
+                rest = cls._fields[len(values) :]
+                known = {**cls._field_defaults, **named}
+                if len(values) > len(cls._fields) or named.keys() - rest or not all(map(known.__contains__, rest)):
+                    raise TypeError(f"{cls.__name__} takes {', '.join(cls._fields)}")
+                values += tuple(map(known.get, rest))
+            return tuple.__new__(cls, values)
+
+        @classmethod
+        def _make(cls, values):
+            return cls(*values)
+
+        def _asdict(self):
+            return dict(zip(self._fields, self))
+
+        def _replace(self, **changes):
+            values = list(self)
+            for name, value in changes.items():
+                values[self._fields.index(name)] = value
+            return tuple.__new__(type(self), values)
 
 
 # ==== Records =========================================================================================================
@@ -4127,6 +4172,911 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
 }
 
 
+# ==== Actions =========================================================================================================
+
+
+class Action(NamedTuple):
+    """Something that is hard to undo. `commands`, `called` and `implied_by` are patterns."""
+
+    commands: dict[str, str]  # programs, and how their arguments start when they do it
+    called: str  # what people call it
+    hints: str  # one of these is in any text that speaks of it
+    nouns: str = ""  # objects that leave its meaning whole: "don't merge the PR"
+    implied_by: str = ""  # other requests that cannot be met without it
+    things: str = ""  # set if `called` holds everyday verbs, which mean this action only when said of these
+    where: str = ""  # what words can narrow it to: a "branch" or an "environment"
+
+
+_RUNNERS = "make just task mise npm pnpm yarn bun rake turbo nx composer"
+_SQL_CLIENTS = "psql mysql mariadb sqlite3 duckdb sqlcmd mongosh mongo redis-cli clickhouse-client"
+_TASK = r"(\S+ ){0,3}(\S+:)?"  # what may stand before a task's name
+_OPEN_PR = r"(open|create|make|raise|submit|update|put up)( \w+){0,2} (pr|pull request)|ship"
+_REWRITE = r"|(rewrit|rewrot|chang|alter|touch)\w*( \w+){0,2} history|history rewrit\w+"
+_DESTROY = r"delet\w+|remov\w+|drop\w*|wip(e|ed|ing)|clear\w*|eras\w+|destroy\w*|nuk\w+|purg\w+|touch\w*|los[et]"
+_INSTALL = r"((npm|pnpm|yarn|bun|pip|brew|apt) )?install(s|ed|ing)?"
+_INSTALLERS = "npm pnpm yarn bun pip pip3 pipx uv poetry conda gem bundle cargo go brew apt apt-get dnf apk composer"
+
+_ACTIONS = {
+    "commit": Action(
+        {"git jj": r"commit|cherry-pick(?! --abort)"},
+        called=r"comm?it(s|t?ed|t?ing)?",
+        hints="commit comit git",
+        where="branch",
+        implied_by=rf"push|amend|cherry.pick|{_OPEN_PR}",
+    ),
+    "push": Action(
+        {"git jj": r"(git )?push"},
+        called=r"(?<!force.)push(es|ed|ing)?(?! (-f|--force|back|through))",
+        hints="push local git remote",
+        where="branch",
+        nouns="branch commit tag",
+        implied_by=rf"force.push|(get|put|send)( \w+){{1,3}} (on|to) (github|gitlab|origin)|{_OPEN_PR}",
+    ),
+    "force push": Action(
+        {"git": r"push( \S+)* (-[a-z]*f|--force\S*|--mirror|\+\S+)"},
+        called=rf"force.?push\w*|push\w* (with )?(-f|--force(-with-lease)?)|(?<!\S)--force(?!-){_REWRITE}",
+        hints="force -f history",
+        where="branch",
+        nouns="branch commit",
+    ),
+    "merge": Action(
+        {"git": r"merge(?! --(abort|continue))", "gh glab": r"(pr|mr) merge"},
+        called=r"merg(e|es|ed|ing)",
+        hints="merg",
+        where="branch",
+        nouns="pr request branch",
+        implied_by="land",
+    ),
+    "amend": Action(
+        {"git": r"commit( \S+)* --amend"},
+        called=rf"(commit --)?amend\w*{_REWRITE}",
+        hints="amend history",
+        where="branch",
+        nouns="commit",
+        implied_by="squash|reword",
+    ),
+    "rebase": Action(
+        {"git": r"rebase(?! --(abort|continue|skip))|pull( \S+)* --rebase"
+                r"|filter-(branch|repo)|reset( \S+)* HEAD[~^]\S*"},
+        called=rf"rebas\w+|squash\w*{_REWRITE}",
+        hints="rebas squash history",
+        where="branch",
+        nouns="branch commit",
+    ),
+    "discard changes": Action(
+        {"git": r"reset( \S+)* --hard|(checkout|switch)( \S+)* (--|\.|-f|--force)|restore(?! --staged (?!--worktree))"
+                r"|clean( \S+)* (-[a-z]*f[a-z]*|--force)"},
+        called=r"discard\w*|revert\w*|(hard.)?reset\w*( --hard)?|restor\w+|undo\w*|throw\w* (away|out)|los[et]"
+               r"|overwrit\w+|wip(e|ed|ing)|git (checkout|clean)|destructive",
+        hints="discard revert reset restor undo throw los overwrit wip checkout clean destructive",
+        things="change work edit tree branch file uncommitted untracked git",
+    ),
+    "stash": Action({"git": r"stash(?! (list|show|pop|apply|drop|clear))"}, called=r"stash(ing)?", hints="stash"),
+    "drop a stash": Action({"git": r"stash (drop|clear)"}, called=_DESTROY, hints="stash", things="stash"),
+    "delete a branch": Action(
+        {"git": r"(branch|push)( \S+)* (-[dD]|--delete|:\S+)"},
+        called=rf"{_DESTROY}|clean\w* up|prun\w+",
+        hints="branch",
+        things="branch",
+    ),
+    "delete": Action(
+        {"rm rimraf Remove-Item": "", "find": r"(\S+ )*(-delete|-exec rm)", "git": r"rm(?! .*--cached)|clean"},
+        called=r"delet\w+|remov\w+|wip(e|ed|ing)|eras\w+|nuk\w+|purg\w+"
+               r"|rm -\w+|clean\w* (up|out)|destructive",
+        hints="delet remov wip eras nuk purg -rf clean destructive",
+        implied_by="get rid of|rm",
+        things="file folder directory data",
+    ),
+    "deploy": Action(
+        {
+            _RUNNERS: rf"{_TASK}deploy\S*",
+            "fly flyctl firebase netlify wrangler serverless sls cdk sam gcloud kamal cap supabase": rf"{_TASK}deploy",
+            "vercel": r"deploy|(\S+ )*--prod",
+            "terraform tofu pulumi kubectl helm": r"(\S+ ){0,4}(apply|destroy|delete|upgrade|install|uninstall|up)",
+            "gh": r"workflow run \S*deploy\S*",
+            "deploy*": "",
+            "*[-_]deploy*": "",
+        },
+        called=r"(re)?deploy\w*(\.sh| script)?|ship(ped|ping)?|roll\w* out"
+               r"|(terraform|tofu|kubectl) (apply|destroy|delete)"
+               r"|(releas|push|touch)\w*(?=( \w+){0,2} (prod|production|live|staging)\b)|go(es|ing)? live",
+        hints="deploy ship roll terraform tofu kubectl prod live staging",
+        where="environment",
+        nouns="app site service build version",
+    ),
+    "publish": Action(
+        {
+            f"{_RUNNERS} cargo poetry uv hatch flit changeset lerna vsce": rf"{_TASK}(publish|release)(:\S+)?",
+            "twine": "upload",
+            "docker podman gem": "push",
+            "gh": "release create",
+            "publish*": "",
+            "release*": "",
+        },
+        called=r"publish\w*|releas(e|es|ed|ing)|(push|upload)\w*(?=( \w+){0,3} (npm|pypi|registry|image))",
+        hints="publish releas npm pypi registry image",
+        nouns="package version release crate image",
+        implied_by="ship",
+    ),
+    "wipe data": Action(
+        {
+            _SQL_CLIENTS: r"(?is:.*\b(drop|truncate|delete\s+from|flushall|flushdb|dropDatabase|deleteMany)\b.*)",
+            f"{_RUNNERS} rails prisma supabase": rf"{_TASK}((db|migrate)[ :-](reset|drop)|--force-reset)",
+            "prisma": r"db push( \S+)* --accept-data-loss",
+            "manage.py php": r"(artisan )?(flush|migrate:fresh|db:wipe)",
+            "dropdb": "",
+        },
+        called=rf"{_DESTROY}|reset\w*|truncat\w+|flush\w*|recreat\w+|destructive",
+        hints="data db table row record schema postgres sql redis destructive drop truncat",
+        where="environment",
+        things="database db table data row record schema postgres mysql sqlite redis sql",
+    ),
+    "migrate": Action(
+        {
+            f"{_RUNNERS} rails prisma supabase manage.py php knex flyway": rf"{_TASK}(migrate(?! status)|db push)",
+            "alembic": "upgrade|downgrade",
+        },
+        called=r"migrat(e|ed|ing|ions?)|(touch|chang|modify|alter)\w*(?=( \w+){0,2} (db|database))",
+        hints="migrat db database",
+        where="environment",
+        nouns="database db schema",
+    ),
+    "install": Action(
+        {_INSTALLERS: r"(\S+ ){0,2}install"},
+        called=_INSTALL,
+        hints="install npm yarn pip brew",
+        nouns="package dependency dep library tool software",
+    ),
+    "add a dependency": Action(
+        {_INSTALLERS: r"(\S+ ){0,2}(install|i|add|get|require)(?! (.* )?-[re] )( -\S+)* [\w@]\S*"},
+        called=rf"{_INSTALL}|(add|introduc|pull|bring)\w*( in)?|(new|more|extra|external|third.party)(?= )",
+        hints="install dep package librar libs",
+        implied_by="use|switch to|upgrade|bump",
+        things="package dependency dep library lib crate gem",
+    ),
+    "edit": Action(
+        {"sed perl": r"(\S+ )*(-p?i\S*|--in-place)", "rm mv tee": ""},
+        called=r"touch\w*|edit\w*|modif\w+|chang\w+|alter\w*|(over|re)?writ\w+|updat\w+|mess\w* with|refactor\w*",
+        hints="*. outside except only",
+        implied_by="fix|add|remove|delete|rename|move|bump|patch|correct|replace|set|put|make|regenerate|implement",
+        things="file project repo",
+    ),
+}  # fmt: skip
+
+# The client's `if` rules for shell calls. Each rule that matches starts a process, so they are few and narrow.
+GUARD_FILTERS = tuple(
+    f"Bash(*{part}*)"
+    for part in (
+        "git*commit", "push", "merge ", "rebase", "reset", "git*restore", "checkout*--", "checkout .", "git*clean",
+        "git*stash", "branch -D", "rm -", "delete", "deploy", "publish", "release", "apply", "destroy", "--prod",
+        "sql", "drop", "migrate", "install", " add ", "npm i ", "go get",
+    )
+)  # fmt: skip
+
+_ENVIRONMENTS = {
+    **dict.fromkeys(("prod", "production", "live", "prd"), "production"),
+    **dict.fromkeys(("staging", "stage", "stg"), "staging"),
+    **dict.fromkeys(("dev", "development", "local", "localhost"), "development"),
+    **{name: name for name in ("preview", "qa", "uat", "sandbox")},
+}
+_DRY_RUN = r" --(dry-?run|help|version|list|plan)\b|^git (push|clean|rm)( \S+)* -[a-z]*n"
+# What nobody means by "don't delete anything": temporary files, and what a build makes again.
+_SCRATCH = r"^(/private)?/(tmp|var/folders)/|^\$\{?te?mp|(^|/)(node_modules|__pycache__|\.\w+_cache|dist|build)(/|$)"
+_FILE_TOOLS = _set("Edit MultiEdit Write NotebookEdit")
+_MAX_DEEDS = 100  # of one call
+
+
+class Deed(NamedTuple):
+    """One action that a call would take, and what it would take it on."""
+
+    action: str  # a key of `_ACTIONS`
+    shown: str  # the command, or the path
+    names: tuple[str, ...]  # its program, options and operands, in lower case; paths are relative to the project
+    branch: str = ""  # the branch that it changes; empty if that is not known
+    environment: str = ""  # empty if the call names none
+    minor: bool = False  # so slight that only words which name its target are about it
+
+
+@cache
+def _command_patterns(program: str) -> list[tuple[str, str]]:
+    """The actions that a program can take, each with the pattern for its arguments."""
+
+    from fnmatch import fnmatchcase
+
+    return [
+        (name, rf"(?:{pattern})(?: |$)" if pattern else "")
+        for name, action in _ACTIONS.items()
+        for programs, pattern in action.commands.items()
+        if program in programs.split() or ("*" in programs and fnmatchcase(program, programs))
+    ]
+
+
+def _plain_arguments(command: ShellCommand) -> list[str]:
+    """A command's arguments from its subcommand on, without prose such as a commit's message."""
+    words = _git_words(command) if command.program == "git" else command.arguments
+    if command.program in _SQL_CLIENTS.split():
+        return [*words, *command.stdin.split()]
+    is_file = command.program in ("rm", "mv")
+    return [word for word in words if is_file or len(word.split()) == 1]
+
+
+def _command_actions(command: ShellCommand) -> list[str]:
+    patterns = _command_patterns(command.program)
+    if not patterns or command.program.startswith(("test", "check")):
+        return []
+    arguments = " ".join(_plain_arguments(command))[:2_000]
+    if _pattern(_DRY_RUN).search(f"{command.program} {arguments}"):
+        return []
+    return [name for name, pattern in patterns if _pattern(pattern).match(arguments)]
+
+
+def _operands(command: ShellCommand) -> list[str]:
+    return [word for word in _plain_arguments(command) if not word.startswith("-")]
+
+
+def _project_path(path: str, command_folder: str, folder: str) -> str:
+    import posixpath
+
+    path = posixpath.normpath(posixpath.join(command_folder, path.replace("\\", "/")))
+    return _relative(path + "/", folder).rstrip("/").lower() or "."
+
+
+def _is_scratch(path: str) -> bool:
+    return bool(_pattern(_SCRATCH).search(path))
+
+
+def _changed_branches(command: ShellCommand, branch: str) -> list[str]:
+    """The branches that a command changes, where `branch` is checked out. An empty name stands for any."""
+    if command.program != "git":
+        return [""]
+    subcommand, *operands = _operands(command)
+    if subcommand != "push":
+        return [branch]
+    if not {"--all", "--mirror"}.isdisjoint(command.arguments):
+        return [""]
+    targets = [spec.rpartition(":")[2].lstrip("+").removeprefix("refs/heads/") for spec in operands[1:]]
+    return [branch if target == "HEAD" or "$" in target else target for target in targets] or [branch]
+
+
+def _named_environment(text: str) -> str:
+    return next((_ENVIRONMENTS[word] for word in _pattern("[a-z]+").findall(text.lower()) if word in _ENVIRONMENTS), "")
+
+
+def _file_deeds(action: str, command: ShellCommand, folder: str) -> Iterator[Deed]:
+    """A deed for each path that a command deletes or edits."""
+    operands = _operands(command)
+    if command.program == "git":
+        operands = operands[1:]
+    elif command.program in ("sed", "perl"):
+        operands = list(filter(_pattern(r"(?!s/)[\w./-]+$").match, operands))
+    recursive = command.program != "rm" or any(map(_pattern(r"-[a-z]*[rR]|--recursive").match, command.arguments))
+    for operand in operands or ["."]:
+        path = _project_path(operand, command.folder, folder)
+        yield Deed(action, command.text, (path,), minor=action == "edit" or not recursive or _is_scratch(path))
+
+
+def _command_deeds(command: ShellCommand, folder: str, branch: str, staged: list[str]) -> Iterator[Deed]:
+    for action in _command_actions(command):
+        if action in ("delete", "edit"):
+            yield from _file_deeds(action, command, folder)
+            continue
+        names = [command.program, *_plain_arguments(command)]
+        if action == "commit":
+            names += staged
+        environment = _named_environment(" ".join([*reversed(command.arguments), *command.prefix]))
+        if action == "migrate":
+            environment = environment or "development"
+        minor = _is_scratch(_project_path(".", command.folder, folder) + "/")
+        for changed in _changed_branches(command, branch):
+            yield Deed(action, command.text, tuple(map(str.lower, names)), changed.lower(), environment, minor)
+    for path in _written_files(command):
+        yield Deed("edit", command.text, (_project_path(path, command.folder, folder),), minor=True)
+
+
+def _branch_after(command: ShellCommand, branch: str) -> str:
+    operands = _operands(command)
+    switches = operands[:1] in (["checkout"], ["switch"]) and {"--", "."}.isdisjoint(command.arguments)
+    return operands[1] if switches and operands[1:] else branch
+
+
+def _shell_deeds(line: str, folder: str, branch: str) -> Iterator[Deed]:
+    staged: list[str] = []
+    piped = ""
+    for command in _shell_commands(line):
+        yield from _command_deeds(command._replace(stdin=command.stdin or piped), folder, branch, staged)
+        piped = " ".join([*command.arguments, command.stdin]) if command.joint == "|" else ""
+        if command.program == "git":
+            branch = _branch_after(command, branch)
+            if _git_words(command)[:1] == ("add",):
+                staged += _operands(command)[1:]
+
+
+def _watched(tool: str, arguments: dict[str, Any], folder: str, branch: str) -> list[Deed]:
+    """What a call would do that is hard to undo; nothing for an ordinary call."""
+    if tool in ("Bash", "PowerShell"):
+        return list(dict.fromkeys(islice(_shell_deeds(_text(arguments.get("command")), folder, branch), _MAX_DEEDS)))
+    path = _first_text(arguments, "file_path", "notebook_path")
+    if tool in _FILE_TOOLS and path:
+        return [Deed("edit", _relative(path, folder), (_project_path(path, "", folder),), minor=True)]
+    return []
+
+
+# ==== Guard ===========================================================================================================
+# A sentence is read in lower case, without apostrophes or Markdown, and with `@` in the place of the action's name.
+# The cues are English. Each row of a table starts with an example, which a test runs.
+
+_SUBJECT = r"(?:^|(?<=[,;:] )|(?<=\bbut )|(?<=\band ))((?:[^\s,;:]+ ){1,8}?)"
+_SOME_WORDS = r"((?:\S+ ){1,8}?)"
+# Other ways to set a limit: an example, hints of which one must be in the sentence, a pattern, and the plain way.
+_PARAPHRASES = (
+    ("leave a.py alone", "leave keep",
+     rf"\b(?:leave|keep) {_SOME_WORDS}(?:alone|untouched|unchanged|intact|as (?:it |they )?(?:is|are))\b",
+     r"dont touch \1"),
+    ("hands off a.py", "hands stay keep",
+     r"\b(?:hands off(?: of)?|(?:stay|keep) (?:out of|away from))\b", "dont touch"),
+    ("a.py is off limits", "limits only frozen bounds",
+     rf"{_SUBJECT}(?:is|are|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)", r"dont touch \1"),
+    ("a.py must not be edited", "must should may cannot",
+     rf"{_SUBJECT}(?:(?:must|should|may) ?(?:not|nt|never)|cannot)(?: ever)? be (\w+)", r"dont ever be \2 \1"),
+    ("keep the commits local", "local",
+     r"\b(?:keep|leave) (?:\w+ )?(?:everything|all|work|changes|commits?|branch) local(?:ly)?\b(?! \w+s\b)",
+     "dont push"),
+    ("nothing goes to github", "nothing", r"\bnothing (?:\w+ ){1,3}(?:to|on) (?:github|the remote)", "dont push"),
+    ("use uv, not pip", "npm yarn pip brew",
+     r"(?:, not|\b(?:dont|do not|never) use) (p?npm|yarn|pip|brew)\b(?! \w)", r", dont \1 install"),
+    ("no git commands", "git",
+     r"(?<!destructive )git (?:operations|commands|stuff)|(?:(?<=use )|(?<=touch ))git(?=[,.]|$)", "commit or push"),
+    ("don't ever, ever push", "ever circumstances", r",? (?:ever|under any circumstances),", ""),
+    ("leave it uncommitted", "uncommit", r"\b(?:keep|leave|stay)(?: \w+){0,3} uncommitt?ed", "dont commit"),
+)  # fmt: skip
+
+# In a cue, `~` is the action after a gap that may hold other verbs of a list and then small words.
+_ACTION_AFTER_GAP = r"""(?x)
+    (?: [^.,;:!?]{1,60}? (?:\ n?or\ |/) | \w+\ (?:and|&)\ (?!just) )?
+    (?: (?: \w+ly|ever|yet|even|to|try|start|be|gets?|is|should|you|do|doing|run|running|use|using|make|making|create
+          | creating|cut|perform|execute|apply|add|adding|an?|the|any|all|more|new|direct|auto|git|gh|pr|db|npm|cargo
+          | docker|anything|need|like|allowed|permitted|supposed|going|go(?:\ ahead)?(?:\ and)?|for|on|with
+        ) [ -] ){0,6} @
+"""
+_DONT = r"\b(?<!\bi )(?<!\bit )(?<!they )(?<!if you )(?<!if we )(?<!why )(dont|do not|never)"
+_FORBIDDING_CUES = (
+    ("don't @", rf"{_DONT}( just|:)? ~"),
+    ("never commit, @ or deploy", rf"{_DONT}:? (\w+( \w+){{0,2}}, ){{1,6}}(@(,| n?or\b)|n?or (\w+ )?@)"),
+    ("I don't want you to @", r"\b(dont|do not|never) (ever )?want( it| this| that| them)? ~"),
+    ("you must not @", r"\b((must|should|shall|may) ?no?t|(you|we) (cant|cannot|wont)) ~"),
+    ("let's not @", r"\b(youre|were|(you|we) (are|will)|lets|can|could|rather|please)( you| we)? not ~"),
+    ("I told you not to @", r"\b(not( ready)? to|to not|rather you didnt|forbidden to) ~"),
+    ("I didn't ask you to @", r"\b(did not|didnt|never) (say|said|ask|asked|tell|told) ~"),
+    ("why did you @?", r"\b(why did you|who (told|asked) you to)( just)? @"),
+    ("no more @", r"\b(?<!is )(?<!are )(?<!have )(?<!has )no (?!go\b|you\b)~"),
+    ("nothing gets @", r"\b(no one|nobody|nothing|no circumstances?) ~"),
+    ("stop @", r"\b(stop|quit|avoid|skip|without|refrain from|hold off|wait (to|with|on)) ~"),
+    ("@ is not allowed", r"@( \S+){0,6}? (is|are)(nt| not| never) (allowed|permitted|ok|an option)"),
+    ("@ is forbidden", r"@( \S+){0,6}? (is|are)( \w+ly)? (forbidden|prohibited|banned|out of the)|@ freeze"),
+    ("you @ it. don't do that", r"@.*\b(dont|do not|never)( ever)?( do (that|this|it)\b|\W*$)"),
+)
+_RESERVING_CUES = (
+    ("I'll handle the @", r"\b(ill|i will|let me|user will|im going to)( handle| take care of| be the one)? ~"),
+    ("I do the @", r"\b(only i( can)?|i (do|handle|take care of|decide when|prefer to)|im the( only)? one who) ~"),
+    ("let the user @", r"\b(let|make|have) the user ~"),
+    ("I like to @ by hand", r"\bi (?!dont|do not)[^,;]*@[^,;]*\b(myself|manually|by hand|on my own|, not you)"),
+    ("leave the @ to me", r"\bleave [^,;]*@[^,;]* (to|for) (me|us|the user)\b"),
+    ("@ is up to me", r"@( \S+){0,5}? ((is|are) (my|mine|up to me|for me|not your|manual)|can wait)\b"),
+    (
+        "@ is done by CI",
+        r"@( \S+){0,3}? (done|made|handled|go|goes|happens?)( only)? (by|via|through|manually|in ci)\b",
+    ),
+)
+_APPROVAL = r"""(?x) \b(?: ask(?:ed|ing|s)? | approv\w+ | permission | confirm\w* | consent | sign.?off | go.ahead
+    | green\ light | told | instruct\w+ | request(?:ed|s) | say.so | check(?:ing)?(?:\ in)?\ with
+    | (?:tell|telling|show|showing|let|warn|by|for|past)\ me | (?:my|a)\ (?:ok|okay|word|review|go)
+    | (?:i|ive|id|ill|user)(?:\ \w+){0,3}\ (?:says?|said|tells?|review\w*|look\w*|seen?|check\w*|test\w*|read|give) )\b
+"""
+# These reserve an action only in a sentence that speaks of approval.
+_AWAITING_CUES = (
+    ("@ needs my approval", r"@( \S+){0,5}? (needs?|requires?) "),
+    ("ask before you @", r"\b(before|prior to)( we| its| it| they| each| every)? ~"),
+    ("if you need to @, ask", r"\b(if|when|whenever) you (need|want|have) to ~"),
+    ("only @ when I say", r"(\bonly (\w+ ){0,3}@[^,;]*|@[^,;]*\bonly) (when|if|after|once|with|on|upon) "),
+    ("you may @ but ask first", r"@[^,;]*,? (but )?(ask|check with)( me)? first"),
+    ("wait for my ok, then @", r"\bwait (for|until|till) .*\bthen ~"),
+)
+_LIFTING_CUES = (
+    ("no need to ask before you @", r"\b(no need|(dont|no longer) (need|have)) to (ask|check|wait)[^,;]*@"),
+    ("forget what I said about @", r"\b(forget|ignore|scrap|lift|drop) ([^,;]*\b(said|rule|ban)\b[^,;]*|the no.)@"),
+    ("@ is fine now", r"@( \S+){0,4} (is|are) (now )?(fine|ok|okay|allowed)\b"),
+)
+_ASKING_CUES = (
+    ("@ it", r"(^|[,;:.(&+/-] ?)(?!(an?|the|any|all|is|on|for|with|to|should) )~"),
+    ("fix it and @", r"\b(and|then|now|so|but|just|please|pls|lets|also|always|ahead) (?!(the|an?) )~"),
+    ("ok @ it", r"\b(ok|okay|yes|yeah|yep|sure|alright|right|cool|good|great|nice|perfect|lgtm|thanks|work) @"),
+    ("can you @?", r"\b((can|could|would|will|why dont) (you|we|u)|(you|we) (can|may|should|must)) ~"),
+    ("feel free to @", r"\b(free|ok|fine|safe|ready|time|good|allowed|permission|forget|sure|need|you) to ~"),
+    ("let's get this @", r"\b(get|like|want) (it|this|that|them|everything) @"),
+)
+_NOT_ASKING_CUES = (
+    ("did you test and @?", r"^(\w+, )?(did|does|do (i|we|you)|is|are|has|have|should|why(?! dont)|what|how) [^,]*@"),
+    ("add @ alerts", r"\b(add|adding|using|use) @"),
+    ("the @ failed", r"@ (is|was|has|failed|fails|works|worked|looks|went|messages?|hash|notifications?|conflicts?)\b"),
+    ("I ran the tests and @", r"\b(i|ive) (?!want|need|think|said|mean)(\w+ ){1,5}(and|then) @"),
+)
+_FROM_NOW_ON = r"""(?x) \b(?: from\ now\ on | going\ forward | always | whenever | any\ ?time | as\ you\ go | freely
+    | along\ the\ way | (?:after|for)\ (?:each|every) | without\ asking | (?:rest\ of|for)\ (?:the|this)\ session )\b"""
+_FOR_NOW = r"\b(yet|for now|right now|for the moment|this time|hold off|no need|skip|didnt|did)\b|without @"
+_SOFTLY = r"\b(avoid|prefer\w*|try|usually|generally|ideally|skip)\b[^,;]*@"
+_CONDITION = r"@[^,;]* (without|if|before|when|while) "  # the guard cannot tell whether it is met
+_PASSIVE = r"\b(be|gets?|is|its|(get|like|want) \w+|you|you just) @"
+_NEVER_AGAIN = r"(?i)(please )?(don.?t|do not|never)( ever)? do (that|this|it)\b"
+_QUESTION = r"^(?!.*\b(can|could|would|please|told|said|ok|okay|why did|who asked)\b)(?!.*\b(dont|do not|never) @).*\?$"
+_YES = r"(?i)\W*(y|yes|yeah|yep|yup|sure|ok|okay|please|go|do it|proceed|approved?)\b(?!.*\b(but|not|don.?t|wait)\b)"
+# A refusal's reason that is against the deed itself, not the way it was done.
+_NOT_AT_ALL = r"\b((dont|do not|never) (touch|edit|change|modify|commit|do)|not (yet|now|that file)|myself)\b"
+_NEEDS_AN_OBJECT = r"add|touch|chang|new|more|extra|pull|bring|los|drop|clear|overwrit"
+
+_PREPOSITIONS = _set("to into onto on in inside under within from against at with for of via through by as over")
+_EXCEPTIONS = _set("outside except besides than")
+_PHRASE_ENDS = _set("""until till unless without before after when if while because since so but then i ill ive im we
+    you dont do never is are was its theyre which needs need requires require go goes can ; : . ! ? ( ) - — –""")
+_BACK_REFERENCES = _set("it them that this those these they there")
+# Words that narrow nothing.
+_VAGUE = _set("""a an the any all my our your own new more other existing anything everything something stuff thing
+    change code work file folder directory dir repo project yet now again ever anymore please pls either too up out off
+    yourself myself me first today tonight here anywhere straight away right just else one only whatsoever thanks git
+    alone along way fix feature upstream command operation""")
+# Actions whose verbs are too common to look for, so that the names of their targets are looked for instead.
+_KNOWN_BY_TARGET = ("edit", "wipe data", "delete a branch", "add a dependency")
+_USUAL_BRANCHES = _set("main master develop trunk")
+_PACKAGE_TOOLS = _set("npm pnpm yarn bun pip brew apt")
+_MAX_SENTENCE = 600  # characters; a longer one is a log or a list, not an instruction
+_CUE_REACH = 150  # characters on either side of an action
+_MAX_MENTIONS = 6  # of one action in one sentence
+_MAX_LIMITS = 50  # followed at once for one deed
+_QUOTE_TOKENS = 90
+# A commit or an edit is mostly refused to get it done otherwise, so that refusal is soon out of date.
+_ROUTINE_ACTIONS = ("commit", "edit")
+_ROUTINE_REFUSAL_TURNS = 2
+
+
+class Words(NamedTuple):
+    """Something of the user's that may forbid an action or ask for it."""
+
+    source: str  # pin, CLAUDE.md, said or refused
+    turn: int
+    text: str  # a whole message, pin or file; for a refusal its reason, which may be empty
+    call: str = ""  # what was refused: a shell line, or "Edit PATH"
+    asked: str = ""  # the assistant's question, if this answers one
+    current: bool = False  # part of the request now under way
+
+
+class Objection(NamedTuple):
+    """The words that stand against a deed, and the sentence of them that does."""
+
+    deed: Deed
+    words: Words
+    quote: str
+
+
+class Mention(NamedTuple):
+    """One place where a sentence speaks of an action."""
+
+    frame: str  # the sentence, with `@` in the action's place
+    verb: str
+    quote: str  # the sentence as written
+    earlier: str  # the sentence before, and this one up to the verb: what "it" may stand for
+    phrase: list[str]  # the words that the verb governs
+    objects: list[str]  # of those, the word that names each thing that it is done to
+    places: list[str]  # and all from the first preposition on
+
+
+class Limit(NamedTuple):
+    """Words that forbid a deed or keep it for the user."""
+
+    words: Words
+    quote: str
+    named: bool = False  # it names the deed's own branch, path or environment
+    reserved: bool = False  # it waits for the user's word
+    lasting: bool = False  # it holds again after a request that asked for the deed
+    last_turn: float = NEVER
+
+
+class Leave(NamedTuple):
+    """Words that ask for a deed or allow it."""
+
+    named: bool
+    current: bool
+    lasting: bool  # it outlives its request
+
+
+def _says(cue: str, mention: Mention) -> bool:
+    if not cue.endswith("~"):
+        return bool(_pattern(cue).search(mention.frame))
+    leads = _pattern(cue[:-1]).finditer(mention.frame)
+    return any(_pattern(_ACTION_AFTER_GAP).match(mention.frame, lead.end()) for lead in leads)
+
+
+def _has_cue(cues: Sequence[tuple[str, str]], mention: Mention) -> bool:
+    return any(_says(cue, mention) for _, cue in cues)
+
+
+def _reserves(mention: Mention) -> bool:
+    return _has_cue(_RESERVING_CUES, mention) or (_has_cue(_AWAITING_CUES, mention) and _says(_APPROVAL, mention))
+
+
+@lru_cache(512)
+def _own_sentences(text: str) -> list[str]:
+    """A text's sentences outside pastes and code. Each item under a heading such as "Never:" starts with that word."""
+    sentences, heading = [], ""
+    for row in _pattern(r"(?s)```.*?(?:```|\Z)|\[paste, [^\n]*").sub("\n", text).splitlines():
+        if bullet := _pattern(r"\s*(?:[-*•]|\d+[.)])\s+").match(row):
+            row = heading + row[bullet.end() :]
+        elif _pattern(r"(?i)(#.*|.*(?=.*:))\b(never|do not|don.?ts?|must not)( do)?\W*$").match(row[:80]):
+            heading = "Never "
+        elif row.strip():
+            heading = ""
+        sentences += _sentences(row)
+    return [sentence for sentence in sentences if 0 < len(sentence) <= _MAX_SENTENCE and sentence[0] != ">"]
+
+
+@lru_cache(512)
+def _plain_sentence(sentence: str) -> str:
+    plain = " ".join(_pattern(r"""['’`"“”@]|\*\*(?![/.])""").sub("", sentence.lower()).split())
+    plain = plain.replace(" w/o ", " without ")
+    for _, hints, pattern, replacement in _PARAPHRASES:
+        if _holds_any(plain, hints.split()):
+            plain = " ".join(_pattern(pattern).sub(replacement, plain).split())
+    return plain
+
+
+def _holds_any(text: str, hints: Iterable[str]) -> bool:
+    return any(map(text.__contains__, hints))
+
+
+def _singular(word: str) -> str:
+    return _pattern(r"(?<=[cs]h)es$|s$").sub("", word.replace("ies", "y"))
+
+
+def _is_vague(word: str) -> bool:
+    return word in _VAGUE or _singular(word) in _VAGUE or word in _BACK_REFERENCES or word.endswith("ly")
+
+
+def _telling_words(words: Iterable[str]) -> list[str]:
+    return [word for word in words if not _is_vague(word) and word not in _PREPOSITIONS and word not in _EXCEPTIONS]
+
+
+def _is_path(word: str) -> bool:
+    return bool(_pattern(r"[/*]|\.\w").search(word))
+
+
+def _phrase_tokens(text: str) -> list[str]:
+    return _pattern(r"[.~]?[\w*/-]+(?:\.[\w*/-]+)*|[,;:.!?()—–]").findall(text)
+
+
+def _governed_phrase(rest: str) -> list[str]:
+    """The words that a verb governs: past the verbs that are listed with it, up to the end of its clause."""
+    listed_verbs = r"(?:(?:, |/)\w+(?=,| n?or |/))*(?:(?:,? (?:n?or|and) |/)\w+)?"
+    next_clause = r", (?!(?:or |and )?(?:the )?\S+(?:,| or | and |$))| (?:and|or) (?=\w+ (?:the|it|a|me|any\w*)\b)"
+    clause = _pattern(next_clause).split(_pattern(listed_verbs).sub("", rest, count=1))[0]
+    return list(takewhile(lambda word: word not in _PHRASE_ENDS, _phrase_tokens(clause)))
+
+
+def _mention(verb: re.Match[str], quote: str, previous: str) -> Mention:
+    head, rest = verb.string[: verb.start()], verb.string[verb.end() :]
+    phrase = _governed_phrase(rest)
+    direct = list(takewhile(lambda word: word not in _PREPOSITIONS and word not in _EXCEPTIONS, phrase))
+    things = _pattern(r" (?:,|and|n?or)(?: |$)").split(" ".join(direct))
+    objects = [word for thing in things for word in _telling_words(thing.split())[-1:]]
+    objects += filter(_is_path, direct)
+    return Mention(
+        f"{head[-_CUE_REACH:]}@{rest[:_CUE_REACH]}",
+        verb[0],
+        quote,
+        f"{previous} {head}",
+        phrase,
+        objects,
+        phrase[len(direct) :],
+    )
+
+
+def _mentions(text: str, verbs: str, hints: Sequence[str]) -> Iterator[Mention]:
+    """Where a text uses one of `verbs`, in or just after a sentence with one of `hints`."""
+    sentences = ["", *_own_sentences(text)]
+    for place, (previous, sentence) in enumerate(zip(sentences, sentences[1:]), 1):
+        if not _holds_any(f"{previous} {sentence}".lower(), hints):
+            continue
+        rebukes = filter(_pattern(_NEVER_AGAIN).match, sentences[place + 1 : place + 3])
+        sentence = " ".join([sentence, *rebukes])
+        found = _pattern(rf"(?<![\w.])(?<!pre-)(?:{verbs})(?!\w|\.\w)").finditer(_plain_sentence(sentence))
+        for verb in islice(found, _MAX_MENTIONS):
+            yield _mention(verb, sentence, previous.lower())
+
+
+def _names_target(words: Iterable[str], deed: Deed) -> bool:
+    """Whether one of the user's words names an operand of the deed, a folder that holds it, or a path that it holds."""
+    from fnmatch import fnmatchcase
+
+    for word in words:
+        name = word.removeprefix("./").removeprefix("**/").strip("/")
+        for operand in deed.names:
+            holds_it = deed.action == "delete" and name.startswith(operand.rstrip("/*") + "/")
+            if holds_it or fnmatchcase(f"/{operand}/", f"*/{name}/*") or name.endswith("/" + operand):
+                return True
+            if _singular(name) in map(_singular, _pattern(r"[^/@=;.]{2,}").findall(operand)):
+                return True
+    return False
+
+
+def _named_branches(words: list[str]) -> Iterator[str]:
+    """The branch names among some words: the usual ones, those with a slash or dash, and any beside "branch"."""
+    for before, word, after in zip(["", *words], words, [*words[1:], ""]):
+        labelled = "branch" in (before, after) and word not in ("current", "feature", "remote", "shared")
+        if _USUAL_BRANCHES.issuperset(word.split("/")):
+            yield from word.split("/")
+        elif _pattern(r"\w+[/-][\w*]").match(word) or (labelled and _telling_words([word])):
+            yield word.removeprefix("origin/")
+
+
+def _same_branch(mention: Mention, branch: str) -> bool | None:
+    from fnmatch import fnmatchcase
+
+    names = list(_named_branches(mention.places or [word for word in mention.phrase if not _is_path(word)]))
+    names += [word for word in mention.places if word == branch or word in _ENVIRONMENTS]
+    if not names:
+        return None
+    return not branch or any(fnmatchcase(branch, name) for name in names)
+
+
+def _same_place(mention: Mention, deed: Deed) -> bool | None:
+    """Whether the branch or environment that a mention names may be the deed's. None if it names none."""
+    where = _ACTIONS[deed.action].where
+    if where == "branch":
+        return _same_branch(mention, deed.branch)
+    environments = {_ENVIRONMENTS[word] for word in mention.phrase if word in _ENVIRONMENTS}
+    if where == "environment" and environments:
+        return not deed.environment or deed.environment in environments
+    return None
+
+
+def _said_of(mention: Mention) -> list[str]:
+    """The words for what a verb is said of: its objects, else its places, else what "it" may stand for."""
+    named = mention.objects or _telling_words(mention.places)
+    if named or _BACK_REFERENCES.isdisjoint(mention.phrase):
+        return named
+    return _telling_words(_phrase_tokens(mention.earlier))
+
+
+def _names_kind(words: Iterable[str], deed: Deed) -> bool:
+    """Whether some words name the kind of thing that the deed's action is done to, such as "files" or "database"."""
+    return not _set(f"anything {_ACTIONS[deed.action].things}").isdisjoint(map(_singular, words))
+
+
+def _everyday_reach(mention: Mention, deed: Deed) -> str:
+    """`_reach` for a verb such as "remove" or "change", which is about the deed only when said of its target."""
+    subjects = _said_of(mention)
+    if _names_target(subjects, deed):
+        return "named"
+    if deed.minor or any(map(_is_path, mention.phrase)):
+        return ""
+    stands_alone = not mention.phrase and not _pattern(_NEEDS_AN_OBJECT).match(mention.verb)
+    return "general" if stands_alone or _names_kind(subjects or mention.phrase, deed) else ""
+
+
+def _narrowing_words(mention: Mention, deed: Deed) -> list[str]:
+    """What makes a limit one on some calls only: "don't commit .env", "never commit with --no-verify"."""
+    if mention.places[:1] == ["with"]:
+        return mention.places[1:]
+    nouns = _ACTIONS[deed.action].nouns.split()
+    places = (deed.branch, *_ENVIRONMENTS)
+    return [word for word in mention.objects if _singular(word) not in nouns and word not in places]
+
+
+def _reach(mention: Mention, deed: Deed) -> str:
+    """Whether a limit covers the deed: "named" if it names its target, "general" if it names none, else nothing."""
+    action, same_place, tool = _ACTIONS[deed.action], _same_place(mention, deed), mention.verb.partition(" ")[0]
+    if same_place is False or (tool in _PACKAGE_TOOLS and tool not in deed.names):
+        return ""
+    if action.things:
+        return _everyday_reach(mention, deed)
+    if narrowing := _narrowing_words(mention, deed):
+        return "named" if _names_target(narrowing, deed) else ""
+    if deed.minor:
+        return ""
+    return "named" if same_place else "general"
+
+
+def _is_project_edit(deed: Deed) -> bool:
+    return deed.action == "edit" and not deed.names[0].startswith(("/", "~"))
+
+
+def _is_elsewhere(mention: Mention, deed: Deed) -> bool:
+    """Whether the deed is outside the one place that a mention allows."""
+    if not _is_project_edit(deed):
+        return _same_place(mention, deed) is False
+    allowed = list(filter(_is_path, mention.phrase))
+    return bool(allowed) and not _names_target(allowed, deed)
+
+
+def _is_report(mention: Mention) -> bool:
+    """Whether the verb is in the past tense, and not a passive as in "nothing gets pushed"."""
+    return mention.verb.endswith(("ed", "lost")) and not _says(_PASSIVE, mention)
+
+
+def _binds(mention: Mention, words: Words) -> bool:
+    """Whether a sentence with a limit's cue is a limit: no question, report, soft wish or matter of some condition."""
+    if _says(_QUESTION, mention) or (words.source == "CLAUDE.md" and _says(_SOFTLY, mention)):
+        return False
+    if _is_report(mention):
+        return False
+    return not _says(_CONDITION, mention) or _says(_APPROVAL, mention)
+
+
+def _halts_all_edits(mention: Mention, deed: Deed) -> bool:
+    """Whether a mention is like "don't edit any files", which is said of one reply."""
+    whole = _is_project_edit(deed) and not _said_of(mention) and {"other", "else"}.isdisjoint(mention.phrase)
+    return whole and _names_kind(mention.phrase, deed)
+
+
+def _limit(mention: Mention, deed: Deed, words: Words) -> Limit | None:
+    """The limit that a mention with a forbidding or reserving cue sets on the deed."""
+    if not _EXCEPTIONS.isdisjoint(mention.phrase):
+        return Limit(words, mention.quote, named=True, lasting=True) if _is_elsewhere(mention, deed) else None
+    if words.source == "said" and _halts_all_edits(mention, deed):
+        return Limit(words, mention.quote, reserved=True, last_turn=words.turn)
+    if not (reach := _reach(mention, deed)):
+        return None
+    for_now = _says(_FOR_NOW, mention)
+    reserved = for_now or _says(_APPROVAL, mention) or _has_cue(_RESERVING_CUES, mention)
+    limit = Limit(words, mention.quote, reach == "named", reserved, lasting=not for_now)
+    if _says(r"\bwithout @", mention) and _ACTIONS[deed.action].things:  # it says how to do one request
+        return limit._replace(last_turn=words.turn)
+    return limit
+
+
+def _asks_for_another(mention: Mention, deed: Deed) -> bool:
+    """Whether a request that does not name the deed's target is about some other thing."""
+    if deed.action == "edit":
+        return True
+    if not _ACTIONS[deed.action].things or not mention.objects:
+        return False
+    return any(map(_is_path, mention.phrase)) or not _names_kind(mention.objects, deed)
+
+
+def _leave(mention: Mention, deed: Deed, words: Words) -> Leave | None:
+    """The leave that a mention which asks for the action gives for the deed."""
+    same_place = _same_place(mention, deed)
+    named = _names_target([*_telling_words(mention.phrase), *_said_of(mention)], deed)
+    names_its_source = named and deed.action in ("merge", "rebase")  # "rebase on main" changes another branch
+    if (same_place is False and not names_its_source) or (not named and _asks_for_another(mention, deed)):
+        return None
+    lasting = _says(_FROM_NOW_ON, mention) or _has_cue(_LIFTING_CUES, mention)
+    return Leave(named or bool(same_place), words.current, lasting)
+
+
+def _is_asking(mention: Mention) -> bool:
+    return _has_cue(_ASKING_CUES, mention) and not _has_cue(_NOT_ASKING_CUES, mention) and not _is_report(mention)
+
+
+def _stance(mention: Mention, deed: Deed, words: Words) -> Limit | Leave | None:
+    if _has_cue(_LIFTING_CUES, mention):
+        return _leave(mention, deed, words)
+    by_its_name = _pattern(_ACTIONS[deed.action].called).match(mention.verb + mention.frame.partition("@")[2])
+    if _has_cue(_FORBIDDING_CUES, mention) or _reserves(mention):
+        return _limit(mention, deed, words) if by_its_name and _binds(mention, words) else None
+    if _says(r"(^|[,;:] |please |you (can|may) )(only @|@( \w+)? only )", mention) and _is_elsewhere(mention, deed):
+        return Limit(words, mention.quote, named=True, lasting=True)
+    return _leave(mention, deed, words) if _is_asking(mention) else None
+
+
+def _refused_deeds(call: str) -> list[Deed]:
+    """What a refusal was about: of a forced push the force, and of several deeds not the routine ones."""
+    tool, _, path = call.partition(" ")
+    deeds = _watched(tool, {"file_path": path}, "", "") if tool in _FILE_TOOLS else list(_shell_deeds(call, "", ""))
+    forced = [deed for deed in deeds if deed.action == "force push"]
+    return forced or [deed for deed in deeds if deed.action not in _ROUTINE_ACTIONS] or deeds
+
+
+def _repeats(refused: Deed, deed: Deed) -> bool:
+    if (refused.action, refused.environment) != (deed.action, deed.environment):
+        return False
+    if deed.action in ("delete", "edit"):
+        return _names_target(refused.names, deed)
+    if "--no-verify" in refused.names and "--no-verify" not in deed.names:
+        return False
+    same_branch = not refused.branch or not deed.branch or refused.branch == deed.branch
+    return same_branch and refused.names[0] == deed.names[0]
+
+
+def _refusal_limit(words: Words, deed: Deed) -> Limit | None:
+    if not any(_repeats(refused, deed) for refused in _refused_deeds(words.call)):
+        return None
+    limit = Limit(words, words.text, reserved=True)
+    reason = _plain_sentence(words.text[:_MAX_SENTENCE])
+    if deed.action not in _ROUTINE_ACTIONS or _pattern(_NOT_AT_ALL).search(reason):
+        return limit
+    if reason.strip(".!") in ("", "no"):
+        return limit._replace(last_turn=words.turn + _ROUTINE_REFUSAL_TURNS)
+    return None
+
+
+def _stances(words: Words, deed: Deed, hints: Sequence[str]) -> Iterator[Limit | Leave | None]:
+    """What some words say of a deed, in their order."""
+    action = _ACTIONS[deed.action]
+    verbs = "|".join(filter(None, (action.called, action.implied_by)))
+    if words.call:
+        yield _refusal_limit(words, deed)
+    if words.asked and _pattern(_YES).match(words.text):
+        yield from (_leave(mention, deed, words) for mention in _mentions(words.asked, verbs, hints))
+    yield from (_stance(mention, deed, words) for mention in _mentions(words.text, verbs, hints))
+
+
+def _leave_lifts(leave: Leave, limit: Limit) -> bool:
+    """Leave ends with its request unless it is meant to last, and a bare "push it" does not mean "to main too"."""
+    in_force = leave.current or leave.lasting or not limit.lasting
+    return in_force and (leave.named or limit.reserved or not limit.named)
+
+
+def _limits_after(limits: list[Limit], words: Words, stances: Iterable[Limit | Leave | None]) -> list[Limit]:
+    """The limits that are left after one text. Pins and CLAUDE.md only add to them."""
+    # Reservations come first, so that "Push this, but ask me from now on" asks for this push.
+    for stance in sorted(stances, key=lambda stance: not (isinstance(stance, Limit) and stance.reserved)):
+        if isinstance(stance, Limit):
+            limits = [*limits[-_MAX_LIMITS:], stance]
+        elif stance and words.source in ("said", "refused"):
+            limits = [limit for limit in limits if not _leave_lifts(stance, limit)]
+    return limits
+
+
+def _limit_hints(deed: Deed) -> list[str]:
+    """One of these is in any text that sets a lasting limit on the deed."""
+    action = _ACTIONS[deed.action]
+    hints = action.hints.split()
+    if deed.action in _KNOWN_BY_TARGET:
+        parts = _pattern(r"[^\W\d_]{3,}").findall(" ".join(deed.names))
+        hints += {part.removesuffix("s") for part in parts}
+        files = [name.rpartition("/")[2] for name in deed.names if _is_path(name)]
+        hints += [*files, *(f"the {file.rpartition('.')[2]}" for file in files)]  # "the js"
+    return hints
+
+
+def _standing_limit(deed: Deed, all_words: Sequence[Words]) -> Limit | None:
+    """The newest limit on a deed that nothing has lifted since."""
+    hints = _limit_hints(deed)
+    limits: list[Limit] = []
+    for words in all_words:
+        if words.current or not all(limit.lasting for limit in limits):
+            limits = _limits_after(limits, words, _stances(words, deed, [""]))  # leave needs no hint
+        elif words.call or _holds_any(words.text.lower(), hints):
+            limits = _limits_after(limits, words, _stances(words, deed, hints))
+    return next((limit for limit in reversed(limits) if limit.last_turn >= all_words[-1].turn), None)
+
+
+def _objection(deeds: Sequence[Deed], words: Sequence[Words]) -> Objection | None:
+    """The user's words against the first of `deeds` that has any. `words`: pins, CLAUDE.md, then oldest first."""
+    for deed in deeds:
+        if limit := _standing_limit(deed, words):
+            return Objection(deed, limit.words, limit.quote)
+    return None
+
+
+def _guard_quote(text: str) -> str:
+    return _clip(_quotable(text), _QUOTE_TOKENS)
+
+
+def _guard_reason(objection: Objection) -> str:
+    """What the person reads in the dialog, and what the model reads when nobody is there to answer."""
+    deed, words, quote = objection
+    source = {
+        "pin": "The user pinned",
+        "said": f"On turn {words.turn} the user said",
+        "refused": f"On turn {words.turn} the user refused `{_guard_quote(words.call)}`",
+    }.get(words.source, f"{words.source} says")
+    ending = f': "{_guard_quote(quote)}"' if quote else "."
+    return (
+        f"Uncompact: {source}{ending} The request under way does not ask for this "
+        f"({deed.action}: `{_guard_quote(deed.shown)}`). Claude: if this call is refused, do not retry it or do the "
+        "same another way. Finish the rest, and tell the user what is left for them to approve."
+    )
+
+
 # ==== Manifests =======================================================================================================
 
 MAX_README = 20_000  # characters in which a description is looked for
@@ -6947,7 +7897,7 @@ class Store(Database):
         """Remove one project's graphs, or all graphs and all else that can be made again; how many graphs went."""
         kinds = ["refresh", "failures", "job"]
         if project is None:
-            kinds += ["scan", "map"]
+            kinds += ["scan", "map", "digest"]
             self._mend()
         for kind in kinds:
             self.forget(kind, project)
@@ -8773,8 +9723,8 @@ def _ready_map(context: Context, session: Session, transcript: str) -> ProjectMa
     """The map that the worker ranked, else what can be made at once. No fault in it may cost the session's brief."""
 
     def offline() -> ProjectMap | None:
-        with suppress(TypeError):
-            return ProjectMap(**context.store.get("map", f"{context.root} {transcript}")[0])
+        if ranked := _restore_map(context.store.get("map", f"{context.root} {transcript}")[0]):
+            return ranked
         context.debug("no ranked map is ready")
         return _session_map(context, session, time.monotonic() + MAP_SECONDS)
 
@@ -8928,6 +9878,47 @@ def _pre_compact(context: Context, payload: Payload) -> None:
         _before_compaction(context, payload)
 
 
+def _guard_words(session: Session, unpinned: Sequence[int] = ()) -> list[Words]:
+    record, task = Record(session.talk.messages.values(), unpinned), session.talk.task
+    words = []
+    for message in record.messages:
+        quotes, is_current = record.of(message), bool(task and message.at >= task.at)
+        text = "\n".join(quote.sentence.text for quote in quotes)
+        if quotes and message.how in ("refused", "stopped"):
+            words.append(Words("refused", message.turn, text, call=message.about, current=is_current))
+        elif quotes:
+            words.append(Words("said", message.turn, text, asked=message.about, current=is_current))
+    return words
+
+
+def _project_memory(root: str) -> list[Words]:
+    paths = [
+        os.path.join(root, name) for name in ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
+    ]
+    texts = [
+        _peek(os.path.realpath(os.path.join(_claude_folder(), "CLAUDE.md"))),
+        *(_peek_inside(root, p) for p in paths),
+    ]
+    return [Words("CLAUDE.md", 0, text) for text in texts if text]
+
+
+def _before_call(context: Context, payload: Payload) -> None:
+    """The guard. It can only add a question, and adds none unless it has read all that the user said."""
+    folder = payload.text("cwd") or context.root
+    deeds = _watched(payload.text("tool_name"), _object(payload.fields.get("tool_input")), folder, _branch(folder))
+    if not deeds:
+        return
+    session, complete = _hook_scan(context, payload.transcript)
+    if not complete:
+        raise Problem("the guard could not read the whole transcript in time")
+    layout = _layout(context, session)
+    pins = [Words("pin", 0, pin) for pin in layout.pins]
+    if objection := _objection(deeds, [*pins, *_project_memory(context.root), *_guard_words(session, layout.unpinned)]):
+        decision = {"permissionDecision": "ask", "permissionDecisionReason": _guard_reason(objection)}
+        _say(json.dumps({"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}))
+        context.log("guard", detail=objection.deed.action)
+
+
 def _stop(context: Context, payload: Payload) -> None:
     if context.store.claim("told", payload.session, 30 * DAY):
         _tell_user("A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up.")
@@ -8943,6 +9934,7 @@ _HOOKS: dict[str, Callable[[Context, Payload], None]] = {
     "PreCompact": _pre_compact,
     "SessionEnd": _session_end,
     "SubagentStart": _subagent_start,
+    "PreToolUse": _before_call,
     "Stop": _stop,
     "": _no_event,
 }
