@@ -80,6 +80,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, groupby, islice, takewhile
 from math import log
+from operator import itemgetter
 
 __all__ = ["__version__", "estimate_tokens", "main"]
 __version__ = "1.0.0"
@@ -5475,8 +5476,6 @@ def _task_words(task: str) -> list[str]:
 
 def _word_signal(texts: Texts, words: Sequence[str], strength: Callable[[str, str], float]) -> Signal:
     """How much of `words` each text holds, by `strength(word, text)`. Words that few texts hold count most."""
-    from math import log
-
     holders: dict[str, Signal] = {word: {} for word in words}
     searched = 0
     for path, text in texts:
