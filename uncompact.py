@@ -32,8 +32,13 @@ items that fit the budget are the brief. Each section below has one job and uses
              Brief             what gets the budget
              Recall            a search of all that was said and run
              Audit             what each compaction's summary kept
-             Hook settings     the text of a settings file, with our entries added or removed
-    I/O      System            paths, atomic writes, config, pins, processes
+             Flags             what a flag or a config key may hold; a command line to flags and words
+             JSON text         a member added to or removed from JSON, with every other byte kept
+             Hook entries      the table of our hooks, their commands for each shell, the slash commands
+             Hook settings     our hooks and our allow rule, found in or written to a settings file's text
+    I/O      System            folders, atomic writes, locks
+             Config            the config file and the pins
+             Processes         starting programs, this one included; standard input
              Checkouts         repositories and worktrees, read without git
              Git               owns the git process
              Files             a project's own files
@@ -43,18 +48,25 @@ items that fit the budget are the brief. Each section below has one job and uses
              Snapshots         the Markdown file saved at each compaction
              Upload            which files may be sent
              Supermodel        owns the API and urllib
-             Installation      the zipapp, and where our hooks are set
+             Installation      the zipapp, where our hooks are set, the recall command
+             Rival entries     which of several installs answers an event, and with which flags
+             Set-up changes    what install and uninstall would do to each file
+             Verification      whether the installed hooks will run and answer
     wiring   Context           what one invocation knows
              Scan              transcript files to a session, from the saved offset on
              Map sources       graph or offline map, and when to fetch
+             Pins              a project's pins
              Briefing          the one path to a brief, for hook, terminal and preview
+             Past sessions     the session that a command means; digests for lists
              Compaction        its two hooks, and the worker between them
+             Guard hook        the guard's answer to a call
+             Slash commands    pin, brief and resume, inside the client
              Hooks             what `run` does for each event
              Terminal          tables, colours and questions
-             Set-up commands   install, uninstall, verify-install, status
+             Set-up commands   install, uninstall
+             Status commands   verify-install, status
              Log commands      logs, stats, cache clear
              Account commands  auth
-             Past sessions     the session that a command means; digests for lists
              Brief commands    run, dry-run, sessions, resume, snapshots
              Recall command    recall
              Pin commands      pin, unpin
@@ -76,14 +88,14 @@ import zlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, groupby, islice, takewhile
 from math import log
 from operator import itemgetter
 
 __all__ = ["__version__", "estimate_tokens", "main"]
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 
 # ==== Named tuples ====================================================================================================
@@ -6727,12 +6739,257 @@ def _audit(moments: Sequence[Moment], layout: Layout) -> dict[str, Any]:
     return {"compactions": reports, **_fact_tokens(_brief(session.fold(moments[folded:]), None, layout))}
 
 
-# ==== Hook settings ===================================================================================================
-# A settings file is changed by splicing its text, so every byte that is not ours stays as it was.
+# ==== Flags ===========================================================================================================
+# What a flag or a config key may hold. A parser gives the value in its proper type, or a ValueError that says what it
+# must be. Hook entries hold flags too, which is why this stands so far above the command line.
 
-HOOK_EVENTS = {"SessionStart": {"matcher": "compact"}, "PreCompact": {}}
-HOOK_TIMEOUT = 30  # seconds; a hook's own deadline is well below it
-_GO_COMMANDS = ("pre-compact", "show-cache", "pregen")  # the Go Uncompact's, which its leftover hooks still call
+SCOPES = ("local", "project", "user", "plugin")  # the most specific first
+MODES = ("auto", "api", "local")
+_MOST_DIGITS = 9
+_SPAN_UNITS = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+
+
+def _as_word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _as_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a string")
+    return value.strip()
+
+
+def _as_number(value: object) -> int:
+    digits = _as_word(value).removesuffix(".0")
+    if not digits.isdecimal() or len(digits) > _MOST_DIGITS or int(digits) == 0:
+        raise ValueError("a whole number above 0")
+    return int(digits)
+
+
+def _as_turn(value: object) -> int:
+    return _as_number(_as_word(value).removeprefix("t"))
+
+
+def _as_switch(value: object) -> bool:
+    if _as_word(value) not in ("true", "false"):
+        raise ValueError("true or false")
+    return _as_word(value) == "true"
+
+
+def _as_mode(value: object) -> str:
+    if _as_word(value) not in MODES:
+        raise ValueError(" or ".join(MODES))
+    return _as_word(value)
+
+
+def _as_scope(value: object) -> str:
+    if _as_word(value) not in SCOPES:
+        raise ValueError("user, project or local")
+    return _as_word(value)
+
+
+def _as_address(value: object) -> str:
+    if not _as_text(value).lower().startswith(("https://", "http://")):
+        raise ValueError("an https:// address")
+    return _as_text(value)
+
+
+def _as_list(value: object) -> tuple[str, ...]:
+    """A list of strings, or one string with commas, without blanks and repeats."""
+    if isinstance(value, str):
+        value = value.split(",")
+    if not isinstance(value, list) or not all(isinstance(part, str) for part in value):
+        raise ValueError("a list of strings")
+    return tuple(dict.fromkeys(part.strip() for part in value if part.strip()))
+
+
+def _as_sections(value: object) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.lower() for name in _as_list(value)))
+    if not names or not set(names) <= set(SECTIONS):
+        raise ValueError("a list out of " + ",".join(SECTIONS))
+    return names
+
+
+def _is_pattern(value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    try:
+        _pattern(value)
+    except (re.error, OverflowError, RecursionError):
+        return False
+    return True
+
+
+def _as_patterns(value: object) -> tuple[str, ...]:
+    """Regular expressions, exactly as written. A faulty one is named by its place, since it may spell out a secret."""
+    if isinstance(value, str):
+        value = [value]
+    if not isinstance(value, list):
+        raise ValueError("a list of regular expressions")
+    for place, pattern in enumerate(value, 1):
+        if not _is_pattern(pattern):
+            raise ValueError(f"a list of regular expressions, and pattern {place} is not one")
+    return tuple(filter(None, value))
+
+
+def _as_seconds(value: object) -> float:
+    with suppress(ValueError):
+        seconds = float(_as_word(value).removesuffix("s"))
+        if 0 < seconds <= DAY:
+            return seconds
+    raise ValueError(f"a number of seconds above 0, at most {DAY}")
+
+
+def _as_moment(value: object) -> float:
+    word = _as_word(value)
+    with suppress(ValueError, KeyError, IndexError, OverflowError):
+        if "-" in word:
+            return time.mktime(time.strptime(word, "%Y-%m-%d"))
+        return time.time() - int(word[:-1]) * _SPAN_UNITS[word[-1]]
+    raise ValueError("a date like 2026-01-31 or a span like 7d")
+
+
+_CONFIG_PARSERS: dict[str, Callable[[object], Any]] = {
+    "api_key": _as_text,
+    "base_url": _as_address,
+    "max_tokens": _as_number,
+    "mode": _as_mode,
+    "sections": _as_sections,
+    "strict": _as_switch,
+    "snapshot_dir": _as_text,
+    "exclude": _as_list,
+    "carry_over": _as_switch,
+    "redact": _as_patterns,
+}
+
+
+class Flag(NamedTuple):
+    summary: str  # empty for one that help does not list
+    operand: str = ""  # what help calls its value; empty if it takes none
+    parse: Callable[[str], Any] = str
+
+
+_FLAGS = {
+    "max-tokens": Flag("Token budget (2,000 for a brief, 1,500 for recall)", "N", _as_number),
+    "sections": Flag("Which of " + ",".join(SECTIONS) + " to give", "LIST", _as_sections),
+    "mode": Flag("auto, api (Supermodel for every project) or local (no network)", "MODE", _as_mode),
+    "api-key": Flag("Supermodel key; beats SUPERMODEL_API_KEY and the saved one", "KEY", _as_text),
+    "force-refresh": Flag("Fetch a new graph even if the cached one is fresh"),
+    "fallback": Flag("Give a minimal project section when no map can be had"),
+    "confined": Flag("Run nothing but recall, and that only on this project's sessions"),
+    "debug": Flag("Say on standard error which step served, and why"),
+    "version": Flag("Print the version"),
+    "help": Flag("Print help; after a command, that command's"),
+    "scope": Flag("user (the default), project (shared, vendored) or local", "SCOPE", _as_scope),
+    "guard": Flag("Before a call that is hard to undo, show your earlier words about it"),
+    "no-guard": Flag("Take the guard out"),
+    "allow-recall": Flag("Let the model run recall without asking (the default)"),
+    "no-allow-recall": Flag("Leave that permission rule out"),
+    "yes": Flag("Do not ask"),
+    "dry-run": Flag("Only show the changes"),
+    "total": Flag("Also delete config, pins, cache and logs"),
+    "timeout": Flag("How long to wait for a graph (900)", "SECONDS", _as_seconds),
+    "transcript": Flag("Read this transcript", "FILE"),
+    "session": Flag("Read the session whose id starts with this", "ID", _as_text),
+    "json": Flag("Print JSON"),
+    "list-upload": Flag("List the files that an upload would hold"),
+    "turn": Flag("A turn's number, as in t12", "N", _as_turn),
+    "undo": Flag("Bring back what `unpin --turn` struck out"),
+    "page": Flag("Which page of a long answer", "N", _as_number),
+    "all": Flag("Every session: of this project for recall, of every project for audit"),
+    "tail": Flag("How many of the newest entries (20)", "N", _as_number),
+    "since": Flag("A date (2026-01-31) or a span (90m, 24h, 7d, 2w)", "WHEN", _as_moment),
+    "project": Flag("Only this project, or the one at PATH"),
+    "no-browser": Flag("Do not open the key page"),
+    "await-plan": Flag(""),  # marks the hook entry that waits for a plan's hand-over
+    "handler": Flag("", "N", _as_number),  # tells apart the entries that one install has for one event
+}
+_SHORT_FLAGS = {"-h": "--help", "-y": "--yes"}
+
+
+def _flag_key(name: str) -> str:
+    """The key of a flag among the parsed flags, and of a setting in the config: `max_tokens` for `max-tokens`."""
+    return name.strip().lower().replace("-", "_")
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    """The known word that a mistyped one resembles, or empty."""
+    import difflib
+
+    return "".join(difflib.get_close_matches(word[:40], list(known), n=1, cutoff=0.7))
+
+
+class Arguments:
+    """The flags and other words of a command line. A mistake is noted and passed over, so that a hook can go on."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.flags: dict[str, Any] = {}
+        self.words: list[str] = []
+        self.mistakes: list[str] = []
+        self._unread = list(reversed(arguments))
+        while self._unread:
+            word = self._unread.pop()
+            self._read(_SHORT_FLAGS.get(word, word))
+
+    def _read(self, word: str) -> None:
+        name, equals, value = word.removeprefix("--").partition("=")
+        if word == "--":
+            self.words += reversed(self._unread)
+            self._unread.clear()
+        elif not word.startswith("--") or " " in name:
+            self.words.append(word)
+        elif name not in _FLAGS:
+            self._note_unknown(name)
+        elif not _FLAGS[name].operand:
+            self._read_switch(name, equals, value)
+        elif equals:
+            self._read_value(name, value)
+        elif self._value_follows():
+            self._read_value(name, self._unread.pop())
+        else:
+            self.mistakes.append(f"--{name} needs a value")
+
+    def _note_unknown(self, name: str) -> None:
+        mistake = f"there is no flag --{name[:40]}"
+        if near := _nearest(name, _FLAGS):
+            mistake += f"; did you mean --{near}?"
+        self.mistakes.append(mistake)
+
+    def _read_switch(self, name: str, equals: str, value: str) -> None:
+        self.flags[_flag_key(name)] = True
+        if equals and name == "project":  # `cache clear --project=PATH`
+            self.words.append(value)
+        elif equals:
+            self.mistakes.append(f"--{name} takes no value")
+
+    def _value_follows(self) -> bool:
+        if not self._unread:
+            return False
+        is_the_command = self._unread[-1] == "run" and not self.words
+        return not is_the_command and not self._unread[-1].startswith("--")
+
+    def _read_value(self, name: str, value: str) -> None:
+        try:
+            self.flags[_flag_key(name)] = _FLAGS[name].parse(value)
+        except ValueError as error:
+            self.mistakes.append(f"--{name} must be {error}")
+
+
+def _spelt_flags(flags: dict[str, Any]) -> list[str]:
+    """The words that parse to these flags."""
+    words = []
+    for key, value in flags.items():
+        words.append("--" + key.replace("_", "-"))
+        if isinstance(value, tuple):
+            words.append(",".join(value))
+        elif value is not True:
+            words.append(str(value))
+    return words
+
+
+# ==== JSON text =======================================================================================================
+# A file that people edit is changed by splicing its text, so every byte that is not ours stays as it was.
+# A path is the keys and indexes that lead from the outermost object to a value.
 
 
 class Span(NamedTuple):
@@ -6744,64 +7001,13 @@ class Span(NamedTuple):
     end: int
 
 
-def _our_arguments(hook: object) -> list[str]:
-    """The words of a hook's command if it runs Uncompact (this one or the Go one) and nothing else, else none."""
-    command = _text(_object(hook).get("command"))
-    arguments = list(map(_text, _array(_object(hook).get("args"))))
-    if "uncompact" not in command + "".join(arguments):
-        return []
-    import shlex
-
-    try:
-        words = [command, *arguments] if arguments else shlex.split(command.replace("\\", "/"))
-        if words[:2] == ["bash", "-c"] and len(words) == 3 and words[2].startswith("export PATH="):
-            words = shlex.split(words[2].partition("; ")[2])
-    except ValueError:
-        return []
-    if any(word in ("&&", "|") or word.endswith(";") for word in words):
-        return []
-    first = words[: words.index("||")] if "||" in words else words
-    names = [word.replace("\\", "/").rpartition("/")[2].removesuffix(".exe") for word in first]
-    for place, name in enumerate(names):
-        if name in ("uncompact", "uncompact.pyz", "uncompact.py"):
-            rest = names[place + 1 :]
-            return first[place:] if "run" in rest or (rest and rest[0] in _GO_COMMANDS) else []
-        if not (name.startswith(("python", "pypy", "-")) or name in ("py", "env") or "=" in first[place]):
-            break
-    return []
-
-
-def _our_hooks(settings: dict[str, Any]) -> Iterator[tuple[str, int, int, dict[str, Any]]]:
-    """Each hook of ours as (event, index of its group, index in the group, the hook)."""
-    for event, groups in _object(settings.get("hooks")).items():
-        for group_index, group in enumerate(_array(groups)):
-            for index, hook in enumerate(_array(_object(group).get("hooks"))):
-                if _our_arguments(hook):
-                    yield event, group_index, index, hook
-
-
-def _working_hooks(settings: dict[str, Any], event: str) -> list[dict[str, Any]]:
-    """Our hooks that the client would run for this event of a compaction, and wait for."""
-
-    def fires(group: dict[str, Any]) -> bool:
-        matcher = _text(group.get("matcher"))
-        return event != "SessionStart" or matcher in ("", "*", ".*") or "compact" in matcher
-
-    return [
-        hook
-        for name, group, _, hook in _our_hooks(settings)
-        if name == event
-        and not hook.get("async")
-        and "run" in _our_arguments(hook)
-        and fires(settings["hooks"][name][group])
-    ]
-
-
 def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
     """The JSON object in a file that people edit; an empty file is an empty object."""
+    text = text.lstrip("\ufeff") if isinstance(text, str) else text.removeprefix(b"\xef\xbb\xbf")
+    if not text.strip():
+        return {}
     try:
-        text = text.lstrip("\ufeff") if isinstance(text, str) else text.removeprefix(b"\xef\xbb\xbf")
-        value = json.loads(text) if text.strip() else {}
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise Problem(
             f"{name} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
@@ -6814,121 +7020,455 @@ def _parse_object(text: str | bytes, name: str) -> dict[str, Any]:
     return value
 
 
-def _members(text: str, start: int) -> tuple[list[Span], int]:
-    """The members of the object or array that opens at `start` in valid JSON, and where it closes."""
+def _json_members(text: str, opening: int) -> tuple[list[Span], int]:
+    """The members of the object or array that opens at a position in valid JSON, and where it closes."""
 
     def skip(position: int) -> int:
         while text[position] in " \t\r\n,:":
             position += 1
         return position
 
+    decode = json.JSONDecoder().raw_decode
     spans: list[Span] = []
-    decode, position = json.JSONDecoder().raw_decode, skip(start + 1)
-    while text[position] not in "]}":
-        key, value = decode(text, position) if text[start] == "{" else (len(spans), position)
-        spans.append(Span(key, position, skip(value), decode(text, skip(value))[1]))
-        position = skip(spans[-1].end)
-    return spans, position
+    start = skip(opening + 1)
+    while text[start] not in "]}":
+        key, after_key = len(spans), start
+        if text[opening] == "{":
+            key, after_key = decode(text, start)
+        value = skip(after_key)
+        _, end = decode(text, value)
+        spans.append(Span(key, start, value, end))
+        start = skip(end)
+    return spans, start
 
 
-def _opening(text: str, path: Sequence[str | int]) -> int:
+def _json_opening(text: str, path: Sequence[str | int]) -> int:
+    """Where the value at a path starts. Of two members with one key, the later counts."""
     position = text.index("{")
     for key in path:
-        position = [span for span in _members(text, position)[0] if span.key == key][-1].value
+        spans, _ = _json_members(text, position)
+        position = [span.value for span in spans if span.key == key][-1]
     return position
 
 
-def _appended(text: str, path: Sequence[str], key: str, value: object) -> str:
+def _json_with_member(text: str, path: Sequence[str], key: str, value: object) -> str:
     """`text` with a member added to the object (or, with no key, the array) at `path`, in the file's own style."""
-    start = _opening(text, path)
-    spans, close = _members(text, start)
+    opening = _json_opening(text, path)
+    spans, closing = _json_members(text, opening)
     newline = "\r\n" if "\r\n" in text else "\n"
-    indented = _pattern(r"\n([ \t]+)\"").search(text)
+    indented = _pattern(r'\n([ \t]+)"').search(text)
     unit = indented[1] if indented else "  "
-    outer = newline + unit * len(path)
-    gap = text[start + 1 : spans[0].start] if spans else outer + unit if indented or not path else ""
-    gap = newline + gap.rpartition("\n")[2] if "\n" in gap else ""
-    spelt = json.dumps(value, indent=unit if gap else None, ensure_ascii=False).replace("\n", gap)
-    member = f'"{key}": {spelt}' if key else spelt
+    label = f'"{key}": ' if key else ""
+    on_one_line = label + json.dumps(value, ensure_ascii=False)
+    on_lines = "\n" + label + json.dumps(value, indent=unit, ensure_ascii=False)
     if spans:
-        return f"{text[: spans[-1].end]},{gap or ' '}{member}{text[spans[-1].end :]}"
-    return f"{text[: start + 1]}{gap}{member}{outer if gap else ''}{text[close:]}"
+        _, line_break, margin = text[opening : spans[0].start].rpartition("\n")
+        member = on_lines.replace("\n", newline + margin) if line_break else " " + on_one_line
+        return f"{text[: spans[-1].end]},{member}{text[spans[-1].end :]}"
+    member = on_one_line
+    if indented or not path:
+        margin = unit * len(path)
+        member = on_lines.replace("\n", newline + margin + unit) + newline + margin
+    return text[: opening + 1] + member + text[closing:]
 
 
-def _removed(text: str, path: Sequence[str | int]) -> str:
-    start = _opening(text, path[:-1])
-    spans, close = _members(text, start)
+def _json_without_member(text: str, path: Sequence[str | int]) -> str:
+    opening = _json_opening(text, path[:-1])
+    spans, closing = _json_members(text, opening)
     index = max(index for index, span in enumerate(spans) if span.key == path[-1])
     if len(spans) == 1:
-        return text[: start + 1] + text[close:]
-    if index:
-        return text[: spans[index - 1].end] + text[spans[index].end :]
-    return text[: spans[0].start] + text[spans[1].start :]
+        return text[: opening + 1] + text[closing:]
+    if index == 0:
+        return text[: spans[0].start] + text[spans[1].start :]
+    return text[: spans[index - 1].end] + text[spans[index].end :]
+
+
+def _json_append(text: str, name: str, outer: str, inner: str, value: object) -> str:
+    """`text` with a value at the end of the list `inner` in the object `outer`; both are made if they are missing."""
+    document = _parse_object(text, name)
+    if "{" not in text:
+        text = "{}\n"
+    if outer not in document:
+        return _json_with_member(text, [], outer, {inner: [value]})
+    if isinstance(document[outer], dict) and inner not in document[outer]:
+        return _json_with_member(text, [outer], inner, [value])
+    if isinstance(_object(document[outer]).get(inner), list):
+        return _json_with_member(text, [outer, inner], "", value)
+    raise Problem(f'{name}: "{outer}" must be an object, and "{inner}" in it a list; mend that and try again')
+
+
+def _json_prune(text: str, path: Sequence[str | int]) -> str:
+    """`text` less the value at a path, and less each object or list around it that held nothing else."""
+    while len(path) > 1:
+        siblings, _ = _json_members(text, _json_opening(text, path[:-1]))
+        if len(siblings) > 1:
+            break
+        path = path[:-1]
+    return _json_without_member(text, path)
+
+
+# ==== Hook entries ====================================================================================================
+# Python exits 2 when its file is missing, and from a hook that blocks a compaction or a call. So each way of spelling
+# an entry's command ends in exit status 0, whatever became of the program.
+
+HOOK_TIMEOUT = 30  # seconds; a hook's own deadline is well below it
+GUARD_ERROR = "guard: "  # starts the detail of each error that the guard logs
+PLUGIN_PROGRAM = "${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py"
+VENDORED_PROGRAM = "${CLAUDE_PROJECT_DIR}/.claude/uncompact.pyz"
+SLASH_COMMANDS = {  # `/uncompact:NAME`: its description, its argument, and what the model is to do with the hook's note
+    "pin": ("Keep a rule in every brief for this project, or list the pins", "[TEXT]", "Repeat it to me briefly."),
+    "brief": ("Show the brief that a compaction would get now", "", "Show it to me word for word; do not act on it."),
+    "resume": ("Bring back an earlier session's brief", "[ID]", "Tell me where that work stood, and wait."),
+}
+_GENERATED_MARK = "# Uncompact wrote this file, and replaces or removes it while this line is here."
+_CANNOT_START = '{"systemMessage": "Uncompact could not start: its file or Python 3.9+ is missing. Install it again."}'
+
+
+class HookEntry(NamedTuple):
+    """One handler that an install sets."""
+
+    purpose: str
+    event: str
+    matcher: str = ""
+    condition: str = ""  # the handler's `if`, which spares most calls a process
+    awaits_plan: bool = False  # runs beside the session, since a hand-over can be proved only once that has begun
+
+
+def _hook_entries(guard: bool) -> list[HookEntry]:
+    entries = [
+        HookEntry("a plan's hand-over", "SessionStart", "clear", awaits_plan=True),
+        HookEntry("the brief, also with carry_over", "SessionStart", "compact|clear"),
+        HookEntry("snapshots", "PreCompact"),
+        HookEntry("the link across a /clear", "SessionEnd", "clear"),
+        HookEntry("rules for subagents", "SubagentStart"),
+        HookEntry("slash commands", "UserPromptExpansion", f"^uncompact:({'|'.join(SLASH_COMMANDS)})$"),
+    ]
+    if guard:
+        entries += [HookEntry("the guard", "PreToolUse", "Bash", condition) for condition in GUARD_FILTERS]
+        entries.append(HookEntry("the guard", "PreToolUse", "Edit|Write|MultiEdit|NotebookEdit"))
+        entries.append(HookEntry("the guard", "PreToolUse", "PowerShell"))  # the client matches no `if` for it
+    return entries
+
+
+def _quoted_word(word: str) -> str:
+    """A word as a POSIX shell needs it."""
+    if word.translate(str.maketrans("", "", "/.-_:,")).isalnum():
+        return word
+    return "'" + word.replace("'", "'\"'\"'") + "'"
+
+
+def _last_resort(notice: str) -> str:
+    return f"echo '{notice}'" if notice else "exit 0"
+
+
+def _posix_hook(python: str, program: str, arguments: list[str], notice: str) -> dict[str, Any]:
+    """For one POSIX machine. An upgrade of Python may delete this interpreter; then the one on PATH takes over."""
+    start = " ".join(["-IS", _quoted_word(program), *arguments])
+    return {"command": f"{_quoted_word(python)} {start} || python3 {start} || {_last_resort(notice)}"}
+
+
+def _windows_hook(python: str, program: str, arguments: list[str], notice: str) -> dict[str, Any]:
+    """For one Windows machine. It needs no shell, and Python itself looks whether the program is there."""
+    otherwise = f"print({notice!r})" if notice else "0"
+    starter = (
+        "import os, runpy, sys; del sys.argv[0]; "
+        f"runpy.run_path(sys.argv[0]) if os.path.exists(sys.argv[0]) else {otherwise}"
+    )
+    return {"command": python, "args": ["-IS", "-c", starter, program, *arguments]}
+
+
+def _portable_hook(program: str, arguments: list[str], notice: str) -> dict[str, Any]:
+    """For any machine: one line for both a POSIX shell and PowerShell 5, which has no `||`.
+
+    PowerShell skips from `<#` to `#>`, and passes the program a stray `#`. To a POSIX shell, what stands in the
+    backticks and all from `#>` on are comments.
+    """
+    start = " ".join([f'-IS "{program}"', *arguments])
+    posix = f"|| python {start} || {_last_resort(notice)}"
+    powershell = f";if (!$?) {{python {start}}}"
+    if notice:
+        powershell = f";if (!$?) {{python {start} ;if (!$?) {{{_last_resort(notice)}}}}}"
+    return {"command": f"python3 {start} `# <#` {posix} #> {powershell} ;exit 0"}
+
+
+def _handler_fields(entry: HookEntry, command: dict[str, Any], timeout: object) -> dict[str, Any]:
+    fields = {"type": "command", **command, "timeout": timeout}
+    if entry.condition:
+        fields["if"] = entry.condition
+    if entry.awaits_plan:
+        fields["async"] = True
+    return fields
+
+
+def _slash_command_text(name: str) -> str:
+    """A slash command's file. The UserPromptExpansion hook does the work, so no shell sees what the user typed."""
+    description, argument, request = SLASH_COMMANDS[name]
+    lines = ["---", _GENERATED_MARK, f"description: {description}"]
+    if argument:
+        lines.append(f'argument-hint: "{argument}"')
+    lines += [
+        "disable-model-invocation: true",
+        "---",
+        f"A note from Uncompact's hook comes with this message. {request}",
+        "If none came, the hook did not run: say so, suggest `uncompact verify-install`, and do nothing else.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+# ==== Hook settings ===================================================================================================
+# Our hooks and our permission rule, as found in a settings file and as written to one.
+
+INSTALL_FLAGS = ("mode", "max_tokens", "sections", "fallback", "no_allow_recall")  # kept in the hooks' commands
+CONFINED_RECALL = "--confined recall"
+_GO_COMMANDS = ("pre-compact", "show-cache", "pregen")  # the Go Uncompact's, which its leftover hooks still call
+_PROGRAM_NAMES = ("uncompact", "uncompact.exe", "uncompact.pyz", "uncompact.py")
+_SEPARATORS = ";&|\n"
+_NOT_COMMANDS = r"""(?x)
+      `\#[ ]<\#` | \#>[ ];if[ ].*?\}[ ];exit[ ]0    # the parts of a portable hook that are for PowerShell
+    | \d?>&\d | &(?=>)                              # redirections, whose & separates nothing
+    | \\\n                                          # a continued line
+"""
+
+
+class Hook(NamedTuple):
+    """A handler in a settings file that runs Uncompact, this one or the Go one."""
+
+    event: str
+    group: int
+    place: int  # in its group
+    matcher: str
+    fields: dict[str, Any]
+    program: str
+    flags: dict[str, Any]
+    current: bool  # it says `run`, and not one of the Go tool's commands
+    chained: bool  # its line also holds a command of the user's, so it is theirs to change
+
+    @property
+    def serves_compaction(self) -> bool:
+        """Whether the client runs it at a compaction, and waits for it."""
+        if not self.current or self.fields.get("async"):
+            return False
+        if self.event == "SessionStart":
+            return self.matcher in ("", "*", ".*") or "compact" in self.matcher
+        return self.event == "PreCompact"
+
+    def is_for(self, entry: HookEntry) -> bool:
+        own = (self.event, self.matcher, self.fields.get("if", ""), "await_plan" in self.flags)
+        return own == (entry.event, entry.matcher, entry.condition, entry.awaits_plan)
+
+
+def _simple_commands(line: str) -> list[list[str]]:
+    """The words of each command in a line for the shell; none if its quotes do not close."""
+    import shlex
+
+    line = _pattern(_NOT_COMMANDS).sub(" ", line).replace("\\", "/")
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=_SEPARATORS)
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    commands: list[list[str]] = [[]]
+    try:
+        for word in lexer:
+            if word and not word.strip(_SEPARATORS):
+                commands.append([])
+            else:
+                commands[-1].append(word)
+    except ValueError:
+        return []
+    return [words for words in commands if words]
+
+
+def _commands_of_hook(fields: dict[str, Any]) -> list[list[str]]:
+    line, arguments = _text(fields.get("command")), list(map(_text, _array(fields.get("args"))))
+    if "uncompact" not in line + "".join(arguments) and PLUGIN_PROGRAM not in line:
+        return []
+    if arguments:
+        return [[line, *arguments]]
+    commands = _simple_commands(line)
+    if len(commands) == 1 and commands[0][:-1] == ["bash", "-c"] and commands[0][-1].startswith("export PATH="):
+        return _simple_commands(commands[0][-1])[1:]  # as the Go tool wrapped its own
+    return commands
+
+
+def _last_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+def _may_precede_program(word: str) -> bool:
+    """Whether a word is Python, an option or a variable for it, or the starter of a Windows hook."""
+    is_python = _last_name(word).startswith(("python", "pypy")) or _last_name(word) in ("py", "py.exe")
+    return is_python or _last_name(word) == "env" or word.startswith(("-", "import ")) or "=" in word
+
+
+def _our_call(words: list[str]) -> list[str]:
+    """The program and its arguments, if a command runs Uncompact as a hook; else nothing."""
+    before = list(takewhile(_may_precede_program, words))
+    if len(words) < len(before) + 2:
+        return []
+    program, *arguments = words[len(before) :]
+    is_plugin = program == PLUGIN_PROGRAM and "plugin" in arguments
+    if _last_name(program) not in _PROGRAM_NAMES and not is_plugin:
+        return []
+    if "run" not in arguments and arguments[0] not in _GO_COMMANDS:
+        return []
+    if "UNCOMPACT_MODE=local" in before:
+        arguments = ["--mode", "local", *arguments]
+    return [program, *arguments]
+
+
+def _is_our_ending(words: list[str]) -> bool:
+    """Whether a command only makes a hook exit 0, or says that Uncompact could not start."""
+    is_notice = words[0] == "echo" and words[-1].startswith('{"systemMessage": "Uncompact could not start')
+    return is_notice or words in (["exit", "0"], ["true"], [":"])
+
+
+def _read_hook(event: str, group: int, place: int, matcher: str, fields: dict[str, Any]) -> Hook | None:
+    commands = _commands_of_hook(fields)
+    calls = list(filter(None, map(_our_call, commands)))
+    if not calls:
+        return None
+    program, *arguments = calls[0]
+    current = "run" in arguments and "--post-compact" not in arguments
+    chained = not all(_our_call(words) or _is_our_ending(words) for words in commands)
+    return Hook(event, group, place, matcher, fields, program, Arguments(arguments).flags, current, chained)
+
+
+def _our_hooks(settings: dict[str, Any], only_event: str = "") -> Iterator[Hook]:
+    for event, groups in _object(settings.get("hooks")).items():
+        if only_event not in ("", event):
+            continue
+        for number, group in enumerate(map(_object, _array(groups))):
+            for place, fields in enumerate(map(_object, _array(group.get("hooks")))):
+                if hook := _read_hook(event, number, place, _text(group.get("matcher")), fields):
+                    yield hook
+
+
+def _install_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: flags[key] for key in INSTALL_FLAGS if key in flags}
+
+
+def _ruling_flags(ranked: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The flags of the first of several entries. If it names no mode, any other's `--mode local` still holds."""
+    flags = dict(ranked[0]) if ranked else {}
+    if any(other.get("mode") == "local" for other in ranked):
+        flags.setdefault("mode", "local")
+    return flags
+
+
+def _flags_of_install(hooks: Iterable[Hook]) -> dict[str, Any]:
+    """The flags that one file's hooks run with, going by the hook that gives the brief."""
+    ranked = sorted(hooks, key=lambda hook: (hook.chained, hook.event != "SessionStart", not hook.serves_compaction))
+    return _ruling_flags([_install_flags(hook.flags) for hook in ranked])
 
 
 def _without_hooks(text: str, name: str) -> str:
     """Settings less our hooks, and less the groups, events and `hooks` key that held nothing else."""
-    while found := next(_our_hooks(settings := _parse_object(text, name)), None):
-        event, group, index, _ = found
-        hooks = settings["hooks"]
-        path: list[str | int] = ["hooks", event, group, "hooks", index]
-        for size, length in ((len(hooks[event][group]["hooks"]), 3), (len(hooks[event]), 2), (len(hooks), 1)):
-            if size > 1:
-                break
-            del path[length:]
-        text = _removed(text, path)
+    settings = _parse_object(text, name)
+    removable = [hook for hook in _our_hooks(settings) if not hook.chained]
+    places = Counter((hook.event, hook.group) for hook in removable)
+    for hook in reversed(removable):  # so that the indexes of the others stay true
+        group: list[str | int] = ["hooks", hook.event, hook.group]
+        if places[hook.event, hook.group] < len(settings["hooks"][hook.event][hook.group]["hooks"]):
+            text = _json_without_member(text, [*group, "hooks", hook.place])
+        elif hook.place == 0:
+            text = _json_prune(text, group)
     return text
 
 
-def _with_hooks(text: str, name: str, commands: dict[str, str]) -> str:
-    """Settings with exactly our hooks for `commands`; unchanged if they are there, whatever their timeout."""
-    settings = _parse_object(text, name)
-    working = {event: [hook.get("command") for hook in _working_hooks(settings, event)] for event in commands}
-    no_others = len(list(_our_hooks(settings))) == len(commands)
-    if no_others and all(working[event] == [commands[event]] for event in commands):
+def _hook_groups(handlers: Sequence[tuple[HookEntry, dict[str, Any]]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Handlers as the settings hold them: for each event and matcher, the event and one group."""
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for entry, fields in handlers:
+        groups.setdefault((entry.event, entry.matcher), []).append(fields)
+    for (event, matcher), members in groups.items():
+        yield event, {"matcher": matcher, "hooks": members} if matcher else {"hooks": members}
+
+
+def _with_hooks(text: str, name: str, handlers: Sequence[tuple[HookEntry, dict[str, Any]]]) -> str:
+    """Settings with exactly these handlers of ours; unchanged if they are there already."""
+    found = [hook for hook in _our_hooks(_parse_object(text, name)) if not hook.chained]
+    present = [(hook.event, hook.matcher, hook.fields) for hook in found]
+    wanted = [(entry.event, entry.matcher, fields) for entry, fields in handlers]
+    if len(present) == len(wanted) and all(handler in present for handler in wanted):
         return text
-    text = _without_hooks(text, name) if settings or "{" in text else "{}\n"
-    for event, command in commands.items():
-        group = {**HOOK_EVENTS[event], "hooks": [{"type": "command", "command": command, "timeout": HOOK_TIMEOUT}]}
-        settings = _parse_object(text, name)
-        if "hooks" not in settings:
-            text = _appended(text, [], "hooks", {event: [group]})
-        elif isinstance(settings["hooks"], dict) and event not in settings["hooks"]:
-            text = _appended(text, ["hooks"], event, [group])
-        elif isinstance(_object(settings["hooks"]).get(event), list):
-            text = _appended(text, ["hooks", event], "", group)
-        else:
-            raise Problem(f'{name}: "hooks" must be an object, and "{event}" in it a list; mend that and try again')
+    text = _without_hooks(text, name)
+    for event, group in _hook_groups(handlers):
+        text = _json_append(text, name, "hooks", event, group)
+    return text
+
+
+def _allow_rule(recall_command: str) -> str:
+    return f"Bash({recall_command} *)"
+
+
+def _allowed_recalls(settings: dict[str, Any]) -> dict[int, str]:
+    """The recall commands that rules of ours allow, by each rule's place in the list."""
+    rules = map(_text, _array(_object(settings.get("permissions")).get("allow")))
+    return {
+        place: rule.removeprefix("Bash(").removesuffix(" *)")
+        for place, rule in enumerate(rules)
+        if rule.startswith("Bash(") and rule.endswith(f" {CONFINED_RECALL} *)")
+    }
+
+
+def _python_and_program(recall_command: str) -> tuple[str, str]:
+    """The two paths in a recall command; empty if it has another shape."""
+    words = recall_command.split(" ")
+    if "'" in recall_command:
+        words = [word for command in _simple_commands(recall_command) for word in command]
+    if words[1:2] != ["-IS"] or words[3:] != CONFINED_RECALL.split():
+        return "", ""
+    return words[0], words[2]
+
+
+def _with_allowed_recall(text: str, name: str, is_replaced: Callable[[str], bool], recall_command: str) -> str:
+    """Settings in which the rule for one recall command, or no rule, stands for those that `is_replaced` picks."""
+    allowed = _allowed_recalls(_parse_object(text, name))
+    for place, command in reversed(allowed.items()):
+        if command != recall_command and is_replaced(command):
+            text = _json_prune(text, ["permissions", "allow", place])
+    if recall_command and recall_command not in allowed.values():
+        text = _json_append(text, name, "permissions", "allow", _allow_rule(recall_command))
     return text
 
 
 # ==== System ==========================================================================================================
 
+LOCK_SECONDS = 30  # how long an edit waits for another process's
+_SHARING_SECONDS = 5  # how long Windows may refuse a file because another process has it open
+_RETRY_SECONDS = 0.002
+_NO_HOME = os.path.join(os.devnull, "no-home")  # nothing can be read or made under it
+_ON = ("1", "true", "yes", "on")
+
 
 def _home() -> str:
-    return os.path.expanduser("~")
+    home = os.path.expanduser("~")
+    return home if os.path.isabs(home) else _NO_HOME
+
+
+def _expand_home(path: str) -> str:
+    """`path` with a leading `~` spelt out. Unlike `expanduser`, it never leaves the name of a folder called `~`."""
+    if path.replace("\\", "/").partition("/")[0] == "~":
+        return _home() + path[1:]
+    return os.path.expanduser(path)
 
 
 def _user_folder(kind: str) -> str:
     """Our folder for `config`, `data` or `cache`. The launcher works out the cache folder in the same way."""
-    base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
-    if not os.path.isabs(base):
-        usual = {"config": ".config", "cache": ".cache", "data": ".local/share"}[kind]
-        usual = "Library/Application Support" if (kind, sys.platform) == ("data", "darwin") else usual
-        windows = os.name == "nt" and os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA")
-        base = windows or os.path.join(os.path.abspath(_home()), usual)
+    bases = [os.environ.get(f"XDG_{kind.upper()}_HOME", "")]
+    if os.name == "nt":
+        bases.append(os.environ.get("APPDATA" if kind == "config" else "LOCALAPPDATA", ""))
+    usual = {"config": ".config", "cache": ".cache", "data": ".local/share"}
+    if sys.platform == "darwin":
+        usual["data"] = "Library/Application Support"
+    base = next(filter(os.path.isabs, bases), os.path.join(_home(), usual[kind]))
     return os.path.normpath(os.path.join(base, "uncompact"))
 
 
 def _claude_folder() -> str:
-    return os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
-
-
-_ON = ("1", "true", "yes", "on")
+    return os.path.abspath(_expand_home(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
 
 
 def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in _ON
+    return _as_word(os.environ.get(variable, "")) in _ON
 
 
 def _in_hook() -> bool:
@@ -6936,15 +7476,34 @@ def _in_hook() -> bool:
     return _is_on("CLAUDECODE") and "CLAUDE_PROJECT_DIR" in os.environ
 
 
+def _retry(action: Callable[[], Any], refusal: type[OSError], seconds: float) -> Any:
+    """What an action gives, once it is no longer refused; the refusal, if that takes too long."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(refusal):
+            return action()
+        time.sleep(_RETRY_SECONDS)
+    return action()
+
+
+def _when_free(action: Callable[[], Any]) -> Any:
+    """Windows refuses to replace a file that is being read, and to open one that is being replaced."""
+    return _retry(action, PermissionError, _SHARING_SECONDS if sys.platform == "win32" else 0)
+
+
 def _read_bytes(path: str, limit: int = 4 << 20) -> bytes:
     """A file that people edit; no bytes if there is none."""
+
+    def read() -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
     try:
         if not os.path.exists(path):
             return b""
         if not os.path.isfile(path) or os.path.getsize(path) > limit:
             raise Problem(f"{path} is not a file of at most {limit >> 20} MB")
-        with open(path, "rb") as file:
-            return file.read()
+        return bytes(_when_free(read))
     except OSError as error:
         raise Problem(f"cannot read {path}: {error.strerror}") from None
 
@@ -6959,41 +7518,82 @@ def _peek(path: str, size: int = 60_000) -> str:
     return ""
 
 
+def _make_folder_for(path: str, private: bool) -> None:
+    if _NO_HOME in path:
+        raise Problem("there is no home folder to write to; set HOME")
+    os.makedirs(os.path.dirname(path), 0o700 if private else 0o777, exist_ok=True)
+
+
+def _take_after(path: str, model: os.stat_result) -> bool:
+    """Give a file another's owner and permissions; False if this user may not give that owner."""
+    made = os.stat(path)
+    if sys.platform != "win32" and (made.st_uid, made.st_gid) != (model.st_uid, model.st_gid):
+        try:
+            os.chown(path, model.st_uid, model.st_gid)
+        except OSError:
+            return False
+    os.chmod(path, stat.S_IMODE(model.st_mode))
+    return True
+
+
 def _write(path: str, data: bytes, mode: int = 0o600, keep_mode: bool = False) -> None:
-    """Replace a file (through a symlink) in one step, so that a kill leaves the old one or the new one."""
+    """Replace a file (through a symlink) in one step, so that a kill leaves the old one or the new one.
+
+    With `keep_mode` it keeps its permissions and owner, and is written in place where only that keeps the owner.
+    """
     path = os.path.realpath(path)
     temporary = f"{path}.{os.getpid()}.tmp"
     try:
-        os.makedirs(os.path.dirname(path), 0o700 if mode == 0o600 else 0o777, exist_ok=True)
+        _make_folder_for(path, private=mode == 0o600)
         with suppress(FileNotFoundError):
             os.remove(temporary)
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            if keep_mode and os.path.exists(path):
-                os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
+            in_place = keep_mode and os.path.exists(path) and not _take_after(temporary, os.stat(path))
             file.write(data)
-        os.replace(temporary, path)
+        if in_place:
+            with open(path, "wb") as file:
+                file.write(data)
+        else:
+            _when_free(lambda: os.replace(temporary, path))
     except OSError as error:
+        raise Problem(f"cannot write {path}: {error.strerror}") from None
+    finally:
         with suppress(OSError):
             os.remove(temporary)
-        raise Problem(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _locked(path: str, seconds: float) -> Iterator[None]:
+    """Keep other processes that lock this path waiting. The system releases the lock of one that is killed."""
+    _make_folder_for(path, private=True)
+    with open(path + ".lock", "ab") as lock:
+        if sys.platform == "win32":
+            import msvcrt
+
+            _retry(lambda: msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1), PermissionError, seconds)
+            try:
+                yield
+            finally:
+                msvcrt.locking(lock.fileno(), msvcrt.LK_UNLCK, 1)
+        else:
+            import fcntl
+
+            _retry(lambda: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB), BlockingIOError, seconds)
+            yield
 
 
 @contextmanager
 def _editing(path: str, read: Callable[[], dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Change a JSON file of ours, one process at a time. A file that `read` refuses is never overwritten."""
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    with open(path + ".lock", "ab") as lock:  # the system releases the lock of a killed process
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(path, LOCK_SECONDS):
         data = read()
         yield data
         _write(path, (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode("utf-8", "replace"))
+
+
+# ==== Config ==========================================================================================================
+
+_UPLOAD_LIMITS = ("mode", "exclude", "base_url", "redact")  # keys in which a fault might let too much be uploaded
 
 
 def _config_path() -> str:
@@ -7004,39 +7604,15 @@ def _config_file() -> dict[str, Any]:
     return _parse_object(_read_bytes(_config_path()), _config_path())
 
 
-def _config_key(name: str) -> str:
-    return name.strip().lower().replace("-", "_")
-
-
-def _setting(key: str, value: object) -> Any:
-    """A config value or a flag's, checked and in its proper type. The ValueError says what it must be."""
-    word = str(value).strip().lower().removesuffix(".0")
-    if key == "max_tokens":
-        if not (word.isdecimal() and len(word) < 10 and int(word)):
-            raise ValueError("a whole number above 0")
-        return int(word)
-    if key in ("mode", "strict"):
-        choices: dict[str, Any] = (
-            {"true": True, "false": False} if key == "strict" else {m: m for m in ("auto", "api", "local")}
-        )
-        if word not in choices:
-            raise ValueError(" or ".join(choices))
-        return choices[word]
-    if key not in ("sections", "exclude"):
-        if not isinstance(value, str):
-            raise ValueError("a string")
-        if key == "base_url" and not word.startswith(("https://", "http://")):
-            raise ValueError("an https:// address")
-        return value.strip()
-    parts = value.split(",") if isinstance(value, str) else value
-    if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
-        raise ValueError("a list of strings")
-    names = tuple(
-        dict.fromkeys(part.strip().lower() if key == "sections" else part.strip() for part in parts if part.strip())
-    )
-    if key == "sections" and not (names and set(names) <= set(SECTIONS)):
-        raise ValueError("a list out of " + ",".join(SECTIONS))
-    return names
+def _config_setting(key: str, value: object) -> dict[str, Any]:
+    """What one member of the config file sets: nothing if it is blank, or is some other program's."""
+    if key not in _CONFIG_PARSERS:
+        if near := _nearest(key, _CONFIG_PARSERS):
+            raise ValueError(f'spelt "{near}"')
+        return {}
+    if value in (None, "", [], 0):  # as the Go tool leaves what is not set; also `false`, each switch's default
+        return {}
+    return {key: _CONFIG_PARSERS[key](value)}
 
 
 def _load_config() -> tuple[Config, list[str]]:
@@ -7045,44 +7621,51 @@ def _load_config() -> tuple[Config, list[str]]:
         stored = _config_file()
     except Problem as problem:
         return Config(mode="local"), [str(problem)]
-    values, problems, safe = {}, [], True
+    values: dict[str, Any] = {}
+    problems = []
+    local = _as_word(os.environ.get("UNCOMPACT_MODE")) == "local"  # no other value: a cloned project can set it
     for name, value in stored.items():
-        key = _config_key(name)
         try:
-            if key not in Config._fields:
-                if key := _nearest(key, Config._fields):
-                    raise ValueError(f'spelt "{key}"')
-            elif value not in (None, "", []) and (value != 0 or key == "strict"):
-                values[key] = _setting(key, value)
+            values.update(_config_setting(_flag_key(name), value))
         except ValueError as error:
             problems.append(f'{_config_path()}: "{name}" must be {error}')
-            safe &= key not in ("mode", "exclude", "base_url")
-    config = Config(**values)
-    return config if safe else config._replace(mode="local"), problems
-
-
-def _nearest(word: str, known: Iterable[str]) -> str:
-    import difflib
-
-    return "".join(difflib.get_close_matches(word[:40], list(known), 1, 0.7))
+            key = _nearest(_flag_key(name), _CONFIG_PARSERS)
+            local = local or key in _UPLOAD_LIMITS
+            if key == "redact":  # the sound patterns still hide what they can
+                values[key] = _as_patterns(list(filter(_is_pattern, _array(value))))
+    if local:
+        values["mode"] = "local"
+    return Config(**values), problems
 
 
 def _pins_path() -> str:
     return os.path.join(_user_folder("config"), "pins.json")
 
 
+def _holds_lists_of(kind: type, table: object) -> bool:
+    return isinstance(table, dict) and all(
+        isinstance(entries, list) and all(isinstance(entry, kind) for entry in entries) for entries in table.values()
+    )
+
+
 def _pins_file() -> dict[str, Any]:
     """`projects`: a project's path to its pins; `unpinned`: a session's id to the turns struck out."""
-    data = {"version": 1, "projects": {}, "unpinned": {}, **_parse_object(_read_bytes(_pins_path()), _pins_path())}
+    stored = _parse_object(_read_bytes(_pins_path()), _pins_path())
+    data = {"version": 1, "projects": {}, "unpinned": {}, **stored}
     if data["version"] != 1:
         raise Problem(f"{_pins_path()} is from a newer Uncompact; upgrade to use it")
     for key, kind in (("projects", str), ("unpinned", int)):
-        if not isinstance(data[key], dict) or not all(
-            isinstance(entries, list) and all(isinstance(entry, kind) for entry in entries)
-            for entries in data[key].values()
-        ):
+        if not _holds_lists_of(kind, data[key]):
             raise Problem(f'{_pins_path()}: "{key}" is damaged; mend the file or remove it')
     return data
+
+
+# ==== Processes =======================================================================================================
+# On POSIX they start through posix_spawn, at a tenth of the cost of importing subprocess.
+
+_SIGKILL, _SIGPIPE = 9, 13  # importing signal for these would take a millisecond
+_PIPE_CHUNK = 1 << 16
+_TOO_SLOW = (-1, b"", b"no answer in time")
 
 
 def _python() -> str:
@@ -7097,69 +7680,170 @@ def _entry() -> str:
     return os.path.abspath(globals().get("__launcher__") or __file__)
 
 
-def _recall_command() -> str:
-    return f"{_own_command()} recall"
+def _which(name: str, environment: dict[str, str] | None = None) -> str:
+    """The program that a name or a path stands for, or empty. The working folder is never searched."""
+    if os.path.dirname(name):
+        return name if os.path.exists(name) else ""
+    if os.name == "nt" and not name.endswith(".exe"):
+        name += ".exe"
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path(environment) if os.path.isabs(folder))
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
-def _shell_word(word: str) -> str:
-    word = word.replace("\\", "/") if os.name == "nt" else word  # the client runs commands in Git Bash
-    if word.translate(str.maketrans("", "", "/.-_")).isalnum():
-        return word
-    return "'" + word.replace("'", "'\"'\"'") + "'"
+def _shell_word(path: str) -> str:
+    if os.name == "nt":  # Git Bash and PowerShell both take forward slashes
+        path = path.replace("\\", "/")
+    return _quoted_word(path)
+
+
+def _short_name(path: str, name: str) -> str:
+    """How a shell is to call a program: by `name`, if that finds this very file."""
+    found = _which(name)
+    with suppress(OSError):
+        if found and os.path.samefile(found, path):
+            return name
+    return _shell_word(path)
 
 
 def _own_command() -> str:
     """A shell command that runs this very program from any folder."""
-
-    def short(path: str, name: str) -> str:
-        found = (os.path.join(folder, name) for folder in os.get_exec_path() if os.path.isabs(folder))
-        first = next(filter(os.path.exists, found), "")
-        return name if first and os.path.samefile(first, path) else _shell_word(path)
-
-    if os.path.basename(sys.argv[0]) in ("uncompact", "uncompact.exe") and _entry() == os.path.abspath(__file__):
-        return short(os.path.abspath(sys.argv[0]), "uncompact")
-    return f"{short(sys.executable, 'python3')} {_shell_word(_entry())}"
+    is_script = os.path.basename(sys.argv[0]) in ("uncompact", "uncompact.exe")
+    if is_script and _entry() == os.path.abspath(__file__):
+        return _short_name(os.path.abspath(sys.argv[0]), "uncompact")
+    return f"{_short_name(sys.executable, 'python3')} {_shell_word(_entry())}"
 
 
 def _detach(arguments: list[str], variables: dict[str, str]) -> int:
-    """Start this program again in the background, holding none of our pipes."""
-    command, environment = [sys.executable, "-I", _entry(), *arguments], {**os.environ, **variables}
-    with suppress(OSError):
+    """Start this program again in the background; its process id, or 0 if it did not start.
+
+    It holds none of our standard streams. On POSIX, the descriptors that were made inheritable stay open in it.
+    """
+    command = [sys.executable, "-IS", _entry(), *arguments]
+    environment = {**os.environ, **variables}
+    try:
         if sys.platform == "win32":
             import subprocess
 
-            null, apart = subprocess.DEVNULL, subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
-            subprocess.Popen(command, env=environment, stdin=null, stdout=null, stderr=null, creationflags=apart)
-        else:  # a tenth of the cost of importing subprocess
-            silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
-            return os.posix_spawn(sys.executable, command, environment, setpgroup=0, file_actions=silence)
-    return 0
+            null = subprocess.DEVNULL
+            apart = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+            return subprocess.Popen(
+                command, env=environment, stdin=null, stdout=null, stderr=null, creationflags=apart
+            ).pid
+        silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
+        return os.posix_spawn(sys.executable, command, environment, setpgroup=0, file_actions=silence)
+    except (OSError, ValueError):
+        return 0
 
 
 def _execute(
     command: list[str], seconds: float, environment: dict[str, str], given: bytes = b""
 ) -> tuple[int, bytes, bytes]:
     """A program's exit status, output and errors; -1 if it cannot start or times out. Its children are killed."""
-    import subprocess
-
-    pipe = subprocess.PIPE
+    program = _which(command[0], environment)
+    if not program:
+        return -1, b"", _id(f"there is no {command[0]}")
+    execute = _execute_with_files if os.name == "nt" else _execute_with_pipes
     try:
-        process = subprocess.Popen(
-            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-        )
-    except OSError as error:
-        return -1, b"", str(error).encode()
-    with process:
+        return execute([program, *command[1:]], seconds, environment, given)
+    except TimeoutError:
+        return _TOO_SLOW
+    except (OSError, ValueError) as error:
+        return -1, b"", _id(str(error))
+
+
+def _execute_with_files(
+    command: list[str], seconds: float, environment: dict[str, str], given: bytes
+) -> tuple[int, bytes, bytes]:
+    """For Windows, where a pipe cannot be read against a deadline, and a grandchild may hold it open."""
+    import subprocess
+    from tempfile import TemporaryFile
+
+    with TemporaryFile() as feed, TemporaryFile() as output, TemporaryFile() as errors:
+        feed.write(given)
+        feed.seek(0)
+        process = subprocess.Popen(command, env=environment, stdin=feed, stdout=output, stderr=errors)
         try:
-            output, errors = process.communicate(given, seconds)
-            return process.returncode, output, errors
+            status = process.wait(seconds)
         except subprocess.TimeoutExpired:
-            return -1, b"", b"no answer in time"
-        finally:
-            if sys.platform != "win32":
-                with suppress(OSError):
-                    os.killpg(process.pid, 9)
+            with suppress(OSError, subprocess.TimeoutExpired):
+                kill_tree = [_which("taskkill"), "/F", "/T", "/PID", str(process.pid)]
+                subprocess.run(kill_tree, stdout=errors, stderr=errors, timeout=1)
             process.kill()
+            raise TimeoutError from None
+        output.seek(0)
+        errors.seek(0)
+        return status, output.read(), errors.read()
+
+
+def _execute_with_pipes(
+    command: list[str], seconds: float, environment: dict[str, str], given: bytes
+) -> tuple[int, bytes, bytes]:
+    deadline = time.monotonic() + seconds
+    with ExitStack() as cleanup:
+        its_input, feed = _pipe(cleanup)
+        output, its_output = _pipe(cleanup)
+        errors, its_errors = _pipe(cleanup)
+        its_ends = (its_input, its_output, its_errors)
+        wiring = [(os.POSIX_SPAWN_DUP2, end.fileno(), stream) for stream, end in enumerate(its_ends)]
+        child = os.posix_spawn(command[0], command, environment, file_actions=wiring, setpgroup=0, setsigdef=[_SIGPIPE])
+        cleanup.callback(_kill_group, child)
+        for end in its_ends:
+            end.close()
+        received = _feed_and_read(feed, given, [output, errors], deadline)
+        return _exit_status(child, deadline), bytes(received[output]), bytes(received[errors])
+
+
+def _pipe(cleanup: ExitStack) -> tuple[BinaryIO, BinaryIO]:
+    """A pipe's reading end and writing end, unbuffered."""
+    reading, writing = os.pipe()
+    return cleanup.enter_context(open(reading, "rb", 0)), cleanup.enter_context(open(writing, "wb", 0))
+
+
+def _feed_and_read(feed: BinaryIO, given: bytes, sources: list[BinaryIO], deadline: float) -> dict[BinaryIO, bytearray]:
+    """Write to one pipe while reading others to their ends, so that neither process waits for the other."""
+    import select
+
+    received = {source: bytearray() for source in sources}
+    unsent = memoryview(given)
+    os.set_blocking(feed.fileno(), False)
+    while sources:
+        if not unsent:
+            feed.close()
+        remaining = deadline - time.monotonic()
+        if remaining <= 0:
+            raise TimeoutError
+        readable, writable, _ = select.select(sources, [feed] if unsent else [], [], min(remaining, DAY))
+        if writable:
+            unsent = _send(feed, unsent)
+        for source in readable:
+            chunk = source.read(_PIPE_CHUNK)
+            received[source] += chunk
+            if not chunk:
+                sources.remove(source)
+    return received
+
+
+def _send(feed: BinaryIO, unsent: memoryview) -> memoryview:
+    """Write what a pipe takes now, and give back the rest; nothing, if its reader has gone."""
+    try:
+        return unsent[feed.write(unsent[:_PIPE_CHUNK]) or 0 :]
+    except BrokenPipeError:
+        return unsent[:0]
+
+
+def _exit_status(child: int, deadline: float) -> int:
+    while time.monotonic() < deadline:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        time.sleep(_RETRY_SECONDS / 10)  # it has closed its output, so it is about to end
+    raise TimeoutError
+
+
+def _kill_group(child: int) -> None:
+    with suppress(OSError):
+        os.killpg(child, _SIGKILL)
+        os.waitpid(child, 0)
 
 
 def _read_input(patience: float, enough: Callable[[bytes], bool]) -> bytes:
@@ -7297,8 +7981,8 @@ def _pin_key(root: str) -> str:
 
 def _pin_key_of_1_0(root: str) -> str:
     """Release 1.0.0 gave each checkout its own key, unless the repository's folder was named `.git`."""
-    main, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
-    return main if linked else _git_root(root) or root
+    checkout, linked, _ = _git_folder(root).partition(os.path.join(os.sep, ".git", "worktrees", ""))
+    return checkout if linked else _git_root(root) or root
 
 
 def _pin_keys(root: str) -> list[str]:
@@ -8321,7 +9005,7 @@ def _snapshot_offers(text: str, sections: Sequence[str]) -> Offers:
 
 def _snapshot_folders(root: str, config: Config) -> list[str]:
     """Where a project's snapshots go, then where they go if that cannot be written. No symlink is followed."""
-    chosen = os.path.expanduser(config.snapshot_dir)
+    chosen = _expand_home(config.snapshot_dir)
     folder = os.path.realpath(chosen) if os.path.isabs(chosen) else os.path.normpath(os.path.join(root, chosen))
     spare = os.path.join(_user_folder("data"), "snapshots", _project_name(root))
     is_usable = os.path.realpath(folder) == folder and os.path.dirname(root) != root
@@ -8787,8 +9471,7 @@ def _refresh_graph(
 
 
 # ==== Installation ====================================================================================================
-
-SCOPES = ("local", "project", "user", "plugin")  # the most specific first
+# The program's copy, the files that an install writes, and the installs that are found in them.
 
 # The zipapp's __main__.py and the plugin's launch.py. Python keeps no bytecode for a zip, and a plugin's folder may
 # be read-only.
@@ -8811,6 +9494,8 @@ source = __loader__.get_data(path)
 base = os.environ.get("XDG_CACHE_HOME", "")
 if not os.path.isabs(base):
     base = (os.name == "nt" and os.environ.get("LOCALAPPDATA")) or os.path.expanduser("~/.cache")
+if not os.path.isabs(base):
+    base = os.devnull  # there is no home, so nothing is cached
 folder = os.path.join(base, "uncompact", "bytecode")
 key = (sys.implementation.name, sys.hexversion, len(source), zlib.crc32(source))
 cached = os.path.join(folder, "-".join(map(str, key)))
@@ -8839,6 +9524,30 @@ os._exit(module.main(sys.argv[1:]))  # all is flushed and closed; freeing each o
 '''
 
 
+class Install(NamedTuple):
+    """A settings file or the plugin's manifest, with our hooks in it, if any."""
+
+    scope: str
+    path: str
+    settings: dict[str, Any]
+    hooks: list[Hook]
+    problem: str = ""  # why the client runs none of them
+
+    @property
+    def root(self) -> str:
+        """The project or the plugin that the file is in."""
+        return os.path.dirname(os.path.dirname(self.path))
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether `install` wrote these hooks, and so made the copy that they run."""
+        return self.scope != "plugin" and any("scope" in hook.flags for hook in self.hooks)
+
+    @property
+    def has_guard(self) -> bool:
+        return any(hook.event == "PreToolUse" and hook.current for hook in self.hooks)
+
+
 def _zipapp() -> bytes:
     """This program as an executable zip, the same wherever it is made."""
     source = globals()["__loader__"].get_data(__file__).replace(b"\r\n", b"\n")
@@ -8846,15 +9555,36 @@ def _zipapp() -> bytes:
     return b"#!/usr/bin/env python3\n" + _zip(files, compress=False)
 
 
+def _scope_folder(scope: str, root: str) -> str:
+    return _claude_folder() if scope == "user" else os.path.join(root, ".claude")
+
+
 def _settings_path(scope: str, root: str) -> str:
-    folder = _claude_folder() if scope == "user" else os.path.join(root, ".claude")
-    return os.path.join(folder, "settings.local.json" if scope == "local" else "settings.json")
+    name = "settings.local.json" if scope == "local" else "settings.json"
+    return os.path.join(_scope_folder(scope, root), name)
+
+
+def _copy_path(scope: str, root: str) -> str:
+    """The copy of the program that a scope's hooks run."""
+    folder = _scope_folder(scope, root) if scope == "project" else _user_folder("data")
+    return os.path.join(folder, "uncompact.pyz")
+
+
+def _backup_path(scope: str, root: str) -> str:
+    if scope == "user":
+        return _settings_path(scope, root) + ".uncompact-backup"
+    return os.path.join(_user_folder("data"), "backups", f"{_project_name(root)}-{scope}.json")
+
+
+def _slash_command_path(name: str, scope: str, root: str) -> str:
+    return os.path.join(_scope_folder(scope, root), "commands", "uncompact", f"{name}.md")
 
 
 def _settings_scopes(root: str) -> Sequence[str]:
     """In the home folder, the project's settings file is the user's."""
-    same = os.path.realpath(_settings_path("project", root)) == os.path.realpath(_settings_path("user", root))
-    return ("local", "user") if same else SCOPES[:3]
+    if os.path.realpath(_scope_folder("project", root)) == os.path.realpath(_claude_folder()):
+        return ("local", "user")
+    return ("local", "project", "user")
 
 
 def _settings_text(path: str) -> str:
@@ -8864,172 +9594,665 @@ def _settings_text(path: str) -> str:
         raise Problem(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _copy_path(scope: str, root: str) -> str:
-    """The copy of the program that a scope's hooks run."""
-    return os.path.join(os.path.join(root, ".claude") if scope == "project" else _user_folder("data"), "uncompact.pyz")
+def _is_committed(path: str) -> bool:
+    folder, name = os.path.split(os.path.realpath(path))
+    return bool(_git(folder, NEVER, "ls-files", "--", name))
 
 
-def _backup_path(scope: str, root: str) -> str:
-    if scope == "user":
-        return _settings_path(scope, root) + ".uncompact-backup"
-    return os.path.join(_user_folder("data"), "backups", f"{_project_name(root)}-{scope}.json")
+def _start_folder(named: str = "") -> str:
+    """The folder that the client was started in, or from a terminal would be."""
+    for folder in (os.environ.get("CLAUDE_PROJECT_DIR", ""), named, os.curdir):
+        with suppress(OSError, ValueError):
+            if os.path.isdir(folder):
+                return os.path.realpath(folder)
+    return _project_root()
 
 
-def _hook_commands(scope: str, root: str, flags: str = "") -> dict[str, str]:
-    """Each event's shell command. Python exits 2 for a missing file, which would block compaction, hence the `||`."""
-    shared = {
-        "project": '"$CLAUDE_PROJECT_DIR/.claude/uncompact.pyz"',
-        "plugin": '"${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py"',
-    }
-    pythons = ("python3", "python") if scope in shared else (_shell_word(_python()),)
-    program = shared.get(scope) or _shell_word(_copy_path(scope, root))
-    start = " || ".join(f"{python} -IS {program} run --scope {scope}{flags}" for python in pythons)
-    notice = json.dumps(
-        {"systemMessage": "Uncompact could not start: its file or Python 3.9+ is missing. Install it again."}
-    )
-    return {"SessionStart": f"{start} || echo '{notice}'", "PreCompact": f"{start} || exit 0"}
+def _settings_files(start: str) -> dict[str, str]:
+    """The settings files that a client started in a folder reads, each with its scope, the most specific first."""
+    files = {_settings_path("local", folder): "local" for folder in (start, _pin_key(start))}
+    for scope in _settings_scopes(start):
+        files.setdefault(_settings_path(scope, start), scope)
+    return files
 
 
-def _is_outranked(scope: str, event: str, root: str) -> bool:
-    """Whether a more specific install will answer this event. A hook written by hand has no `--scope`."""
-    installs = []
-    for other in _settings_scopes(root):
-        if other == scope:
-            break
-        with suppress(Problem):
-            data = _read_bytes(_settings_path(other, root))
-            settings = _parse_object(data, "") if b"uncompact" in data else {}
-            for hook in _working_hooks(settings, event):
-                words = _our_arguments(hook)
-                program = words[0].replace("${CLAUDE_PROJECT_DIR}", root).replace("$CLAUDE_PROJECT_DIR", root)
-                if not os.path.isabs(program) or os.path.exists(program):
-                    installs.append("--scope" in words)
-    return bool(installs) if scope else False in installs[1:] and installs[0]
-
-
-class Install(NamedTuple):
-    scope: str
-    path: str  # the settings file or the plugin's manifest
-    settings: dict[str, Any]
-    hooks: dict[str, list[dict[str, Any]]]  # by event, those that work
-    problem: str = ""
-
-
-def _is_managed(install: Install) -> bool:
-    """Whether `install` wrote these hooks, and so made the copy that they run."""
-    return any("--scope" in _our_arguments(hook) for *_, hook in _our_hooks(install.settings))
-
-
-def _installs(root: str) -> list[Install]:
-    """Every settings file that applies in a project, and the plugin if it is enabled there."""
+def _settings_about_us(start: str) -> list[tuple[str, dict[str, Any]]]:
+    """The scope and content of each of those files that mentions Uncompact. A hook can afford this much."""
     found = []
-    for scope in _settings_scopes(root):
-        path = _settings_path(scope, root)
-        try:
-            settings = _parse_object(_settings_text(path), path)
-            hooks = {event: _working_hooks(settings, event) for event in HOOK_EVENTS}
-            found.append(Install(scope, path, settings, hooks))
-        except Problem as problem:
-            found.append(Install(scope, path, {}, {}, str(problem)))
-    enabled = {
-        name: on for install in reversed(found) for name, on in _object(install.settings.get("enabledPlugins")).items()
-    }
-    plugins = [name for name, on in enabled.items() if on and name.startswith("uncompact@")]
-    return found + [_plugin_install(name) for name in plugins[:1]]
+    for path, scope in _settings_files(start).items():
+        with suppress(Problem):
+            data = _read_bytes(path)
+            if b"uncompact" in data:
+                found.append((scope, _parse_object(data, path)))
+    return found
 
 
-def _plugin_install(name: str) -> Install:
-    path = os.path.join(_claude_folder(), "plugins", "installed_plugins.json")
+def _read_install(scope: str, path: str) -> Install:
     try:
-        entries = _object(_parse_object(_read_bytes(path), path).get("plugins")).get(name)
-        folder = _text(_object((_array(entries) or [entries])[0]).get("installPath"))
-        path = os.path.join(folder, ".claude-plugin", "plugin.json")
-        events = _object(_parse_object(_read_bytes(path), path).get("hooks")) if folder else {}
-        if not events:
-            raise Problem(f"the plugin is enabled but its files are gone; run `claude plugin install {name}`")
+        settings = _parse_object(_settings_text(path), path)
     except Problem as problem:
-        return Install("plugin", path, {}, {}, str(problem))
-    hooks = {
-        event: [hook for group in _array(events.get(event)) for hook in _array(_object(group).get("hooks"))]
-        for event in HOOK_EVENTS
+        return Install(scope, path, {}, [], f"{problem}. The client runs no hook from it until that is mended")
+    return Install(scope, path, settings, list(_our_hooks(settings)))
+
+
+def _read_plugin(name: str) -> Install:
+    register = os.path.join(_claude_folder(), "plugins", "installed_plugins.json")
+    try:
+        plugins = _object(_parse_object(_read_bytes(register), register).get("plugins"))
+    except Problem as problem:
+        return Install("plugin", register, {}, [], str(problem))
+    copies = _array(plugins.get(name)) or [plugins.get(name)]
+    folder = _text(_object(copies[0]).get("installPath"))
+    plugin = _read_install("plugin", os.path.join(folder, ".claude-plugin", "plugin.json"))
+    if folder and plugin.hooks:
+        return plugin
+    gone = f"the plugin is enabled but its files are gone; run `claude plugin install {name}`"
+    return Install("plugin", register, {}, [], gone)
+
+
+def _installs(start: str) -> list[Install]:
+    """Every settings file that applies in a folder, and the plugin if it is enabled there."""
+    installs = [_read_install(scope, path) for path, scope in _settings_files(start).items()]
+    enabled: dict[str, Any] = {}
+    for install in reversed(installs):
+        enabled.update(_object(install.settings.get("enabledPlugins")))
+    plugins = [name for name, on in enabled.items() if on and name.startswith("uncompact@")]
+    return installs + [_read_plugin(name) for name in plugins[:1]]
+
+
+def _hook_command(scope: str, root: str, arguments: list[str], notice: str) -> dict[str, Any]:
+    if scope == "plugin":
+        return _portable_hook(PLUGIN_PROGRAM, arguments, notice)
+    if scope == "project":
+        return _portable_hook(VENDORED_PROGRAM, arguments, notice)
+    spell = _windows_hook if os.name == "nt" else _posix_hook
+    return spell(_python(), _copy_path(scope, root), arguments, notice)
+
+
+def _handlers(
+    scope: str, root: str, flags: dict[str, Any], guard: bool, found: Sequence[Hook] = ()
+) -> list[tuple[HookEntry, dict[str, Any]]]:
+    """What an install sets, beside or in place of the hooks that were found. A timeout that the user chose stays.
+
+    No two handlers of one event get the same flags, or each would take the other's answer for its own earlier one.
+    """
+    timeouts = {
+        hook.event: hook.fields["timeout"] for hook in found if "scope" in hook.flags and "timeout" in hook.fields
     }
-    return Install("plugin", path, {}, hooks)
+    taken = {(hook.event, "await_plan" in hook.flags, hook.flags.get("handler", 0)) for hook in found if hook.chained}
+    handlers = []
+    for entry in _hook_entries(guard):
+        number = 0
+        while (entry.event, entry.awaits_plan, number) in taken:
+            number += 1
+        taken.add((entry.event, entry.awaits_plan, number))
+        command = _hook_command(scope, root, _hook_arguments(entry, scope, flags, number), _notice(entry))
+        handlers.append((entry, _handler_fields(entry, command, timeouts.get(entry.event, HOOK_TIMEOUT))))
+    return handlers
 
 
-def _try_hook(install: Install, event: str, hook: dict[str, Any], root: str) -> str:
+def _hook_arguments(entry: HookEntry, scope: str, flags: dict[str, Any], number: int) -> list[str]:
+    arguments = ["run", "--scope", scope, *_spelt_flags(flags)]
+    if entry.awaits_plan:
+        arguments.append("--await-plan")
+    if number:
+        arguments += ["--handler", str(number)]
+    return arguments
+
+
+def _notice(entry: HookEntry) -> str:
+    """What an entry prints if the program cannot start. Only the one that owes a brief says so."""
+    return _CANNOT_START if entry.event == "SessionStart" and not entry.awaits_plan else ""
+
+
+def _recall_command_for(program: str) -> str:
+    python = _short_name(_python(), "python3")
+    if os.path.exists(os.path.join(os.path.dirname(os.path.dirname(_which(python))), "pyvenv.cfg")):
+        python = _shell_word(_python())  # the short name holds only while that environment is active
+    return f"{python} -IS {_shell_word(program)} {CONFINED_RECALL}"
+
+
+def _can_run(recall_command: str) -> bool:
+    python, program = _python_and_program(recall_command)
+    return os.path.isabs(program) and os.path.exists(program) and bool(_which(python))
+
+
+def _allowed_recall(start: str) -> str:
+    """The recall command that a rule of this user's allows and that still runs, or empty."""
+    for scope, settings in _settings_about_us(start):
+        if scope != "project":
+            for command in filter(_can_run, _allowed_recalls(settings).values()):
+                return command
+    return ""
+
+
+def _recall_command() -> str:
+    """What a brief prints before " WORDS". The client matches a rule by spelling, so the rule's own is taken."""
+    return _allowed_recall(_start_folder()) or _recall_command_for(_entry())
+
+
+# ==== Rival entries ===================================================================================================
+# The client starts every entry that matches an event, all at once, and no file says which of them it has loaded. So
+# the first to arrive answers, with the flags of the most specific install.
+
+RIVAL_SECONDS = 20  # within which all the entries of one event have started
+_TURN_SECONDS = 2  # how long an entry waits for the others to sign in
+_RELEASE_1_0 = b"#!/usr/bin/env python3\nPK\3\4\24\0\0\0\0\0\0\0!\0%\xaeo\x16"  # up to the checksum of its launcher
+
+
+def _answering_flags(flags: dict[str, Any], payload: dict[str, Any], store: Store) -> dict[str, Any] | None:
+    """The flags with which the running entry answers an event, or None if a different entry answers it."""
+    if payload.get("uncompact_trial"):
+        return flags
+    start = _start_folder(_text(payload.get("cwd")))
+    rivals = _rival_hooks(flags, start)
+    if _is_left_to_release_1_0(flags, payload, rivals, start) or not _arrives_first(flags, payload, store):
+        return None
+    others = {key: value for key, value in flags.items() if key not in INSTALL_FLAGS}
+    return {**others, **_most_specific_flags(flags, rivals, start)}
+
+
+def _rival_hooks(flags: dict[str, Any], start: str) -> list[tuple[str, list[Hook]]]:
+    """Each settings file's scope and SessionStart hooks; none in the usual case, where only our own file has any."""
+    files = _settings_about_us(start)
+    if [scope for scope, _ in files] == [flags.get("scope")] and "handler" not in flags:
+        return []
+    found = [(scope, list(_our_hooks(settings, "SessionStart"))) for scope, settings in files]
+    return [(scope, hooks) for scope, hooks in found if hooks]
+
+
+def _most_specific_flags(flags: dict[str, Any], rivals: list[tuple[str, list[Hook]]], start: str) -> dict[str, Any]:
+    own_scope, own = flags.get("scope"), _install_flags(flags)
+    ranked, is_listed = [], False
+    for scope, hooks in rivals:
+        theirs = _flags_of_install(hooks)
+        if any(hook.flags.get("scope") == own_scope and _install_flags(hook.flags) == own for hook in hooks):
+            is_listed = True
+        elif theirs.get("mode", "local") != "local" and _came_with_project(scope, start):
+            del theirs["mode"]  # the client may have been told not to load it, so it must not start uploads
+        ranked.append((scope, theirs))
+    if not is_listed:  # the plugin's entry, or one from a file that the client was given by name
+        ranked.insert(0, (own_scope or SCOPES[0], own))
+        ranked.sort(key=lambda install: SCOPES.index(install[0]))
+    return _ruling_flags([found for _, found in ranked])
+
+
+def _came_with_project(scope: str, start: str) -> bool:
+    return scope == "project" or (scope == "local" and _is_committed(_settings_path(scope, start)))
+
+
+def _is_left_to_release_1_0(
+    flags: dict[str, Any], payload: dict[str, Any], rivals: list[tuple[str, list[Hook]]], start: str
+) -> bool:
+    """Whether a more specific install still runs its copy of 1.0.0, which answers a compaction without signing in."""
+    if payload.get("hook_event_name") != "PreCompact" and payload.get("source") != "compact":
+        return False
+    more_specific = SCOPES[: SCOPES.index(flags.get("scope", SCOPES[0]))]
+    return any(
+        hook.serves_compaction and "scope" in hook.flags and _is_release_1_0(_copy_path(scope, start))
+        for scope, hooks in rivals
+        if scope in more_specific
+        for hook in hooks
+    )
+
+
+def _is_release_1_0(program: str) -> bool:
+    with suppress(OSError), open(program, "rb") as file:
+        return file.read(len(_RELEASE_1_0)) == _RELEASE_1_0
+    return False
+
+
+def _arrives_first(flags: dict[str, Any], payload: dict[str, Any], store: Store) -> bool:
+    """Sign in for an event. An entry that has signed in already knows that the same event is happening again.
+
+    In doubt it is true, since a second brief does less harm than none.
+    """
+    event = json.dumps([payload, os.environ.get("CLAUDE_PID"), "await_plan" in flags], sort_keys=True)
+    key = f"{_fingerprint(event):x}"
+    entry = _fingerprint(json.dumps([_entry(), flags], sort_keys=True))
+    with suppress(OSError, Problem), _locked(store.path, _TURN_SECONDS):
+        signed_in = _array(store.get("entries", key)[0])
+        if entry in signed_in:
+            signed_in = []
+        store.put("entries", key, [*signed_in, entry], RIVAL_SECONDS)
+        return not signed_in or bool(store.trouble)
+    return True
+
+
+# ==== Set-up changes ==================================================================================================
+# What `install` and `uninstall` would do to each file. Nothing here writes.
+
+_LOCAL_SETTINGS_PATTERN = b"**/.claude/settings.local.json"
+
+
+class FileChange(NamedTuple):
+    path: str
+    old: bytes | None  # None for a file that is not there
+    new: bytes | None
+    backup: str = ""  # of a settings file: where its old text is kept
+
+
+def _content(path: str) -> bytes | None:
+    return _read_bytes(path) if os.path.exists(path) else None
+
+
+def _change(path: str, new: bytes | None, backup: str = "") -> FileChange:
+    return FileChange(path, _content(path), new, backup)
+
+
+def _needed(changes: Iterable[FileChange]) -> list[FileChange]:
+    return [change for change in changes if change.old != change.new]
+
+
+def _is_utf8(text: str) -> bool:
+    return _id(text).decode() == text
+
+
+def _has_hooks(scope: str, root: str) -> bool:
+    return bool(_read_install(scope, _settings_path(scope, root)).hooks)
+
+
+def _install_root(scope: str, root: str) -> str:
+    """The checkout that holds a scope's files. A worktree shares the local install of its main checkout."""
+    if scope == "local" and not _has_hooks(scope, root) and _has_hooks(scope, _pin_key(root)):
+        return _pin_key(root)
+    return root
+
+
+def _rule_scope(scope: str) -> str:
+    """Whose settings hold a scope's allow rule: never the project's, which are committed."""
+    return "local" if scope == "project" else scope
+
+
+def _is_rule_of(scope: str, recall_command: str) -> bool:
+    program = _python_and_program(recall_command)[1]
+    is_vendored = program.endswith("/.claude/uncompact.pyz")
+    return program.endswith("/uncompact.pyz") and is_vendored == (scope == "project")
+
+
+def _recall_to_allow(scope: str, root: str) -> str:
+    """The recall command for an install's rule. The Problem says why there can be none."""
+    path, program = _settings_path(_rule_scope(scope), root), _copy_path(scope, root)
+    for command in _allowed_recalls(_parse_object(_settings_text(path), path)).values():
+        python, named = _python_and_program(command)
+        if os.path.normpath(named) == program and _which(python):
+            return command
+    command = _recall_command_for(program)
+    if "*" in command or not _is_utf8(command):
+        raise Problem(f"no rule can name the path {program}")
+    if _is_committed(path):
+        raise Problem(f"{path} is committed")
+    return command
+
+
+def _installed_settings(scope: str, root: str, flags: dict[str, Any], guard: bool, recall: str) -> list[FileChange]:
+    if scope != "project" and not _is_utf8(_python() + _copy_path(scope, root)):
+        raise Problem(
+            f"a settings file cannot name {_python()} and {_copy_path(scope, root)}, since a path is not UTF-8; "
+            "set XDG_DATA_HOME to another folder, or use --scope project"
+        )
+    handlers = _handlers(scope, root, flags, guard, _read_install(scope, _settings_path(scope, root)).hooks)
+    changes = []
+    for owner in dict.fromkeys([scope, _rule_scope(scope)]):
+        path = _settings_path(owner, root)
+        old = new = _settings_text(path)
+        if owner == scope:
+            new = _with_hooks(new, path, handlers)
+        if owner == _rule_scope(scope):
+            new = _with_allowed_recall(new, path, lambda command: _is_rule_of(scope, command), recall)
+        if new != old:
+            changes.append(_change(path, new.encode(), _backup_path(owner, root)))
+    return changes
+
+
+def _kept_out_of_git(root: str) -> list[FileChange]:
+    """What makes git ignore a checkout's local settings, without touching a file that is committed."""
+    if _git(root, NEVER, "check-ignore", "-q", ".claude/settings.local.json") is not None:
+        return []
+    named = _git(root, NEVER, "rev-parse", "--git-path", "info/exclude")
+    if not named:
+        return []
+    path = os.path.join(root, named.rstrip("\n"))
+    patterns = _read_bytes(path)
+    if _LOCAL_SETTINGS_PATTERN in patterns.splitlines():
+        return []
+    if patterns and not patterns.endswith(b"\n"):
+        patterns += b"\n"
+    return [_change(path, patterns + _LOCAL_SETTINGS_PATTERN + b"\n")]
+
+
+def _slash_command_files(scope: str, root: str, installed: Iterable[str]) -> list[FileChange]:
+    """A scope's slash commands, given the scopes that will be installed. A file that the user made is left alone."""
+    owners = {other for other in installed if _scope_folder(other, root) == _scope_folder(scope, root)}
+    texts = {_slash_command_path(name, scope, root): _slash_command_text(name) for name in SLASH_COMMANDS}
+    ignore_file = os.path.join(os.path.dirname(next(iter(texts))), ".gitignore")
+    wanted = {path: text.encode() for path, text in texts.items() if owners}
+    if owners == {"local"}:
+        wanted[ignore_file] = f"{_GENERATED_MARK}\n*\n".encode()
+    return [_change(path, wanted.get(path)) for path in filter(_is_ours_to_write, [*texts, ignore_file])]
+
+
+def _is_ours_to_write(path: str) -> bool:
+    return not os.path.lexists(path) or _GENERATED_MARK in _peek(path)
+
+
+def _installed_scopes(root: str) -> set[str]:
+    return {scope for scope in _settings_scopes(root) if _has_hooks(scope, root)}
+
+
+def _install_changes(scope: str, root: str, flags: dict[str, Any], guard: bool, recall: str) -> list[FileChange]:
+    """In an order in which a hook never names a program that is not there yet."""
+    changes = [_change(_copy_path(scope, root), _zipapp())]
+    if scope == "local" or (scope == "project" and recall):
+        changes += _kept_out_of_git(root)
+    changes += _slash_command_files(scope, root, {scope, *_installed_scopes(root)})
+    return _needed(changes + _installed_settings(scope, root, flags, guard, recall))
+
+
+def _without_installs(text: str, path: str, owner: str, scopes: Sequence[str]) -> str:
+    """The settings of the scope `owner`, less all that the installs of some scopes put there."""
+    if owner in scopes:
+        text = _without_hooks(text, path)
+    leaving = [scope for scope in scopes if _rule_scope(scope) == owner]
+    return _with_allowed_recall(text, path, lambda command: any(_is_rule_of(s, command) for s in leaving), "")
+
+
+def _after_adding_and_removing(text: str, installed: dict[str, Any], uninstalled: dict[str, Any]) -> str:
+    """What is left of a text once each list that an uninstall changes has gained a member and lost it again."""
+    for outer in ("hooks", "permissions"):
+        for inner, members in _object(installed.get(outer)).items():
+            if members != _object(uninstalled.get(outer)).get(inner):
+                text = _json_append(text, "", outer, inner, None)
+                last = len(_parse_object(text, "")[outer][inner]) - 1
+                text = _json_prune(text, [outer, inner, last])
+    return text
+
+
+def _uninstalled_settings(owner: str, root: str, scopes: Sequence[str]) -> list[FileChange]:
+    """A settings file as it was before those installs. If one of them made it, and it holds nothing else, it goes."""
+    path, backup = _settings_path(owner, root), _backup_path(owner, root)
+    old = _settings_text(path)
+    new = _without_installs(old, path, owner, scopes)
+    if new == old:
+        return []
+    made_by_install = not os.path.exists(backup)
+    with suppress(Problem):  # only the backup knows of an empty object or list that was there before
+        saved = _settings_text(backup)
+        before = _without_installs(saved, backup, owner, SCOPES)
+        made_by_install = made_by_install or before != saved
+        untouched = _after_adding_and_removing(saved, _parse_object(old, path), _parse_object(new, path)) == new
+        if untouched and not made_by_install:
+            return [_change(path, saved.encode())]
+    if made_by_install and new == "{}\n" and not os.path.islink(path):
+        return [_change(path, None)]
+    return [_change(path, new.encode())]
+
+
+def _uninstall_changes(scopes: Sequence[str], root: str) -> list[FileChange]:
+    changes = []
+    for owner in dict.fromkeys([*scopes, *map(_rule_scope, scopes)]):
+        changes += _uninstalled_settings(owner, root, scopes)
+    for scope in scopes:
+        changes += _slash_command_files(scope, root, _installed_scopes(root) - set(scopes))
+    project = _read_install("project", _settings_path("project", root))
+    if "project" in scopes and project.hooks and not any(hook.chained for hook in project.hooks):
+        changes.append(_change(_copy_path("project", root), None))
+    return _needed(dict.fromkeys(changes))
+
+
+# ==== Verification ====================================================================================================
+# Whether the installed hooks will run, and whether they answer when they do.
+
+_SAMPLE_RULE = "Never push to main."
+_TRIALS: dict[str, tuple[dict[str, Any], str]] = {  # event: what its payload holds, and what its answer must
+    "SessionStart": ({"source": "compact"}, _SAMPLE_RULE),
+    "PreCompact": ({"trigger": "auto"}, "word for word"),
+    "SessionEnd": ({"reason": "clear"}, ""),
+    "SubagentStart": ({"agent_id": "sample", "agent_type": "general-purpose"}, _SAMPLE_RULE),
+    "UserPromptExpansion": ({"command_name": "uncompact:brief", "command_args": ""}, _SAMPLE_RULE),
+    "PreToolUse": (
+        {"tool_name": "Bash", "tool_input": {"command": "git push origin main"}, "tool_use_id": "sample"},
+        '"ask"',
+    ),
+}
+_SILENCING_VARIABLES = ("UNCOMPACT_DISABLE", "CLAUDE_CODE_SAFE_MODE", "CLAUDE_CODE_SIMPLE")
+_SETTING_TYPES = {  # the client ignores a whole settings file in which one of these has another type
+    "a string": (str, """$schema agent apiKeyHelper autoUpdatesChannel awsAuthRefresh awsCredentialExport language
+        model otelHeadersHelper outputStyle plansDirectory permissions.defaultMode"""),
+    "true or false": (bool, """alwaysThinkingEnabled autoMemoryEnabled disableAllHooks enableAllProjectMcpServers
+        fastMode includeCoAuthoredBy includeGitInstructions prefersReducedMotion promptSuggestionEnabled
+        respectGitignore showClearContextOnPlanAccept skipDangerousModePermissionPrompt skipWebFetchPreflight
+        spinnerTipsEnabled verbose sandbox.autoAllowBashIfSandboxed sandbox.enabled"""),
+    "a whole number": (int, "cleanupPeriodDays"),
+    "a list": (list, """availableModels claudeMdExcludes companyAnnouncements permissions.additionalDirectories
+        permissions.allow permissions.ask permissions.deny sandbox.excludedCommands"""),
+    "an object": (dict, """attribution enabledPlugins env fileSuggestion permissions sandbox spinnerVerbs statusLine
+        worktree"""),
+}  # fmt: skip
+
+
+def _install_mend(install: Install) -> str:
+    if install.scope == "plugin":
+        return "run `claude plugin update uncompact@uncompact`"
+    return f"run `uncompact install --scope {install.scope}`"
+
+
+def _working_hooks(install: Install) -> dict[str, list[Hook]]:
+    """By event, the hooks that the client runs and waits for."""
+    working: dict[str, list[Hook]] = {event: [] for event in _TRIALS}
+    for hook in install.hooks:
+        if hook.event in ("SessionStart", "PreCompact") and not hook.serves_compaction:
+            continue
+        if hook.event in working and hook.current:
+            working[hook.event].append(hook)
+    return {event: hooks for event, hooks in working.items() if hooks}
+
+
+def _hook_shell() -> list[str]:
+    """The shell that the client runs a hook's command in. On Windows, a `bash` on PATH may be WSL's."""
+    if os.name != "nt":
+        return ["/bin/sh", "-c"]
+    beside_git = os.path.join(os.path.dirname(os.path.dirname(_which("git"))), "bin", "bash.exe")
+    for bash in (os.environ.get("CLAUDE_CODE_GIT_BASH_PATH", ""), beside_git):
+        if os.path.isabs(bash) and os.path.isfile(bash):
+            return [bash, "-c"]
+    return [_which("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command"]
+
+
+def _hook_process(hook: Hook, variables: dict[str, str]) -> list[str]:
+    """The command that the client starts for a hook, with its placeholders filled in as the client fills them."""
+    line, arguments = _text(hook.fields.get("command")), list(map(_text, _array(hook.fields.get("args"))))
+    command = [line, *arguments] if arguments else [*_hook_shell(), line]
+    for name, value in variables.items():
+        if arguments:
+            command = [word.replace(f"${{{name}}}", value) for word in command]
+        elif "-Command" in command:
+            command = [word.replace(f"${{{name}}}", f"${{env:{name}}}") for word in command]
+    return command
+
+
+def _try_hook(install: Install, hook: Hook, start: str) -> str:
     """Run an installed hook on a sample transcript, as the client would; what went wrong, or empty."""
     import tempfile
 
-    rule = "Never rename the sample folder."
-    variables = {"CLAUDE_PROJECT_DIR": root, "CLAUDE_PLUGIN_ROOT": os.path.dirname(os.path.dirname(install.path))}
-    command = [_text(hook.get("command")), *map(_text, _array(hook.get("args")))]
-    for name, value in variables.items() if command[1:] else ():
-        command = [word.replace("${" + name + "}", value) for word in command]
+    fields, expected = _TRIALS[hook.event]
+    variables = {"CLAUDE_PROJECT_DIR": start, "CLAUDE_PLUGIN_ROOT": install.root}
+    environment = {**os.environ, **variables, "UNCOMPACT_DISABLE": ""}
     with tempfile.TemporaryDirectory() as folder:
         transcript = os.path.join(folder, "sample.jsonl")
-        _write(transcript, json.dumps({"type": "user", "message": {"role": "user", "content": rule}}).encode())
-        payload = {
-            "hook_event_name": event,
-            "source": "compact",
-            "trigger": "auto",
-            "session_id": "sample",
-            "transcript_path": transcript,
-            "cwd": root,
-            "uncompact_trial": True,
-        }
-        status, output, errors = _execute(
-            command if command[1:] else ["bash" if os.name == "nt" else "/bin/sh", "-c", *command],
-            HOOK_TIMEOUT,
-            {**os.environ, **variables, "UNCOMPACT_DISABLE": ""},
-            json.dumps(payload).encode(),
-        )
-    if status == 0 and (rule if event == "SessionStart" else "word for word").encode() in output:
+        row = {"type": "user", "message": {"role": "user", "content": _SAMPLE_RULE}}
+        _write(transcript, json.dumps(row).encode() + b"\n")
+        payload = {"hook_event_name": hook.event, "session_id": "sample", "transcript_path": transcript, "cwd": start}
+        given = json.dumps({**payload, **fields, "uncompact_trial": True}).encode()
+        status, output, errors = _execute(_hook_process(hook, variables), HOOK_TIMEOUT, environment, given)
+    if status == 0 and expected.encode() in output:
         return ""
-    said = _clip(_quotable(errors.decode("utf-8", "replace").strip().rpartition("\n")[2]), 80)
-    return (f"exits {status}" if status else "gives no brief") + (f" ({said})" if said else "")
+    fault = f"exits {status}" if status else "does not answer"
+    if last_line := errors.decode("utf-8", "replace").strip().rpartition("\n")[2]:
+        fault += f" ({_clip(_quotable(last_line), 80)})"
+    return fault
+
+
+def _trials(install: Install, start: str) -> Iterator[tuple[bool, str]]:
+    """A trial for each event. A line that also runs a command of the user's is tried only if there is no other."""
+    for event, hooks in _working_hooks(install).items():
+        hook = min(hooks, key=lambda hook: hook.chained)
+        subject = f"the {install.scope} {event} hook"
+        if event == "PreToolUse":
+            subject += " (the guard)"
+        if fault := _try_hook(install, hook, start):
+            yield False, f"{subject} {fault}; {_install_mend(install)}"
+        else:
+            yield True, f"{subject} works on a sample transcript"
+
+
+def _missing_slash_commands(install: Install) -> list[str]:
+    paths = (_slash_command_path(name, install.scope, install.root) for name in SLASH_COMMANDS)
+    return [path for path in paths if not os.path.exists(path)]
+
+
+def _missing_purposes(install: Install) -> list[str]:
+    """What the entries are for that this release sets and an install lacks."""
+    entries = _hook_entries(install.has_guard)
+    missing = [entry for entry in entries if not any(hook.is_for(entry) for hook in install.hooks)]
+    return list(dict.fromkeys(f"{entry.event} for {entry.purpose}" for entry in missing))
+
+
+def _would_add(install: Install) -> list[str]:
+    """What running `install` again would add to an install that it made."""
+    additions = _missing_purposes(install)
+    if _missing_slash_commands(install):
+        additions.append("the slash commands' files")
+    if "no_allow_recall" not in _flags_of_install(install.hooks):
+        holder = _rule_scope(install.scope)
+        allowed = _allowed_recalls(_read_install(holder, _settings_path(holder, install.root)).settings)
+        with suppress(Problem):
+            if _recall_to_allow(install.scope, install.root) not in allowed.values():
+                additions.append("the rule that allows recall")
+    return additions
+
+
+def _faults_of_hooks(install: Install) -> Iterator[str]:
+    working = _working_hooks(install)
+    if any(not hook.chained and (not hook.current or hook.event not in _TRIALS) for hook in install.hooks):
+        yield f"{install.path} has hooks of the Go Uncompact, which do nothing now"
+    if "SessionStart" not in working:
+        yield f"{install.path} has no SessionStart hook that runs at a compaction"
+
+
+def _faults_of_managed(install: Install) -> Iterator[str]:
+    """What is amiss with the parts that only `install` sets."""
+    working, copy = _working_hooks(install), _copy_path(install.scope, install.root)
+    if "PreCompact" not in working:
+        yield f"{install.path} has no PreCompact hook that runs at a compaction"
+    if "PreToolUse for the guard" in _missing_purposes(install):
+        yield f"{install.path} has only some of the guard's hooks"
+    if "UserPromptExpansion" in working:
+        yield from (f"the slash command {path} is missing" for path in _missing_slash_commands(install))
+    if _read_bytes(copy) not in (b"", _zipapp()):
+        yield f"{copy} is stale: it is not the program that you are running"
+
+
+def _verify(install: Install, start: str) -> Iterator[tuple[bool, str]]:
+    """Each check of one install as (passed, what was found and its mend)."""
+    if install.problem:
+        yield False, install.problem
+    elif install.hooks:
+        faults = list(_faults_of_hooks(install))
+        if install.is_managed:
+            faults += _faults_of_managed(install)
+        yield from _trials(install, start)
+        yield from ((False, f"{fault}; {_install_mend(install)}") for fault in faults)
+
+
+def _recall_advice(installs: Sequence[Install], start: str) -> str:
+    """Whether the model may run recall without asking, and if not, the rule that would let it."""
+    if allowed := _allowed_recall(start):
+        return f"the rule {_allow_rule(allowed)} lets the model run recall"
+    for install in installs:
+        if install.is_managed:
+            mend = f"uncompact install --scope {install.scope} --allow-recall"
+            return f"the model must ask before each recall; `{mend}` ends that"
+        if install.scope == "plugin" and install.hooks:
+            rule = _allow_rule(_recall_command_for(os.path.join(install.root, ".claude-plugin", "launch.py")))
+            where = _settings_path("user", start)
+            return f'so that the model need not ask before each recall, add to "permissions.allow" in {where}: {rule}'
+    return ""
+
+
+def _installs_out_of_reach(start: str, root: str) -> list[Install]:
+    """The installs at a project's root that a client started in one of its subfolders does not read."""
+    read = _settings_files(start)
+    return [
+        install
+        for install in _installs(root)
+        if install.hooks and install.scope != "plugin" and install.path not in read
+    ]
+
+
+def _out_of_reach_message(install: Install) -> str:
+    return f"the {install.scope} install in {install.path} runs only in a client started in {install.root}"
+
+
+def _mistyped_settings(settings: dict[str, Any]) -> Iterator[str]:
+    for wording, (kind, names) in _SETTING_TYPES.items():
+        for name in names.split():
+            outer, _, key = name.rpartition(".")
+            holder = _object(settings.get(outer)) if outer else settings
+            if key in holder and type(holder[key]) is not kind:
+                yield f'"{name}" must be {wording}'
+
+
+def _managed_folder() -> str:
+    folders = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}
+    return folders.get(sys.platform, "/etc/claude-code")
+
+
+def _managed_policy() -> dict[str, tuple[Any, str]]:
+    """Each setting that an administrator made, with the file that has the last word on it."""
+    paths = [os.path.join(_managed_folder(), "managed-settings.json")]
+    drop_ins = os.path.join(_managed_folder(), "managed-settings.d")
+    with suppress(OSError):
+        names = [name for name in os.listdir(drop_ins) if name.endswith(".json") and not name.startswith(".")]
+        paths += [os.path.join(drop_ins, name) for name in sorted(names)]
+    policy = {}
+    for path in paths:
+        with suppress(Problem):
+            policy.update({key: (value, path) for key, value in _parse_object(_read_bytes(path), path).items()})
+    return policy
+
+
+def _forbidden_by_policy(installs: Sequence[Install]) -> Iterator[str]:
+    in_settings = any(install.hooks and install.scope != "plugin" for install in installs)
+    for key, (value, path) in _managed_policy().items():
+        if key in ("disableAllHooks", "allowManagedHooksOnly") and value:
+            yield f"{path} forbids these hooks; ask your administrator"
+        elif key == "strictPluginOnlyCustomization" and in_settings and (value is True or "hooks" in _array(value)):
+            yield f"{path} allows only the hooks of plugins; use the plugin instead of `uncompact install`"
+
+
+def _silenced_by_settings(install: Install) -> Iterator[str]:
+    variables = _object(install.settings.get("env"))
+    for name in _SILENCING_VARIABLES:
+        if _as_word(variables.get(name)) in _ON:
+            yield f'{install.path} silences Uncompact; remove {name} from its "env"'
+    enables_plugin = any(name.startswith("uncompact@") for name in _object(install.settings.get("enabledPlugins")))
+    if install.hooks or enables_plugin:
+        for fault in _mistyped_settings(install.settings):
+            yield f"{install.path}: {fault}. The client runs no hook from it until that is mended"
 
 
 def _disablers(installs: Sequence[Install]) -> Iterator[str]:
     """What would keep installed hooks from running, each with its mend."""
-    folders = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}
-    managed = folders.get(sys.platform, "/etc/claude-code") + "/managed-settings.json"
-    with suppress(Problem):
-        policy = _parse_object(_read_bytes(managed), managed)
-        if policy.get("disableAllHooks") or policy.get("allowManagedHooksOnly"):
-            yield f"{managed} forbids these hooks; ask your administrator"
-    for install in [install for install in installs if "disableAllHooks" in install.settings][:1]:
-        if install.settings["disableAllHooks"]:
-            yield f'{install.path} turns off all hooks; remove "disableAllHooks" from it'
+    yield from _forbidden_by_policy(installs)
+    deciding = next((install for install in installs if "disableAllHooks" in install.settings), None)
+    if deciding and deciding.settings["disableAllHooks"]:
+        yield f'{deciding.path} turns off all hooks; remove "disableAllHooks" from it'
     for install in installs:
-        if str(_object(install.settings.get("env")).get("UNCOMPACT_DISABLE")).lower() in _ON:
-            yield f'{install.path} silences Uncompact; remove UNCOMPACT_DISABLE from its "env"'
-    if _is_on("UNCOMPACT_DISABLE"):
-        yield "UNCOMPACT_DISABLE silences Uncompact; unset it"
-
-
-def _verify(install: Install, root: str) -> Iterator[tuple[bool, str]]:
-    """Each check of one install as (passed, what was found and its mend)."""
-    plugin, ours = install.scope == "plugin", list(_our_hooks(install.settings))
-    mend = (
-        "run `claude plugin update uncompact@uncompact`"
-        if plugin
-        else f"run `uncompact install --scope {install.scope}`"
-    )
-    if install.problem:
-        yield False, install.problem + ("" if plugin else ". The client runs no hook from it until that is mended")
-    elif ours or plugin:
-        if any(event not in HOOK_EVENTS or "run" not in _our_arguments(hook) for event, _, _, hook in ours):
-            yield False, f"{install.path} has hooks of the Go Uncompact, which do nothing now; {mend}"
-        for event, hooks in install.hooks.items():
-            if not hooks and (event == "SessionStart" or _is_managed(install)):  # by hand, that one is enough
-                yield False, f"{install.path} has no {event} hook that runs at a compaction; {mend}"
-            for hook in hooks:
-                fault = _try_hook(install, event, hook, root)
-                outcome = f"{fault}; {mend}" if fault else "works on a sample transcript"
-                yield not fault, f"the {install.scope} {event} hook {outcome}"
-        copy = _copy_path(install.scope, root)
-        if _is_managed(install) and _read_bytes(copy) not in (b"", _zipapp()):
-            yield False, f"{copy} is stale: it is not the program that you are running; {mend}"
+        if install.scope != "plugin":
+            yield from _silenced_by_settings(install)
+    for name in filter(_is_on, _SILENCING_VARIABLES):
+        yield f"{name} silences Uncompact; unset it"
 
 
 # ==== Context =========================================================================================================
@@ -9040,23 +10263,26 @@ class Context:
     """Flags, config, project and store, and what the user should be told."""
 
     def __init__(self, flags: dict[str, Any], words: list[str], problems: list[str], started: float) -> None:
-        self.flags, self.words, self.started = flags, words, started
-        config, self.config_problems = _load_config()
-        self.config_problems += _set_redact_patterns(config.redact)
-        self.problems = problems
-        stored_key = config.api_key if config.api_key.startswith("smsk_") else ""
-        keys = (
-            ("--api-key", flags.get("api_key", "")),
-            ("SUPERMODEL_API_KEY", os.environ.get("SUPERMODEL_API_KEY", "").strip()),
-            (_config_path(), stored_key),
-        )
-        self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
-        self.foreign_key = bool(config.api_key) and not key  # the Go tool stored it encrypted
-        given = {name: flags[name] for name in Config._fields if name in flags}
-        self.config = config._replace(**given)._replace(api_key=key)
+        self.words, self.problems, self.started = words, problems, started
+        self._stored_config, self.config_problems = _load_config()
+        self.config_problems += _set_redact_patterns(self._stored_config.redact)
+        self.take_flags(flags)
         self.root = _project_root()
         self.store = Store()
         self.served = "none"  # the step that gave the project's map, for the log
+
+    def take_flags(self, flags: dict[str, Any]) -> None:
+        """A flag beats the environment, which beats the config file."""
+        stored = self._stored_config
+        keys = (
+            ("--api-key", flags.get("api_key", "")),
+            ("SUPERMODEL_API_KEY", os.environ.get("SUPERMODEL_API_KEY", "").strip()),
+            (_config_path(), stored.api_key if stored.api_key.startswith("smsk_") else ""),
+        )
+        self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
+        self.foreign_key = bool(stored.api_key) and not key  # the Go tool stored it encrypted
+        given = {name: flags[name] for name in Config._fields if name in flags}
+        self.flags, self.config = flags, stored._replace(**given)._replace(api_key=key)
 
     def debug(self, message: str) -> None:
         if self.flags.get("debug"):
@@ -9403,6 +10629,36 @@ def _refresh_in_background(context: Context) -> None:
         context.log("error", detail=str(problem))
 
 
+# ==== Pins ============================================================================================================
+
+MAX_PIN = 1000  # characters
+
+
+def _pins(stored: dict[str, Any], root: str) -> list[str]:
+    return list(dict.fromkeys(pin for key in reversed(_pin_keys(root)) for pin in stored["projects"].get(key, ())))
+
+
+def _own_pins(stored: dict[str, Any], root: str) -> list[str]:
+    """A project's pins as the list to change, gathered under its present key."""
+    pins, (key, *older_keys) = _pins(stored, root), _pin_keys(root)
+    for older in older_keys:
+        stored["projects"].pop(older, None)
+    stored["projects"][key] = pins
+    return pins
+
+
+def _add_pin(context: Context, typed: str) -> str:
+    """Pin a text as it was typed, but for its secrets."""
+    text = _redact(typed).strip()
+    if not 0 < len(text) <= MAX_PIN:
+        raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
+    with _editing(_pins_path(), _pins_file) as stored:
+        pins = _own_pins(stored, context.root)
+        if text not in pins:
+            pins.append(text)
+    return text
+
+
 # ==== Briefing ========================================================================================================
 # The one path to a brief, for hook, terminal and preview.
 
@@ -9431,10 +10687,6 @@ def _layout(context: Context, session: Session) -> Layout:
         context.problems.append(str(problem))
         return layout
     return layout._replace(pins=_pins(stored, context.root), unpinned=_unpinned_turns(stored["unpinned"], session))
-
-
-def _pins(stored: dict[str, Any], root: str) -> list[str]:
-    return list(dict.fromkeys(pin for key in reversed(_pin_keys(root)) for pin in stored["projects"].get(key, ())))
 
 
 def _warned(layout: Layout, warning: str) -> Layout:
@@ -9509,6 +10761,138 @@ def _subagents_own_work(transcript: str, agent: str, budget: int) -> Offers:
     own = Session().fold(_subagent_moments(transcript, agent))
     offers = _work_offers(own, Record(own.talk.messages.values()), Layout(budget, ("work",)))
     return {name: [item._replace(needs=()) for item in items] for name, items in offers.items()}
+
+
+# ==== Past sessions ===================================================================================================
+# Finding the session that a command means, and what is remembered of each so that a list or a search is quick.
+
+MAX_DIGEST_OUTPUT = 2_000  # characters of a command's output that `recall --all` searches
+PROGRESS_AFTER = 1  # seconds
+
+
+class Digest(NamedTuple):
+    """A session in brief, as of a certain size of its file."""
+
+    size: int
+    changed: float
+    turns: int
+    compactions: int
+    first_request: str
+
+
+def _current_session() -> str:
+    return os.environ.get("CLAUDE_CODE_SESSION_ID", "")
+
+
+def _own_transcripts(context: Context) -> list[str]:
+    return _project_transcripts(context.root)
+
+
+def _named_transcript(context: Context) -> str:
+    """The transcript that a flag names, if any. A confined command reads only this project's."""
+    if "session" in context.flags:
+        return _transcript_of(context, context.flags["session"])
+    if "transcript" not in context.flags:
+        return ""
+    path = str(os.path.abspath(_expand_home(context.flags["transcript"])))
+    if context.flags.get("confined") and os.path.realpath(path) not in map(os.path.realpath, _own_transcripts(context)):
+        raise Problem("this command reads only this project's sessions; use `uncompact recall --transcript` for others")
+    return path
+
+
+def _transcript_of(context: Context, prefix: str) -> str:
+    """The session whose id starts so: this project's, else any project's."""
+    own = _own_transcripts(context)
+    if context.flags.get("confined") or any(_session_name(path).startswith(prefix.lower()) for path in own):
+        return _transcript_by_id(prefix, own)
+    return _transcript_by_id(prefix, _all_transcripts())
+
+
+def _running_transcript() -> str:
+    name = _current_session()
+    for path in _all_transcripts():
+        if _session_name(path) == name:
+            return path
+    raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
+
+
+def _find_transcript(context: Context, needed: bool = True) -> str:
+    """The transcript named by a flag, else the running session's, else this project's newest."""
+    if path := _named_transcript(context):
+        return path
+    if _current_session():
+        return _running_transcript()
+    for path in _own_transcripts(context):
+        _warn(f"reading this project's newest session, {path}")
+        return path
+    if needed:
+        raise Problem(f"Claude Code has no session for {context.root}; name a transcript with --transcript")
+    return ""
+
+
+def _previous_transcript(context: Context, current: str) -> str:
+    """The session that was cleared to begin the current one, else this project's newest other one."""
+    cleared = _text(context.store.get("previous", current)[0])
+    others = (path for path in _own_transcripts(context) if _session_name(path) != current)
+    for path in chain([cleared], others):
+        with suppress(Problem):
+            if _scan(context, path, save=True).session.talk.messages:
+                return path
+    raise Problem(f"Claude Code has no earlier session for {context.root}")
+
+
+def _read_digest(path: str, status: os.stat_result) -> tuple[Digest, bytes]:
+    """A session's digest, and the redacted excerpts of its own file."""
+    moments = _moments(path, lambda moment: not isinstance(moment.event, Summarised))
+    session = Session().fold(moments)
+    own_start = max((index for index, moment in enumerate(moments) if isinstance(moment.event, FileOpened)), default=0)
+    excerpts = []
+    for excerpt in _excerpts(moments[own_start:], _session_name(path)):
+        text = _both_ends(_redact(excerpt.text), MAX_DIGEST_OUTPUT if excerpt.command else MAX_MESSAGE)
+        excerpts.append(excerpt._replace(text=text, command=_redact(excerpt.command[:MAX_COMMAND])))
+    first_request = _clip(session.talk.goal.text, GOAL_REQUEST) if session.talk.goal else ""
+    digest = Digest(status.st_size, status.st_mtime, session.turns, session.compactions, first_request)
+    return digest, zlib.compress(json.dumps(excerpts).encode(), 1)
+
+
+def _digest(context: Context, path: str) -> tuple[Digest, bytes]:
+    status, key = os.stat(path), _scan_key(context, path)
+    stored, excerpts = context.store.get("digest", key)
+    with suppress(TypeError):
+        digest = Digest._make(stored)
+        if (digest.size, digest.changed) == (status.st_size, status.st_mtime):
+            return digest, excerpts
+    digest, excerpts = _read_digest(path, status)
+    context.store.put("digest", key, digest, 30 * DAY, excerpts)
+    return digest, excerpts
+
+
+def _show_progress(number: int, total: int) -> None:
+    ending = "\r" if sys.stderr.isatty() and number < total else "\n"
+    _put(sys.stderr, f"Reading session {number} of {total}{ending}")
+
+
+def _digests(context: Context) -> Iterator[tuple[str, Digest, bytes]]:
+    """Each of this project's sessions in which something was said, newest first."""
+    paths, next_report = _own_transcripts(context), time.monotonic() + PROGRESS_AFTER
+    for number, path in enumerate(paths, 1):
+        if time.monotonic() > next_report:
+            next_report = time.monotonic() + PROGRESS_AFTER
+            _show_progress(number, len(paths))
+        try:
+            digest, excerpts = _digest(context, path)
+        except (Problem, OSError) as error:
+            context.problems.append(f"skipped: {_describe(error)}")
+            continue
+        if digest.turns:
+            yield _session_name(path), digest, excerpts
+
+
+def _session_to_resume(context: Context, prefix: str, current: str) -> tuple[Session, Layout]:
+    transcript = _transcript_of(context, prefix) if prefix else _previous_transcript(context, current)
+    scan = _scan(context, transcript, save=True)
+    session, layout = _scan_for_brief(context, lambda: scan, transcript)
+    return session, _of_another_session(_warned(layout, "resumed"), transcript)
 
 
 # ==== Compaction ======================================================================================================
@@ -9777,6 +11161,88 @@ def _after_compaction(context: Context, payload: Payload) -> None:
     _start_graph_refresh(context)
 
 
+# ==== Guard hook ======================================================================================================
+
+_MEMORY_FILES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
+
+
+def _guard_words(session: Session, unpinned: Sequence[int] = ()) -> list[Words]:
+    """What the user said, oldest first. The request under way is the task, and all since the last new prompt."""
+    record = Record(session.talk.messages.values(), unpinned)
+    prompts = (message for message in record.messages if message.how in ("prompt", "command", "goal", "handover"))
+    start = max((prompt.at for prompt in prompts if not _says_to_go_on(prompt.text)), default=0)
+    words, task = [], session.talk.task
+    for message in filter(record.of, record.messages):
+        text = "\n".join(quote.sentence.text for quote in record.of(message))
+        is_current = message.at >= start or (message is task and not message.commits)
+        if message.how == "refused":
+            words.append(Words("refused", message.turn, text, call=message.about, current=is_current))
+        else:
+            asked = "" if message.is_refusal else message.about
+            words.append(Words("said", message.turn, text, asked=asked, current=is_current))
+    return words
+
+
+def _memory_words(root: str) -> list[Words]:
+    """The user's own CLAUDE.md, then the project's."""
+    texts = [_peek(os.path.realpath(os.path.join(_claude_folder(), "CLAUDE.md")))]
+    texts += [_peek_inside(root, os.path.join(root, name)) for name in _MEMORY_FILES]
+    return [Words("CLAUDE.md", 0, text) for text in texts if text]
+
+
+def _call_deeds(context: Context, payload: Payload) -> list[Deed]:
+    folder = payload.text("cwd") or context.root
+    return _watched(payload.text("tool_name"), _object(payload.fields.get("tool_input")), folder, _branch(folder))
+
+
+def _before_call(context: Context, payload: Payload) -> None:
+    """The guard. It can only add a question, and adds none unless it has read all that the user said."""
+    session, complete = _hook_scan(context, payload.transcript)
+    if not complete:
+        raise Problem("the transcript was not read in time")
+    layout = _layout(context, session)
+    words = [Words("pin", 0, pin) for pin in layout.pins]
+    words += _memory_words(context.root) + _guard_words(session, layout.unpinned)
+    if objection := _objection(_call_deeds(context, payload), words):
+        decision = {"permissionDecision": "ask", "permissionDecisionReason": _guard_reason(objection)}
+        _say(json.dumps({"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}))
+        context.log("guard", detail=objection.deed.action)
+
+
+# ==== Slash commands ==================================================================================================
+# The hook is told the exact arguments, so no shell sees them. Its note goes to the model, which tells the user.
+
+
+def _slash_pin(context: Context, payload: Payload) -> str:
+    typed = payload.text("command_args")
+    if typed.strip():
+        return f'Pinned, for every brief in this project: "{_inert(_add_pin(context, typed))}"'
+    pins = [f'{number}. "{_quotable(pin)}"' for number, pin in enumerate(_pins(_pins_file(), context.root), 1)]
+    return "\n".join(["Pinned for this project:", *pins]) if pins else "Nothing is pinned for this project."
+
+
+def _slash_brief(context: Context, payload: Payload) -> str:
+    session = _hook_scan(context, payload.transcript).session if os.path.exists(payload.transcript) else Session()
+    return _compose(context, session, _ready_map(context, session, payload.transcript), _layout(context, session)).text
+
+
+def _slash_resume(context: Context, payload: Payload) -> str:
+    session, layout = _session_to_resume(context, payload.text("command_args").strip(), payload.session)
+    return _compose(context, session, None, layout).text
+
+
+_SLASH_ANSWERS = {"uncompact:pin": _slash_pin, "uncompact:brief": _slash_brief, "uncompact:resume": _slash_resume}
+
+
+def _slash_command(context: Context, payload: Payload) -> None:
+    if answer := _SLASH_ANSWERS.get(payload.text("command_name")):
+        try:
+            note = answer(context, payload) or "There is nothing to show yet."
+        except Problem as problem:
+            note = f"That did not work: {_quotable(str(problem))}."
+        _tell_model(payload.event, note if note.startswith("[Uncompact]") else f"[Uncompact] {note}")
+
+
 # ==== Hooks ===========================================================================================================
 # What `run` does for each event.
 
@@ -9800,7 +11266,7 @@ def _read_payload(context: Context) -> Payload | None:
     except Problem as problem:
         context.problems.append(str(problem))
         fields = {}
-    transcript = os.path.expanduser(_text(fields.get("transcript_path")))
+    transcript = _expand_home(_text(fields.get("transcript_path")))
     session = _text(fields.get("session_id")) or _session_name(transcript)
     return Payload(_text(fields.get("hook_event_name")), session, transcript, _text(fields.get("agent_id")), fields)
 
@@ -9877,47 +11343,6 @@ def _pre_compact(context: Context, payload: Payload) -> None:
         _before_compaction(context, payload)
 
 
-def _guard_words(session: Session, unpinned: Sequence[int] = ()) -> list[Words]:
-    record, task = Record(session.talk.messages.values(), unpinned), session.talk.task
-    words = []
-    for message in record.messages:
-        quotes, is_current = record.of(message), bool(task and message.at >= task.at)
-        text = "\n".join(quote.sentence.text for quote in quotes)
-        if quotes and message.how in ("refused", "stopped"):
-            words.append(Words("refused", message.turn, text, call=message.about, current=is_current))
-        elif quotes:
-            words.append(Words("said", message.turn, text, asked=message.about, current=is_current))
-    return words
-
-
-def _project_memory(root: str) -> list[Words]:
-    paths = [
-        os.path.join(root, name) for name in ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
-    ]
-    texts = [
-        _peek(os.path.realpath(os.path.join(_claude_folder(), "CLAUDE.md"))),
-        *(_peek_inside(root, p) for p in paths),
-    ]
-    return [Words("CLAUDE.md", 0, text) for text in texts if text]
-
-
-def _before_call(context: Context, payload: Payload) -> None:
-    """The guard. It can only add a question, and adds none unless it has read all that the user said."""
-    folder = payload.text("cwd") or context.root
-    deeds = _watched(payload.text("tool_name"), _object(payload.fields.get("tool_input")), folder, _branch(folder))
-    if not deeds:
-        return
-    session, complete = _hook_scan(context, payload.transcript)
-    if not complete:
-        raise Problem("the guard could not read the whole transcript in time")
-    layout = _layout(context, session)
-    pins = [Words("pin", 0, pin) for pin in layout.pins]
-    if objection := _objection(deeds, [*pins, *_project_memory(context.root), *_guard_words(session, layout.unpinned)]):
-        decision = {"permissionDecision": "ask", "permissionDecisionReason": _guard_reason(objection)}
-        _say(json.dumps({"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}))
-        context.log("guard", detail=objection.deed.action)
-
-
 def _stop(context: Context, payload: Payload) -> None:
     if context.store.claim("told", payload.session, 30 * DAY):
         _tell_user("A Stop hook cannot reach the model. Run `uncompact install` to set Uncompact up.")
@@ -9934,26 +11359,39 @@ _HOOKS: dict[str, Callable[[Context, Payload], None]] = {
     "SessionEnd": _session_end,
     "SubagentStart": _subagent_start,
     "PreToolUse": _before_call,
+    "UserPromptExpansion": _slash_command,
     "Stop": _stop,
     "": _no_event,
 }
 
 
-def _hook(context: Context, payload: Payload) -> None:
-    context.root = _project_root(payload.text("cwd"))
+def _takes_event(context: Context, payload: Payload) -> bool:
+    """Whether this entry is the one to answer. If so, it does with the flags of the most specific install."""
+    if payload.event not in _HOOKS or (payload.event == "PreToolUse" and not _call_deeds(context, payload)):
+        return False
     if payload.is_trial:
         context.store, context.config = Store(usable=False), Config(mode="local")
-    elif payload.event in HOOK_EVENTS and _is_outranked(context.flags.get("scope", ""), payload.event, context.root):
+        return True
+    flags = _answering_flags(context.flags, payload.fields, context.store)
+    if flags is None:
         context.problems.clear()
-        return context.debug("another install answers this event")
+        context.debug("another entry answers this event")
+        return False
+    context.take_flags(flags)
+    return True
+
+
+def _hook(context: Context, payload: Payload) -> None:
+    context.root = _project_root(payload.text("cwd"))
     try:
-        if answer := _HOOKS.get(payload.event):
-            answer(context, payload)
+        if _takes_event(context, payload):
+            _HOOKS[payload.event](context, payload)
     except Exception as error:
+        if payload.event == "PreToolUse":
+            raise Problem(GUARD_ERROR + _describe(error)) from error
         if payload.event == "SessionStart":
             _tell_user(f"Uncompact restored nothing: {_describe(error)}")
         raise
-    return None
 
 
 # ==== Terminal ========================================================================================================
@@ -9961,19 +11399,29 @@ def _hook(context: Context, payload: Payload) -> None:
 _COLOURS = {"red": 31, "green": 32, "cyan": 36}
 
 
+def _is_terminal(stream: Any) -> bool:
+    return bool(stream and stream.isatty())
+
+
 def _paint(text: str, colour: str) -> str:
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not (sys.stdout and sys.stdout.isatty())
-    return text if plain or not colour else f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
+    declined = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if not colour or declined or not _is_terminal(sys.stdout):
+        return text
+    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
 
 
 def _table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[_printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _report(context: Context, data: object, *lines: str) -> int:
-    _say(json.dumps(data, indent=2) if context.flags.get("json") else "\n".join(lines))
+    """Print a command's result, as data with `--json` and else as lines; the exit status of success."""
+    if context.flags.get("json"):
+        _say(json.dumps(data, indent=2))
+    else:
+        _say(*lines)
     return 0
 
 
@@ -9981,22 +11429,73 @@ def _confirm(context: Context, question: str) -> bool:
     """Ask on a terminal, or take an answer that is piped in. With neither, `--yes` is needed."""
     if context.flags.get("yes"):
         return True
-    if sys.stdin and sys.stdin.isatty():
+    if _is_terminal(sys.stdin):
         _put(sys.stderr, f"{question} [y/N] ")
         answer = sys.stdin.readline()
-    elif not (answer := _read_input(1, lambda data: b"\n" in data).decode("utf-8", "replace")):
-        raise Problem("nothing was changed, because there is no terminal to ask on; add --yes to go ahead")
-    return answer.strip().lower() in ("y", "yes")
+    else:
+        answer = _read_input(1, lambda data: b"\n" in data).decode("utf-8", "replace")
+        if not answer:
+            raise Problem("nothing was changed, because there is no terminal to ask on; add --yes to go ahead")
+    return _as_word(answer) in ("y", "yes")
 
 
 # ==== Set-up commands =================================================================================================
 
+_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
-def _show_diff(path: str, old: str, new: str) -> None:
+
+def _show_diff(change: FileChange) -> None:
     import difflib
 
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), path, path, lineterm="", n=2)
-    _say(*(_paint(_redact(line), {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")) for line in lines))
+    old, new = ((data or b"").decode("utf-8", "replace").splitlines() for data in (change.old, change.new))
+    for line in difflib.unified_diff(old, new, change.path, change.path, lineterm="", n=2):
+        _say(_paint(_redact(line), _DIFF_COLOURS.get(line[:1], "")))
+
+
+def _is_slash_command_file(change: FileChange) -> bool:
+    return os.path.dirname(change.path).endswith(os.path.join("commands", "uncompact"))
+
+
+def _show_changes(changes: Sequence[FileChange]) -> None:
+    """A diff of each file that is the user's, and a line for each that is all ours."""
+    for change in changes:
+        if change.path.endswith(".pyz") and change.new:
+            _say(f"The hooks run a copy of this program at {change.path}.")
+        elif change.path.endswith(".pyz") or _is_slash_command_file(change):
+            _say(f"To be {'written' if change.new else 'deleted'}: {change.path}")
+        else:
+            _show_diff(change)
+
+
+def _is_agreed(context: Context, question: str) -> bool:
+    """Whether to make the changes that were shown: not in a dry run, and a refusal ends the command."""
+    if context.flags.get("dry_run"):
+        return False
+    if not _confirm(context, question):
+        raise Problem("nothing was changed")
+    return True
+
+
+def _make_change(change: FileChange) -> None:
+    if change.new is None:
+        os.remove(change.path)
+        if _is_slash_command_file(change):
+            with suppress(OSError):  # each goes only if it is empty
+                os.rmdir(os.path.dirname(change.path))
+                os.rmdir(os.path.dirname(os.path.dirname(change.path)))
+        return
+    if change.backup and change.old is not None:
+        _write(change.backup, change.old)
+        _say(f"The old settings are kept in {change.backup}.")
+    _write(change.path, change.new, 0o755 if change.path.endswith(".pyz") else 0o644, keep_mode=True)
+
+
+def _make_changes(changes: Sequence[FileChange]) -> None:
+    for change in changes:
+        if _content(change.path) != change.old:
+            raise Problem(f"{change.path} changed meanwhile; run the command again")
+    for change in changes:
+        _make_change(change)
 
 
 def _scope(context: Context) -> str:
@@ -10008,107 +11507,131 @@ def _scope(context: Context) -> str:
     return scope
 
 
+def _chosen_flags(given: dict[str, Any], install: Install) -> dict[str, Any]:
+    """The flags for an install's hooks: those that it has now, except where the command line says otherwise."""
+    flags = {**_flags_of_install(install.hooks), **given}
+    if "allow_recall" in given:
+        flags.pop("no_allow_recall", None)
+    return _install_flags(flags)
+
+
+def _chosen_recall(context: Context, scope: str, root: str, flags: dict[str, Any]) -> str:
+    """The recall command to allow, or empty."""
+    if "no_allow_recall" in flags:
+        return ""
+    try:
+        return _recall_to_allow(scope, root)
+    except Problem as problem:
+        context.problems.append(f"the rule that allows recall is left out: {problem}")
+        return ""
+
+
+def _mention_chained(install: Install) -> None:
+    for hook in install.hooks:
+        if hook.chained:
+            _say(f"A {hook.event} hook in {install.path} also runs a command of yours, so it is left as it is.")
+
+
 def _install(context: Context) -> int:
-    scope, root = _scope(context), context.root
-    path, copy, program = _settings_path(scope, root), _copy_path(scope, root), _zipapp()
-    old = _settings_text(path)
-    given = {
-        "mode": context.config.mode,
-        "max_tokens": context.config.max_tokens,
-        "sections": ",".join(context.config.sections),
-    }
-    flags = "".join(f" --{name.replace('_', '-')} {value}" for name, value in given.items() if name in context.flags)
-    new = _with_hooks(old, path, _hook_commands(scope, root, flags + " --fallback" * ("fallback" in context.flags)))
+    scope = _scope(context)
+    root = _install_root(scope, context.root)
+    install = _read_install(scope, _settings_path(scope, root))
+    if install.problem:
+        raise Problem(install.problem)
     if "api_key" in context.flags:
         context.problems.append("the key is not written into the hooks; save it with `uncompact auth login`")
-    stale = _read_bytes(copy) != program
-    if new == old and not stale:
-        _say(f"Uncompact is already installed in {path}.")
+    flags = _chosen_flags(context.flags, install)
+    guard = "guard" in context.flags or (install.has_guard and "no_guard" not in context.flags)
+    changes = _install_changes(scope, root, flags, guard, _chosen_recall(context, scope, root, flags))
+    _mention_chained(install)
+    if not changes:
+        _say(f"Uncompact is already installed in {install.path}.")
         return 0
-    if new != old:
-        _show_diff(path, old, new)
-    if stale:
-        _say(f"The hooks run a copy of this program at {copy}.")
-    if context.flags.get("dry_run"):
-        return 0
-    if not _confirm(context, "Install?"):
-        raise Problem("nothing was changed")
-    if _settings_text(path) != old:
-        raise Problem(f"{path} changed meanwhile; run install again")
-    _write(copy, program, 0o755)
-    if new != old:
-        if os.path.exists(path):
-            _write(_backup_path(scope, root), old.encode())
-            _say(f"The old settings are kept in {_backup_path(scope, root)}.")
-        _write(path, new.encode(), 0o644, keep_mode=True)
-    _say(f"Installed in {path}. To check it: {_own_command()} verify-install")
+    _show_changes(changes)
+    if _is_agreed(context, "Install?"):
+        _make_changes(changes)
+        _say(f"Installed in {install.path}. To check it: {_own_command()} verify-install")
     return 0
 
 
-def _uninstalled(scope: str, root: str) -> tuple[str, str | None]:
-    """A settings file's text now, and without our hooks; None if `install` made the file and nothing else is in it."""
-    path, backup = _settings_path(scope, root), _backup_path(scope, root)
-    old = _settings_text(path)
-    new = _without_hooks(old, path)
-    if new != old and os.path.exists(backup):
-        with suppress(Problem):  # only the backup knows of an empty "hooks" object or list that was there before
-            before = _settings_text(backup)
-            if _without_hooks(_with_hooks(before, path, _hook_commands(scope, root)), path) == new:
-                return old, _without_hooks(before, path)
-    made_by_install = not os.path.exists(backup) and not os.path.islink(path)
-    return old, None if made_by_install and new == "{}\n" != old else new
+def _scopes_to_uninstall(context: Context) -> list[str]:
+    if "scope" in context.flags:
+        return [_scope(context)]
+    scopes = list(_settings_scopes(context.root))
+    installed = [scope for scope in scopes if _has_hooks(scope, _install_root(scope, context.root))]
+    if "project" in installed and len(installed) > 1 and "total" not in context.flags:
+        _say("This project's shared install stays; `uncompact uninstall --scope project` removes it.")
+        scopes.remove("project")
+    return scopes
+
+
+def _stored_paths() -> list[str]:
+    """All that `uninstall --total` deletes beyond the installs."""
+    paths = [*map(_user_folder, ("config", "data", "cache")), _backup_path("user", "")]
+    return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
+
+
+def _delete(path: str) -> None:
+    import shutil
+
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        os.remove(path)
+
+
+def _removals(context: Context) -> list[FileChange]:
+    scopes_by_root: dict[str, list[str]] = {}
+    for scope in _scopes_to_uninstall(context):
+        root = _install_root(scope, context.root)
+        scopes_by_root.setdefault(root, []).append(scope)
+        _mention_chained(_read_install(scope, _settings_path(scope, root)))
+    return [change for root, scopes in scopes_by_root.items() for change in _uninstall_changes(scopes, root)]
 
 
 def _uninstall(context: Context) -> int:
-    import shutil
-
-    root, total = context.root, context.flags.get("total")
-    scopes = [_scope(context)] if "scope" in context.flags else _settings_scopes(root)
-    changes = {scope: texts for scope in scopes if (texts := _uninstalled(scope, root))[0] != texts[1]}
-    if "project" in changes and len(changes) > 1 and not total:
-        del changes["project"]
-        _say("This project's shared install stays; `uncompact uninstall --scope project` removes it.")
-    doomed = [_copy_path("project", root)] if "project" in changes else []
-    doomed += [*map(_user_folder, ("config", "data", "cache")), _backup_path("user", root)] if total else []
-    doomed = [path for path in dict.fromkeys(doomed) if os.path.lexists(path)]
+    changes = _removals(context)
+    doomed = _stored_paths() if "total" in context.flags else []
     if not changes and not doomed:
-        _say(
-            "No Uncompact hooks are set here. The plugin is removed with `claude plugin uninstall uncompact@uncompact`."
-        )
+        _say("No Uncompact hooks are set here. `claude plugin uninstall uncompact@uncompact` removes the plugin.")
         return 0
-    for scope, (old, new) in changes.items():
-        _show_diff(_settings_path(scope, root), old, new or "")
+    _show_changes(changes)
     if doomed:
-        also = ", with your API key, pins, cache, logs and the program that any `--scope local` install runs"
-        _say(f"To be deleted{also if total else ''}:", *(f"  {path}" for path in doomed))
-    if context.flags.get("dry_run"):
-        return 0
-    if not _confirm(context, "Uninstall?"):
-        raise Problem("nothing was changed")
-    for scope, (old, new) in changes.items():
-        path = _settings_path(scope, root)
-        if _settings_text(path) != old:
-            raise Problem(f"{path} changed meanwhile; run uninstall again")
-        if new is None:
-            os.remove(path)
-        else:
-            _write(path, new.encode(), 0o644, keep_mode=True)
-    for path in doomed:
-        remove = shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove
-        remove(path)
-    _say("Uninstalled.")
+        _say(
+            "To be deleted, with your API key, pins, cache, logs and the program that any `--scope local` install runs:"
+        )
+        _say(*(f"  {path}" for path in doomed))
+    if _is_agreed(context, "Uninstall?"):
+        _make_changes(changes)
+        for path in doomed:
+            _delete(path)
+        _say("Uninstalled.")
     return 0
 
 
+# ==== Status commands =================================================================================================
+
+
+def _install_checks(context: Context, installs: Sequence[Install], start: str) -> list[tuple[bool, str]]:
+    checks = [check for install in installs for check in _verify(install, start)]
+    another_runs = any(install.hooks for install in installs)
+    checks += [
+        (another_runs, _out_of_reach_message(install)) for install in _installs_out_of_reach(start, context.root)
+    ]
+    if advice := _recall_advice(installs, start):
+        checks.append((True, advice))
+    return checks or [(False, f"no hooks are installed; run `{_own_command()} install`")]
+
+
 def _verify_install(context: Context) -> int:
-    installs = _installs(context.root)
-    checks = [check for install in installs for check in _verify(install, context.root)]
-    checks = checks or [(False, f"no hooks are installed; run `{_own_command()} install`")]
+    start = _start_folder()
+    installs = _installs(start)
+    problems = [*_disablers(installs), *context.config_problems]
     try:
         _pins_file()
     except Problem as problem:
-        context.config_problems.append(str(problem))
-    checks += [(False, problem) for problem in (*_disablers(installs), *context.config_problems)]
+        problems.append(str(problem))
+    checks = _install_checks(context, installs, start) + [(False, problem) for problem in problems]
     working = all(passed for passed, _ in checks)
     marks = {True: _paint("ok  ", "green"), False: _paint("FAIL", "red")}
     data = {"ok": working, "checks": [{"ok": passed, "message": message} for passed, message in checks]}
@@ -10116,56 +11639,94 @@ def _verify_install(context: Context) -> int:
     return 0 if working else 1
 
 
-def _status(context: Context) -> int:
-    now, entries, installs = time.time(), context.store.entries(), _installs(context.root)
-    hooks = {
-        install.scope: [event for event, found in install.hooks.items() if found]
-        for install in installs
-        if any(install.hooks.values())
+def _install_problems(installs: Sequence[Install]) -> Iterator[str]:
+    for install in installs:
+        copy = _copy_path(install.scope, install.root)
+        if install.problem:
+            yield install.problem
+        elif install.is_managed and not os.path.exists(copy):
+            yield f"{copy} is missing; {_install_mend(install)}"
+
+
+def _set_up_status(installs: Sequence[Install], start: str, root: str) -> dict[str, Any]:
+    out_of_reach = _installs_out_of_reach(start, root)
+    working = [install for install in (*out_of_reach, *installs) if _working_hooks(install)]
+    additions = {install.scope: _would_add(install) for install in working if install.is_managed}
+    return {
+        "hooks": {install.scope: list(_working_hooks(install)) for install in working},
+        "guard": any(install.has_guard for install in installs),
+        "recall_allowed": bool(_allowed_recall(start)),
+        "install_would_add": {scope: names for scope, names in additions.items() if names},
+        "problems": [*_install_problems(installs), *map(_out_of_reach_message, out_of_reach), *_disablers(installs)],
     }
-    injection, error = (
-        next((e for e in reversed(entries) if e.event == event), None) for event in ("injection", "error")
-    )
-    graph, (uploads, why) = context.store.graph(context.root, _branch(context.root)), _upload_policy(context)
-    problems = [
-        *context.config_problems,
-        *filter(None, (context.store.trouble, *(i.problem for i in installs))),
-        *_disablers(installs),
-    ]
-    problems += [
-        f"{path} is missing; run `uncompact install --scope {install.scope}`"
-        for install in installs
-        if _is_managed(install) and not os.path.exists(path := _copy_path(install.scope, context.root))
-    ]
-    data = {
+
+
+def _last_entry(entries: Sequence[Entry], event: str) -> dict[str, Any] | None:
+    return next((entry._asdict() for entry in reversed(entries) if entry.event == event), None)
+
+
+def _status_data(context: Context, graph: Graph | None) -> dict[str, Any]:
+    start = _start_folder()
+    installs = _installs(start)
+    hook_flags = _ruling_flags([_flags_of_install(install.hooks) for install in installs if install.hooks])
+    if "mode" in hook_flags and "mode" not in context.flags:  # the question is what the hooks do
+        context.config = context.config._replace(mode=hook_flags["mode"])
+    entries, set_up = context.store.entries(), _set_up_status(installs, start, context.root)
+    uploads, why = _upload_policy(context)
+    return {
         "version": __version__,
         "project": context.root,
-        "hooks": hooks,
+        **set_up,
         "mode": context.config.mode,
-        "last_injection": injection and injection._asdict(),
-        "last_error": error and error._asdict(),
-        "cache_age": graph and round(now - graph.fetched),
+        "last_injection": _last_entry(entries, "injection"),
+        "last_error": _last_entry(entries, "error"),
+        "cache_age": graph and round(time.time() - graph.fetched),
         "key_source": context.key_source or None,
         "hooks_upload": uploads,
         "upload_reason": why,
-        "problems": problems,
+        "problems": [*context.config_problems, *filter(None, [context.store.trouble]), *set_up["problems"]],
     }
-    installed = "; ".join(f"{scope} ({', '.join(events)})" for scope, events in hooks.items())
-    injected = injection and f"{_age(now - injection.at)} ago, {injection.tokens:,} tokens in {injection.ms} ms"
-    rows = [
-        ("Project", context.root),
-        ("Hooks", installed or "none; run `uncompact install`"),
-        ("Last injection", injected or "none yet; one follows each compaction"),
-        ("Graph cache", f"version {graph.version}, {_age(now - graph.fetched)} old" if graph else "empty"),
-        ("API key", f"from {context.key_source}" if context.key_source else "none; the offline map needs none"),
-        ("Uploads", f"hooks {'may' if uploads else 'do not'} upload this project: {why}"),
-        ("Last error", f"{_age(now - error.at)} ago: {error.detail} (in {error.project})" if error else "none"),
-        *(("Problem", problem) for problem in problems),
-    ]
-    return _report(context, data, *_table(rows))
+
+
+def _set_up_rows(data: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    installed = "; ".join(f"{scope} ({', '.join(events)})" for scope, events in data["hooks"].items())
+    yield "Project", data["project"]
+    yield "Hooks", installed or "none; run `uncompact install`"
+    yield "Guard", "on" if data["guard"] else "off; `uncompact install --guard` turns it on"
+    yield "Recall", "the model may run it" if data["recall_allowed"] else "the model must ask each time"
+    for scope, additions in data["install_would_add"].items():
+        yield "Update", f"`uncompact install --scope {scope}` would add: {'; '.join(additions)}"
+
+
+def _activity_rows(data: dict[str, Any], graph: Graph | None) -> list[tuple[str, str]]:
+    rows = {
+        "Last injection": "none yet; one follows each compaction",
+        "Graph cache": "empty",
+        "API key": "none; the offline map needs none",
+        "Uploads": f"hooks {'may' if data['hooks_upload'] else 'do not'} upload this project: {data['upload_reason']}",
+        "Last error": "none",
+    }
+    if last := data["last_injection"]:
+        rows["Last injection"] = f"{_age(time.time() - last['at'])} ago, {last['tokens']:,} tokens in {last['ms']} ms"
+    if graph:
+        rows["Graph cache"] = f"version {graph.version}, {_age(data['cache_age'])} old"
+    if data["key_source"]:
+        rows["API key"] = f"from {data['key_source']}"
+    if last := data["last_error"]:
+        rows["Last error"] = f"{_age(time.time() - last['at'])} ago: {last['detail']} (in {last['project']})"
+    return list(rows.items())
+
+
+def _status(context: Context) -> int:
+    graph = context.store.graph(context.root, _branch(context.root))
+    data = _status_data(context, graph)
+    problems = [("Problem", problem) for problem in data["problems"]]
+    return _report(context, data, *_table([*_set_up_rows(data), *_activity_rows(data, graph), *problems]))
 
 
 # ==== Log commands ====================================================================================================
+
+LOG_TAIL = 20  # entries that `logs` shows
 
 
 def _log_entries(context: Context, since: float = 0) -> list[Entry]:
@@ -10175,54 +11736,84 @@ def _log_entries(context: Context, since: float = 0) -> list[Entry]:
     return entries
 
 
+def _log_row(entry: Entry) -> Sequence[object]:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.at))
+    return when, entry.event, entry.tokens or "", entry.ms or "", os.path.basename(entry.project), entry.detail
+
+
 def _logs(context: Context) -> int:
-    entries = _log_entries(context)[-context.flags.get("tail", 20) :]
-    rows: list[Sequence[object]] = [("Time", "Event", "Tokens", "ms", "Project", "Detail")]
-    for at, event, project, tokens, ms, detail in entries:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
-        rows.append((when, event, tokens or "", ms or "", os.path.basename(project), detail))
-    empty = "Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."
-    return _report(context, [entry._asdict() for entry in entries], *(_table(rows) if entries else [empty]))
+    entries = _log_entries(context)[-context.flags.get("tail", LOG_TAIL) :]
+    if not entries:
+        empty = "Nothing is logged yet. Each compaction adds a line; `uncompact verify-install` checks the hooks."
+        return _report(context, [], empty)
+    table = _table([("Time", "Event", "Tokens", "ms", "Project", "Detail"), *map(_log_row, entries)])
+    return _report(context, [entry._asdict() for entry in entries], *table)
 
 
-def _stats(context: Context) -> int:
+def _cache_hit_rate(injections: Sequence[Entry], api_calls: int) -> float | None:
+    """The share of maps that came from a fresh graph; None where graphs are not in use."""
+    served = Counter(entry.detail for entry in injections)
+    from_graphs = served["fresh graph"] + served["stale graph"]
+    maps = from_graphs + served["offline map"]
+    if not maps or not (from_graphs or api_calls):
+        return None
+    return served["fresh graph"] / maps
+
+
+def _stats_data(entries: Sequence[Entry]) -> dict[str, Any]:
     from statistics import median
 
-    entries = _log_entries(context, context.flags.get("since", 0))
+    events = Counter(entry.event for entry in entries)
     injections = [entry for entry in entries if entry.event == "injection"]
-    steps, events = Counter(entry.detail for entry in injections), Counter(entry.event for entry in entries)
     times = [entry.ms for entry in injections]
-    lookups = steps["fresh graph"] + steps["stale graph"]
-    lookups += steps["offline map"] if lookups or events["api"] else 0
-    data = {
+    return {
         "injections": len(injections),
         "tokens": sum(entry.tokens for entry in injections),
-        "cache_hit_rate": steps["fresh graph"] / lookups if lookups else None,
+        "cache_hit_rate": _cache_hit_rate(injections, events["api"]),
         "api_calls": events["api"],
         "errors": events["error"],
+        "guard_questions": events["guard"],
+        "guard_errors": sum(entry.event == "error" and entry.detail.startswith(GUARD_ERROR) for entry in entries),
         "median_ms": median(times) if times else None,
         "worst_ms": max(times, default=None),
     }
-    hit_rate = f"{data['cache_hit_rate']:.0%} of maps came from a fresh graph" if lookups else "no graph is in use"
-    rows = [
-        ("Injections", f"{len(injections):,}"),
-        ("Tokens", f"{data['tokens']:,}"),
-        ("Cache hit rate", hit_rate),
-        ("API calls", events["api"]),
-        ("Errors", events["error"]),
-        ("Time", f"median {median(times):.0f} ms, worst {max(times)} ms" if times else "none measured"),
-    ]
-    empty = "Nothing is logged for this period. Each compaction adds to these figures."
-    return _report(context, data, *(_table(rows) if entries else [empty]))
+
+
+def _stats(context: Context) -> int:
+    entries = _log_entries(context, context.flags.get("since", 0))
+    data = _stats_data(entries)
+    if not entries:
+        return _report(context, data, "Nothing is logged for this period. Each compaction adds to these figures.")
+    rows = {
+        "Injections": f"{data['injections']:,}",
+        "Tokens": f"{data['tokens']:,}",
+        "Cache hit rate": "no graph is in use",
+        "API calls": data["api_calls"],
+        "Guard": f"{_count(data['guard_questions'], 'question')}, {_count(data['guard_errors'], 'error')}",
+        "Errors": data["errors"],
+        "Time": "none measured",
+    }
+    if data["cache_hit_rate"] is not None:
+        rows["Cache hit rate"] = f"{data['cache_hit_rate']:.0%} of maps came from a fresh graph"
+    if data["injections"]:
+        rows["Time"] = f"median {data['median_ms']:.0f} ms, worst {data['worst_ms']} ms"
+    return _report(context, data, *_table(list(rows.items())))
+
+
+def _project_to_clear(context: Context) -> str | None:
+    """The project that `cache clear` is limited to, if any."""
+    if "project" not in context.flags:
+        if context.words:
+            raise Problem("to clear one project, use `cache clear --project PATH`")
+        return None
+    if not context.words:
+        return context.root
+    folder = os.path.realpath(context.words[0])
+    return _git_root(folder) or folder
 
 
 def _cache_clear(context: Context) -> int:
-    if context.words and "project" not in context.flags:
-        raise Problem("to clear one project, use `cache clear --project PATH`")
-    project = context.root if "project" in context.flags else None
-    if context.words:
-        folder = os.path.realpath(context.words[0])
-        project = _git_root(folder) or folder
+    project = _project_to_clear(context)
     removed = context.store.clear(project)
     if context.store.trouble:
         raise Problem(context.store.trouble)
@@ -10232,24 +11823,35 @@ def _cache_clear(context: Context) -> int:
 
 # ==== Account commands ================================================================================================
 
+_KEY_SECONDS = 30  # how long a key that is piped in may take
+
 
 def _store_key(key: str) -> None:
+    """Save a key in the config file, or with an empty one remove it."""
     with _editing(_config_path(), _config_file) as config:
-        for name in [name for name in config if _config_key(name) == "api_key"]:
+        for name in [name for name in config if _flag_key(name) == "api_key"]:
             del config[name]
-        config.update({"api_key": key} if key else {})
+        if key:
+            config["api_key"] = key
 
 
-def _ask_for_key(terminal: bool, browser: bool) -> str:
+def _ask_for_key(context: Context) -> str:
     import getpass
     import webbrowser
 
     _say(f"Get a key at {KEY_PAGE}")
-    if not terminal:
-        return _read_input(30, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
-    if browser:
+    if not _is_terminal(sys.stdin):
+        return _read_input(_KEY_SECONDS, lambda data: b"\n" in data.lstrip()).decode("utf-8-sig", "replace")
+    if "no_browser" not in context.flags:
         webbrowser.open(KEY_PAGE)
     return getpass.getpass("API key (not shown): ")
+
+
+def _wants_first_upload(context: Context) -> bool:
+    can_ask = _is_terminal(sys.stdin) or "yes" in context.flags
+    if not can_ask or context.config.mode == "local" or _is_too_wide(context.root):
+        return False
+    return _confirm(context, f"Upload {context.root} now, and let hooks refresh its map from then on?")
 
 
 def _auth_login(context: Context) -> int:
@@ -10257,8 +11859,7 @@ def _auth_login(context: Context) -> int:
         "With a key, Uncompact uploads a project's source code to Supermodel to have it mapped.",
         "`uncompact dry-run --list-upload` shows which files. Hooks upload only a project that you have fetched once.",
     )
-    terminal = bool(sys.stdin and sys.stdin.isatty())
-    key = (context.flags.get("api_key") or _ask_for_key(terminal, "no_browser" not in context.flags)).strip()
+    key = (context.flags.get("api_key") or _ask_for_key(context)).strip()
     if not key.startswith("smsk_"):
         raise Problem("a Supermodel key starts with smsk_; nothing was saved")
     context.config = context.config._replace(api_key=key)
@@ -10267,16 +11868,23 @@ def _auth_login(context: Context) -> int:
         raise Problem("Supermodel refused that key; nothing was saved")
     _store_key(key)
     _say(f"Saved in {_config_path()}" + ("." if validity == "valid" else ", but it could not be checked."))
-    offered = (
-        context.config.mode != "local" and not _is_too_wide(context.root) and (terminal or context.flags.get("yes"))
-    )
-    if offered and _confirm(context, f"Upload {context.root} now, and let hooks refresh its map from then on?"):
-        if not _fetch_by_hand(context):
-            return 1
-        _say("The project's map is cached.")
-    else:
+    if not _wants_first_upload(context):
         _say("To fetch a project's map, run `uncompact run` in it.")
+        return 0
+    if not _fetch_by_hand(context):
+        return 1
+    _say("The project's map is cached.")
     return 0
+
+
+def _explained_validity(validity: str, mode: str) -> str:
+    if validity == "valid":
+        return validity
+    if validity == "invalid":
+        return f"{validity} (run `uncompact auth login`)"
+    if mode == "local":
+        return f"{validity} (not checked in local mode)"
+    return f"{validity} (the API gave no clear answer)"
 
 
 def _auth_status(context: Context) -> int:
@@ -10286,148 +11894,19 @@ def _auth_status(context: Context) -> int:
             reason = "The stored key is not usable (the Go Uncompact encrypted it)."
         return _report(context, {"source": None, "status": "none"}, f"{reason} To log in: uncompact auth login")
     validity = _key_validity(context.config)
-    why = {
-        "unknown": "not checked in local mode" if context.config.mode == "local" else "the API gave no clear answer",
-        "invalid": "run `uncompact auth login`",
-    }.get(validity)
-    rows = [("API key", f"from {context.key_source}"), ("Status", validity + (f" ({why})" if why else ""))]
+    rows = [("API key", f"from {context.key_source}"), ("Status", _explained_validity(validity, context.config.mode))]
     _report(context, {"source": context.key_source, "status": validity}, *_table(rows))
-    return int(validity == "invalid")
+    return 1 if validity == "invalid" else 0
 
 
 def _auth_logout(context: Context) -> int:
     if os.path.exists(_config_path()):
         _store_key("")
     context.store.forget("fetched")
-    _say("Logged out." + " SUPERMODEL_API_KEY is still set in this shell." * bool(os.environ.get("SUPERMODEL_API_KEY")))
+    _say("Logged out.")
+    if os.environ.get("SUPERMODEL_API_KEY"):
+        _say("SUPERMODEL_API_KEY is still set in this shell.")
     return 0
-
-
-# ==== Past sessions ===================================================================================================
-# Finding the session that a command means, and what is remembered of each so that a list or a search is quick.
-
-MAX_DIGEST_OUTPUT = 2_000  # characters of a command's output that `recall --all` searches
-PROGRESS_AFTER = 1  # seconds
-
-
-class Digest(NamedTuple):
-    """A session in brief, as of a certain size of its file."""
-
-    size: int
-    changed: float
-    turns: int
-    compactions: int
-    first_request: str
-
-
-def _current_session() -> str:
-    return os.environ.get("CLAUDE_CODE_SESSION_ID", "")
-
-
-def _own_transcripts(context: Context) -> list[str]:
-    return _project_transcripts(context.root)
-
-
-def _named_transcript(context: Context) -> str:
-    """The transcript that a flag names, if any. A confined command reads only this project's."""
-    if "transcript" in context.flags and "session" in context.flags:
-        raise Problem("use --session or --transcript, not both")
-    if "session" in context.flags:
-        return _transcript_of(context, context.flags["session"])
-    if "transcript" not in context.flags:
-        return ""
-    path = str(os.path.abspath(os.path.expanduser(context.flags["transcript"])))
-    if context.flags.get("confined") and os.path.realpath(path) not in map(os.path.realpath, _own_transcripts(context)):
-        raise Problem("this command reads only this project's sessions; use `uncompact recall --transcript` for others")
-    return path
-
-
-def _transcript_of(context: Context, prefix: str) -> str:
-    """The session whose id starts so: this project's, else any project's."""
-    own = _own_transcripts(context)
-    if context.flags.get("confined") or any(_session_name(path).startswith(prefix.lower()) for path in own):
-        return _transcript_by_id(prefix, own)
-    return _transcript_by_id(prefix, _all_transcripts())
-
-
-def _running_transcript() -> str:
-    name = _current_session()
-    for path in _all_transcripts():
-        if _session_name(path) == name:
-            return path
-    raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
-
-
-def _find_transcript(context: Context, needed: bool = True) -> str:
-    """The transcript named by a flag, else the running session's, else this project's newest."""
-    if path := _named_transcript(context):
-        return path
-    if _current_session():
-        return _running_transcript()
-    for path in _own_transcripts(context):
-        _warn(f"reading this project's newest session, {path}")
-        return path
-    if needed:
-        raise Problem(f"Claude Code has no session for {context.root}; name a transcript with --transcript")
-    return ""
-
-
-def _previous_transcript(context: Context, current: str) -> str:
-    """The session that was cleared to begin the current one, else this project's newest other one."""
-    cleared = _text(context.store.get("previous", current)[0])
-    others = (path for path in _own_transcripts(context) if _session_name(path) != current)
-    for path in chain([cleared], others):
-        with suppress(Problem):
-            if _scan(context, path, save=True).session.talk.messages:
-                return path
-    raise Problem(f"Claude Code has no earlier session for {context.root}")
-
-
-def _read_digest(path: str, status: os.stat_result) -> tuple[Digest, bytes]:
-    """A session's digest, and the redacted excerpts of its own file."""
-    moments = _moments(path, lambda moment: not isinstance(moment.event, Summarised))
-    session = Session().fold(moments)
-    own_start = max((index for index, moment in enumerate(moments) if isinstance(moment.event, FileOpened)), default=0)
-    excerpts = []
-    for excerpt in _excerpts(moments[own_start:], _session_name(path)):
-        text = _both_ends(_redact(excerpt.text), MAX_DIGEST_OUTPUT if excerpt.command else MAX_MESSAGE)
-        excerpts.append(excerpt._replace(text=text, command=_redact(excerpt.command[:MAX_COMMAND])))
-    first_request = _clip(session.talk.goal.text, GOAL_REQUEST) if session.talk.goal else ""
-    digest = Digest(status.st_size, status.st_mtime, session.turns, session.compactions, first_request)
-    return digest, zlib.compress(json.dumps(excerpts).encode(), 1)
-
-
-def _digest(context: Context, path: str) -> tuple[Digest, bytes]:
-    status, key = os.stat(path), _scan_key(context, path)
-    stored, excerpts = context.store.get("digest", key)
-    with suppress(TypeError):
-        digest = Digest._make(stored)
-        if (digest.size, digest.changed) == (status.st_size, status.st_mtime):
-            return digest, excerpts
-    digest, excerpts = _read_digest(path, status)
-    context.store.put("digest", key, digest, 30 * DAY, excerpts)
-    return digest, excerpts
-
-
-def _show_progress(number: int, total: int) -> None:
-    ending = "\r" if sys.stderr.isatty() and number < total else "\n"
-    _put(sys.stderr, f"Reading session {number} of {total}{ending}")
-
-
-def _digests(context: Context) -> Iterator[tuple[str, Digest, bytes]]:
-    """Each of this project's sessions in which something was said, newest first."""
-    paths, next_report = _own_transcripts(context), time.monotonic() + PROGRESS_AFTER
-    for number, path in enumerate(paths, 1):
-        if time.monotonic() > next_report:
-            next_report = time.monotonic() + PROGRESS_AFTER
-            _show_progress(number, len(paths))
-        try:
-            digest, excerpts = _digest(context, path)
-        except (Problem, OSError) as error:
-            context.problems.append(f"skipped: {_describe(error)}")
-            continue
-        if digest.turns:
-            yield _session_name(path), digest, excerpts
 
 
 # ==== Brief commands ==================================================================================================
@@ -10526,16 +12005,8 @@ def _list_sessions(context: Context) -> int:
     return _report(context, data, *_table(rows))
 
 
-def _session_to_resume(context: Context, prefix: str, current: str) -> tuple[Session, Layout]:
-    transcript = _transcript_of(context, prefix) if prefix else _previous_transcript(context, current)
-    scan = _scan(context, transcript, save=True)
-    session, layout = _scan_for_brief(context, lambda: scan, transcript)
-    return session, _of_another_session(_warned(layout, "resumed"), transcript)
-
-
 def _resume(context: Context) -> int:
-    prefix = "".join(context.words) or context.flags.get("session", "")
-    return _print_brief(context, *_session_to_resume(context, prefix, _current_session()))
+    return _print_brief(context, *_session_to_resume(context, "".join(context.words), _current_session()))
 
 
 def _list_snapshots(context: Context) -> int:
@@ -10577,7 +12048,7 @@ def _recalled_excerpts(context: Context, query: str) -> Iterator[Excerpt]:
         moments = _moments(_find_transcript(context), lambda moment: _may_be_recalled(moment, terms))
         yield from (excerpt for excerpt in _excerpts(moments) if turn in (None, excerpt.turn))
         return
-    if not query or turn or "session" in context.flags or "transcript" in context.flags:
+    if turn:
         raise Problem("--all takes words alone; for one session use --session ID")
     for _, _, excerpts in _digests(context):
         for excerpt in map(Excerpt._make, json.loads(zlib.decompress(excerpts))):
@@ -10628,29 +12099,7 @@ def _recall(context: Context) -> int:
 
 # ==== Pin commands ====================================================================================================
 
-MAX_PIN = 1000  # characters
 MAX_UNPINNED_SESSIONS = 500
-
-
-def _own_pins(stored: dict[str, Any], root: str) -> list[str]:
-    """A project's pins as the list to change, gathered under its present key."""
-    pins, (key, *older_keys) = _pins(stored, root), _pin_keys(root)
-    for older in older_keys:
-        stored["projects"].pop(older, None)
-    stored["projects"][key] = pins
-    return pins
-
-
-def _add_pin(context: Context, typed: str) -> list[str]:
-    """Pin a text as it was typed, but for its secrets; the project's pins."""
-    text = _redact(typed).strip()
-    if not 0 < len(text) <= MAX_PIN:
-        raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
-    with _editing(_pins_path(), _pins_file) as stored:
-        pins = _own_pins(stored, context.root)
-        if text not in pins:
-            pins.append(text)
-    return pins
 
 
 def _pin(context: Context) -> int:
@@ -10759,8 +12208,6 @@ def _audit_session(context: Context, path: str) -> dict[str, Any]:
 
 
 def _audit_all(context: Context) -> Iterator[dict[str, Any]]:
-    if "transcript" in context.flags or "session" in context.flags:
-        raise Problem("use --all or name one session, not both")
     paths = _all_transcripts()
     for number, path in enumerate(paths, 1):
         _show_progress(number, len(paths))
@@ -10790,149 +12237,119 @@ class Command(NamedTuple):
 
 
 _COMMANDS = {
-    "install": Command(_install, "Set the hooks in Claude Code's settings", "scope yes dry-run", "", "--scope project"),
+    "install": Command(_install, "Set the hooks in Claude Code's settings",
+        "scope guard no-guard allow-recall no-allow-recall yes dry-run", example="--scope project"),
     "verify-install": Command(_verify_install, "Run the installed hooks on a sample and say what to mend", "json"),
-    "uninstall": Command(_uninstall, "Remove the hooks", "scope total yes dry-run", "", "--total"),
+    "uninstall": Command(_uninstall, "Remove the hooks", "scope total yes dry-run", example="--total"),
     "run": Command(_run, "Answer a hook; in a terminal or CI, print the project's brief",
-        "timeout transcript json scope", "", "--mode local"),
+        "timeout transcript session json scope no-allow-recall await-plan handler", example="--mode local"),
     "dry-run": Command(_dry_run, "Print the brief that a compaction would get now",
-        "transcript json list-upload", "", "--sections goal"),
+        "transcript session json list-upload", example="--sections goal"),
     "recall": Command(_recall, "Search all that was said and run in a session",
-        "transcript turn page json", "WORDS", "retry timeout"),
+        "transcript session all turn page json", "WORDS", "retry timeout"),
+    "sessions": Command(_list_sessions, "List this project's sessions, newest first", "json"),
+    "resume": Command(_resume, "Print a session's brief; by default the one before this", "json", "ID", "3f9c"),
     "pin": Command(_pin, "Keep a rule in every brief for this project, or list the pins",
         "json", "TEXT", '"Never push to main."'),
     "unpin": Command(_unpin, "Remove pin N, or with --turn a rule of this session",
-        "turn transcript json", "N", "--turn 12"),
+        "turn undo transcript session json", "N", "--turn 12"),
     "audit": Command(_audit_command, "Show what past compactions lost and the brief keeps",
-        "transcript all json", "", "--all"),
+        "transcript session all json", example="--all"),
     "snapshots": Command(_list_snapshots, "List the snapshots saved at compactions", "json"),
     "snapshots show": Command(_show_snapshot, "Print snapshot N (1, the newest, by default)", "json", "N", "2"),
-    "status": Command(_status, "Show hooks, last injection, cache, key and last error", "json"),
-    "logs": Command(_logs, "List injections and failures", "tail json", "", "--tail 50"),
-    "stats": Command(_stats, "Sum up injections, tokens, cache hits and time", "since json", "", "--since 7d"),
+    "status": Command(_status, "Show hooks, guard, last injection, cache, key and last error", "json"),
+    "logs": Command(_logs, "List injections, the guard's questions and failures", "tail json", example="--tail 50"),
+    "stats": Command(_stats, "Sum up injections, tokens, cache hits and time", "since json", example="--since 7d"),
     "cache clear": Command(_cache_clear, "Remove cached graphs; pins stay", "project json yes", "PATH", "--project"),
-    "auth login": Command(_auth_login, "Save a Supermodel API key", "no-browser yes timeout", "", "--no-browser"),
+    "auth login": Command(_auth_login, "Save a Supermodel API key", "no-browser yes timeout", example="--no-browser"),
     "auth status": Command(_auth_status, "Say where the key comes from and whether it is valid", "json"),
     "auth logout": Command(_auth_logout, "Remove the saved key", "yes"),
     "background": Command(_background, "", "transcript"),
 }  # fmt: skip
-_GLOBAL_FLAGS = "max-tokens sections mode api-key force-refresh fallback debug version help"
-_FLAGS = {  # name: its value, if it takes one, and its help
-    "max-tokens": ("N", "Token budget (2,000 for a brief, 1,500 for recall)"),
-    "sections": ("LIST", "Which of " + ",".join(SECTIONS) + " to give"),
-    "mode": ("MODE", "auto, api (Supermodel for every project) or local (no network)"),
-    "api-key": ("KEY", "Supermodel key; beats SUPERMODEL_API_KEY and the saved one"),
-    "force-refresh": ("", "Fetch a new graph even if the cached one is fresh"),
-    "fallback": ("", "Give a minimal project section when no map can be had"),
-    "debug": ("", "Say on standard error which step served, and why"),
-    "version": ("", "Print the version"),
-    "help": ("", "Print help; after a command, that command's"),
-    "scope": ("SCOPE", "user (the default), project (shared, vendored) or local"),
-    "yes": ("", "Do not ask"),
-    "dry-run": ("", "Only show the changes"),
-    "total": ("", "Also delete config, pins, cache and logs"),
-    "timeout": ("SECONDS", "How long to wait for a graph (900)"),
-    "transcript": ("FILE", "Read this transcript"),
-    "json": ("", "Print JSON"),
-    "list-upload": ("", "List the files that an upload would hold"),
-    "turn": ("N", "A turn's number, as in t12"),
-    "page": ("N", "Which page of a long answer"),
-    "all": ("", "Every session of every project"),
-    "tail": ("N", "How many of the newest entries (20)"),
-    "since": ("WHEN", "A date (2026-01-31) or a span (90m, 24h, 7d, 2w)"),
-    "project": ("", "Only this project, or the one at PATH"),
-    "no-browser": ("", "Do not open the key page"),
-}
+_GLOBAL_FLAGS = "max-tokens sections mode api-key force-refresh fallback confined debug version help"
+_OPPOSED_FLAGS = (
+    ("guard", "no-guard"),
+    ("allow-recall", "no-allow-recall"),
+    ("transcript", "session"),
+    ("all", "transcript"),
+    ("all", "session"),
+)
 
 
-def _flag_value(name: str, text: str) -> object:
-    """A flag's value in its proper type. The ValueError says what it must be."""
-    word = text.strip().lower()
-    if name == "scope" and word not in SCOPES:
-        raise ValueError("user, project or local")
-    if name == "since":
-        units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
-        with suppress(ValueError, KeyError, IndexError, OverflowError):
-            if "-" in word:
-                return time.mktime(time.strptime(word, "%Y-%m-%d"))
-            return time.time() - int(word[:-1]) * units[word[-1]]
-        raise ValueError("a date like 2026-01-31 or a span like 7d")
-    if name == "timeout":
-        with suppress(ValueError):
-            if 0 < float(word.removesuffix("s")) <= DAY:
-                return float(word.removesuffix("s"))
-        raise ValueError(f"a number of seconds above 0, at most {DAY}")
-    if name in ("turn", "page", "tail"):
-        return _setting("max_tokens", word.removeprefix("t"))
-    return word if name == "scope" else text if name == "transcript" else _setting(name.replace("-", "_"), text)
-
-
-def _parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str], list[str]]:
-    """The command, its flags and words, and each mistake. It never gives up, so a hook can go on with what is right."""
-    flags: dict[str, Any] = {}
-    words, mistakes, rest = list[str](), list[str](), list(argv)
-    while rest:
-        word = {"-h": "--help", "-y": "--yes"}.get(rest[0], rest[0])
-        name, equals, value = word[2:].partition("=")
-        del rest[0]
-        if word == "--":
-            words, rest = words + rest, []
-        elif not word.startswith("--") or " " in name:
-            words.append(word)
-        elif name not in _FLAGS:
-            near = _nearest(name, _FLAGS)
-            mistakes.append(f"there is no flag --{name[:40]}" + (f"; did you mean --{near}?" if near else ""))
-        elif not _FLAGS[name][0]:
-            flags[name.replace("-", "_")] = True
-            words += [value] * (name == "project" and bool(equals))
-            mistakes += [f"--{name} takes no value"] * (name != "project" and bool(equals))
-        elif not equals and (not rest or rest[0].startswith("--") or (rest[0] == "run" and not words)):
-            mistakes.append(f"--{name} needs a value")
-        else:
-            try:
-                flags[name.replace("-", "_")] = _flag_value(name, value if equals else rest.pop(0))
-            except ValueError as error:
-                mistakes.append(f"--{name} must be {error}")
-    size = 2 if " ".join(words[:2]) in _COMMANDS else 1
-    if mistakes and "run" in words and words[0] not in _COMMANDS:  # a mistyped flag's value stands before it
+def _take_command(arguments: Arguments) -> str:
+    """The command's name, taken off the front of the words."""
+    words = arguments.words
+    if arguments.mistakes and "run" in words and words[0] not in _COMMANDS:  # a mistyped flag's value stands before it
         words = ["run"]
-    command, words = " ".join(words[:size]), words[size:]
-    if command in _COMMANDS:
-        _, _, own, operand, _ = _COMMANDS[command]
-        known = f"{own} {_GLOBAL_FLAGS}".replace("-", "_").split()
-        mistakes += [f"{command} takes no --{name.replace('_', '-')}" for name in flags if name not in known]
-        if operand not in ("WORDS", "TEXT") and len(words) > bool(operand) and not mistakes:
-            mistakes.append(f"too many words after {command}; see `uncompact {command} --help`")
-    return command, flags, words, mistakes
+    size = 2 if " ".join(words[:2]) in _COMMANDS else 1
+    name, arguments.words = " ".join(words[:size]), words[size:]
+    if name == "run" and arguments.words == ["#"]:  # from a portable hook under PowerShell
+        arguments.words = []
+    return name
 
 
-def _help(name: str) -> list[str]:
-    def flag_rows(names: str) -> list[str]:
-        return _table([(f"  --{flag} {_FLAGS[flag][0]}", _FLAGS[flag][1]) for flag in names.split()])
+def _misuses(name: str, arguments: Arguments) -> Iterator[str]:
+    """What is wrong with flags and words that are sound in themselves, for this command."""
+    command = _COMMANDS[name]
+    given = [key.replace("_", "-") for key in arguments.flags]
+    for flag in given:
+        if flag not in f"{command.flags} {_GLOBAL_FLAGS}".split():
+            yield f"{name} takes no --{flag}"
+    for one, other in _OPPOSED_FLAGS:
+        if one in given and other in given:
+            yield f"use --{one} or --{other}, not both"
+    most_words = {"": 0, "WORDS": sys.maxsize, "TEXT": sys.maxsize}.get(command.operand, 1)
+    if len(arguments.words) > most_words and not arguments.mistakes:
+        yield f"too many words after {name}; see `uncompact {name} --help`"
 
-    if command := _COMMANDS.get(name):
-        return [
-            f"Usage: uncompact {name} {command.operand and f'[{command.operand}] '}[flags]",
-            "",
-            command.summary + ".",
-            "",
-            "Flags:",
-            *flag_rows(f"{command.flags} {_GLOBAL_FLAGS}"),
-            "",
-            f"Example: uncompact {name} {command.example}".strip(),
-        ]
+
+def _parse_command_line(argv: Sequence[str]) -> tuple[str, Arguments]:
+    arguments = Arguments(argv)
+    name = _take_command(arguments)
+    if name in _COMMANDS:
+        arguments.mistakes += list(_misuses(name, arguments))
+    return name, arguments
+
+
+def _flag_rows(names: str) -> list[str]:
+    flags = {name: _FLAGS[name] for name in names.split()}
+    return _table([(f"  --{name} {flag.operand}", flag.summary) for name, flag in flags.items() if flag.summary])
+
+
+def _usage(name: str) -> str:
+    operand = _COMMANDS[name].operand
+    return f"{name} [{operand}]" if operand else name
+
+
+def _listed_commands() -> list[str]:
+    return [name for name, command in _COMMANDS.items() if command.summary]
+
+
+def _command_help(name: str) -> list[str]:
+    command = _COMMANDS[name]
+    return [
+        f"Usage: uncompact {_usage(name)} [flags]",
+        "",
+        command.summary + ".",
+        "",
+        "Flags:",
+        *_flag_rows(f"{command.flags} {_GLOBAL_FLAGS}"),
+        "",
+        f"Example: uncompact {name} {command.example}".strip(),
+    ]
+
+
+def _general_help() -> list[str]:
     return [
         "Usage: uncompact COMMAND [flags]",
         "",
         "Gives Claude Code your goal, rules and place in the work back after a compaction.",
         "",
         "Commands:",
-        *_table(
-            [(f"  {name} {c.operand and f'[{c.operand}]'}", c.summary) for name, c in _COMMANDS.items() if c.summary]
-        ),
+        *_table([(f"  {_usage(name)}", _COMMANDS[name].summary) for name in _listed_commands()]),
         "",
         "Flags, before or after any command:",
-        *flag_rows(_GLOBAL_FLAGS),
+        *_flag_rows(_GLOBAL_FLAGS),
         "",
         "Examples:",
         "  uncompact install               set it up",
@@ -10942,50 +12359,91 @@ def _help(name: str) -> list[str]:
     ]
 
 
+def _information(name: str, arguments: Arguments) -> list[str]:
+    """The version or the help, if the command line asks for no more than that."""
+    if "version" in arguments.flags:
+        return [f"uncompact {__version__}"]
+    is_empty = not name and not arguments.mistakes
+    if name != "help" and "help" not in arguments.flags and not is_empty:
+        return []
+    topic = " ".join(arguments.words) if name == "help" else name
+    return _command_help(topic) if topic in _COMMANDS else _general_help()
+
+
 def _unknown_command(name: str) -> str:
-    listed = [known for known, command in _COMMANDS.items() if command.summary]
     family = _nearest(name, ("auth", "cache"))
-    near = [known for known in listed if known.startswith(f"{family} ")] or [_nearest(name, listed)]
-    hint = f"did you mean `{'` or `'.join(near)}`?" if near[0] else "see `uncompact --help`"
-    return f"there is no such command; {hint}"
+    near = [known for known in _listed_commands() if known.startswith(f"{family} ")]
+    if guess := "` or `".join(near) or _nearest(name, _listed_commands()):
+        return f"there is no such command; did you mean `{guess}`?"
+    return "there is no such command; see `uncompact --help`"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line and return its exit status: 0 or 1, never 2, and for `run` always 0."""
-    started, arguments = time.monotonic(), list(sys.argv[1:] if argv is None else argv)
-    name, flags, words, mistakes = _parse(arguments)
-    hook, context = name == "run", None
-    if flags.get("version"):
-        _say(f"uncompact {__version__}")
-        return 0
-    if flags.get("help") or name == "help" or not (name or mistakes):
-        _say(*_help(" ".join(words) if name == "help" else name))
-        return 0
-    if name in _GO_COMMANDS or (hook and ("--post-compact" in arguments or _is_on("UNCOMPACT_DISABLE"))):
-        return 0
-    if not hook and (mistakes or name not in _COMMANDS):
-        _warn(_quotable(mistakes[0] if mistakes else _unknown_command(name)))
-        return 1
-    problems = list(mistakes)
+def _refusal(name: str, arguments: Arguments) -> str:
+    """Why a command line is not carried out, or empty. A hook goes on with whatever is right in its own."""
+    if "confined" in arguments.flags and name != "recall":
+        return "with --confined, only recall runs"
+    if name == "run":
+        return ""
+    if arguments.mistakes:
+        return arguments.mistakes[0]
+    return "" if name in _COMMANDS else _unknown_command(name)
+
+
+def _is_silent(name: str, argv: Sequence[str]) -> bool:
+    """Whether this is a hook that the Go tool left behind, or one that the user has switched off."""
+    if name == "run":
+        return "--post-compact" in argv or _is_on("UNCOMPACT_DISABLE")
+    return name in _GO_COMMANDS
+
+
+def _finish(name: str, context: Context | None, problems: Sequence[str]) -> None:
+    """Tell each problem once, and log those that nobody may be watching."""
+    for problem in dict.fromkeys(map(_quotable, problems)):
+        _warn(problem)
+        if context and name in ("run", "background"):
+            context.log("error", detail=problem)
+    if context:
+        context.store.close()
+
+
+def _carry_out(name: str, arguments: Arguments, started: float) -> int:
+    """Run a command. This is the one error boundary."""
+    flags = {**arguments.flags, "mistyped": bool(arguments.mistakes)}
+    if "confined" in flags:
+        flags["mode"] = "local"
+    context, problems = None, list(arguments.mistakes)
     try:
-        context = Context({**flags, "mistyped": bool(mistakes)}, words, problems, started)
+        context = Context(flags, arguments.words, problems, started)
         if name not in ("status", "verify-install"):  # which report them
             problems += context.config_problems
         return _COMMANDS[name].action(context)
     except (Exception, KeyboardInterrupt) as error:
-        if flags.get("debug"):
+        if "debug" in flags:
             import traceback
 
             traceback.print_exc()
         problems.append(_describe(error))
-        return 0 if hook else 1
+        return 1
     finally:
-        for problem in dict.fromkeys(map(_quotable, problems)):
-            _warn(problem)
-            if context and name in ("run", "background"):
-                context.log("error", detail=problem)
-        if context:
-            context.store.close()
+        _finish(name, context, problems)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status: 0 or 1, never 2, and for `run` always 0."""
+    started = time.monotonic()
+    argv = sys.argv[1:] if argv is None else argv
+    name, arguments = _parse_command_line(argv)
+    if lines := _information(name, arguments):
+        _say(*lines)
+        return 0
+    if _is_silent(name, argv):
+        return 0
+    if refusal := _refusal(name, arguments):
+        _warn(_quotable(refusal))
+        status = 1
+    else:
+        status = _carry_out(name, arguments, started)
+    return 0 if name == "run" else status
 
 
 if __name__ == "__main__":
