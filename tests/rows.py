@@ -86,6 +86,40 @@ class Chat:
         self.row("system", subtype="compact_boundary", parentUuid=None)
         return self.user(f"This session is being continued from a previous one.\n{summary}", isCompactSummary=True)
 
+    def read(self, path):
+        return self.call("Read", {"file_path": f"{self.cwd}/{path}"})
+
+    def begin_call(self, tool, arguments):
+        """A call that has no result yet."""
+        return self.assistant({"type": "tool_use", "id": f"toolu_{self.count}", "name": tool, "input": arguments})
+
+    def answer(self, question, answer, **details):
+        asked = {"questions": [{"question": question}]}
+        return self.call("AskUserQuestion", asked, result={"answers": {question: answer}, **details})
+
+    def committed(self, commit, subject):
+        return self.shell(f"git commit -am '{subject}'", f"[{self.branch} {commit}] {subject}\n 2 files changed")
+
+    def command(self, name, arguments=""):
+        """The row of a slash command, without those that show whose it is."""
+        return self.user(f"<command-name>/{name}</command-name>\n<command-args>{arguments}</command-args>")
+
+    def skill(self, name, arguments=""):
+        return self.command(name, arguments).user("Follow the checklist of this skill.", isMeta=True)
+
+    def local(self, name, arguments=""):
+        """A command that the client runs itself."""
+        return self.command(name, arguments).user("<local-command-stdout>Set.</local-command-stdout>")
+
+    def goal(self, condition):
+        return self.local("goal", condition).user(f"A Stop hook now waits for: {condition}", isMeta=True)
+
+    def stop_hook(self, feedback="The goal is not met."):
+        return self.user(f"Stop hook feedback:\n{feedback}", isMeta=True)
+
+    def interrupt(self):
+        return self.user([{"type": "text", "text": "[Request interrupted by user]"}])
+
     def filler(self, turns):
         """Ordinary turns that hold no rule."""
         for _ in range(turns):
