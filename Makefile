@@ -1,13 +1,17 @@
 # make test     lint, type-check and test, in a virtual environment of its own
-# make bench    time the hooks; pass options in ARGS (see tests/bench.py)
+# make bench    time the hooks on real rows: REPOSITORY=<the git folder of entireio/cli>
+# make fit      write the sentence weights into uncompact.py, and print their scores
+# make mutate   see how many small faults the tests catch
 # make build    write uncompact.pyz
+# ARGS passes options on to pytest or to the script.
 
 PYTHON ?= python3
 VENV ?= .venv
+REPOSITORY ?= ../.mirror/entireio+cli/repo
 CLIENT_VERSION = 2.1.358
 CLIENT = .venv/client-$(CLIENT_VERSION)
 
-.PHONY: test lint pytest client bench build
+.PHONY: test lint pytest client bench fit mutate build
 
 test: lint pytest
 
@@ -26,7 +30,13 @@ client: $(VENV)/test-tools
 	else echo "Node is missing, so the tests with the real Claude Code are skipped."; fi
 
 bench:
-	$(PYTHON) tests/bench.py $(ARGS)
+	$(PYTHON) tests/bench.py "$(REPOSITORY)" $(ARGS)
+
+fit: $(VENV)/fit-tools
+	$(VENV)/bin/python tests/fit.py $(ARGS)
+
+mutate: $(VENV)/test-tools
+	$(VENV)/bin/python tests/mutate.py $(ARGS)
 
 build:
 	$(PYTHON) build_zipapp.py
@@ -38,4 +48,8 @@ $(VENV)/test-tools: Makefile
 
 $(VENV)/lint-tools: $(VENV)/test-tools
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check "ruff>=0.17,<0.18" "mypy>=1.19,<2.6"
+	touch $@
+
+$(VENV)/fit-tools: $(VENV)/test-tools
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check "numpy==2.4.6" "scikit-learn==1.9.1"
 	touch $@

@@ -201,7 +201,7 @@ _PRIME = 0xC96C_5795_D787_0F75
 
 
 def _fingerprint(text: str) -> int:
-    return int.from_bytes(_id(text), "big") % _PRIME
+    return int.from_bytes(text.encode("utf-8", "replace"), "big") % _PRIME
 
 
 # ==== Text ============================================================================================================
@@ -1199,10 +1199,9 @@ _CUES = {
     "doubt": "maybe/perhaps/guess/might/wonder/whether/why | used to",
     "hearsay": "says | docs/he/she/they say/said",
     "redirect": """
-        ^ stop/wait/abort/cancel/abandon/undo/revert/halt | ^ hold/hang on | instead | actually ^/,/lets
+        ^ stop/wait/abort/cancel/abandon/undo/revert/halt | ^ hold/hang on | actually lets | lets … instead
         ^ forget/scrap/scratch/drop/ditch that/this/it/about/the | ^ switch to/back | start over | change of plan/plans
-        were/im dropping/scrapping | ^ stopp/arrête/pare/стоп | stattdessen/plutôt | en/em vez/lugar de
-        停下/改成/やめて/대신
+        were/im dropping/scrapping | ^ stopp/arrête/pare/стоп | 停下/やめて
     """,
 }
 # The same for other languages. The weights know few of their words, so there the cues do most of the ranking.
@@ -1439,10 +1438,10 @@ _WEIGHTS = """
 +7: cue:keep de outcom plans sequen size:message1 you
 +6: antes ask before expect github has once only public window your
 +5: ^+be ^+you approv are as automa be codex cue:step dev do docker each end:stop forked gh go implem longer
-    need over para reposi requir tdd throug typesc unless users utiliz workfl youre
+    need over page para reposi requir tdd throug typesc unless users utiliz workfl youre
 +4: ^+for ^+we agains always any asking assume backen betwee carefu chance checke client compat creden
     cue:permit das delega disagr discus do+not during em end:exclamation ensure env follow for+now git good
-    ill in+PATH intern just+^ me meanin+commit mentio mirror names not não page pr runner said ser servic
+    ill in+PATH intern just+^ me meanin+commit mentio mirror names not não pr runner said ser servic
     size:message2 size:sentence3 size:sentence4 stays stick task tasks terms things to toolin trabal transf
     using web where why
 +3: ^+any ^+make ^+no ^+not ^+não about accept ainda along antes+de archit auto beside btw build bump cada cat
@@ -1452,11 +1451,11 @@ _WEIGHTS = """
     nothin number oh on onelin opus other others pipeli port positi pra precis primar privac procee produc
     projet questi ram really record redis report safe saved scale setup single size:message3 source stop
     strong style subage testes thats the+produc thinki thread to+change to+not track until uv valida vc very
-    way we+do were work worker works yet+$ é か よ
+    way we+do were while work worker works é か よ
 +2: ,+lets ,+please ,+so PATH+is URL ^+URL ^+cant ^+codex ^+e ^+each ^+follow ^+if ^+ignore ^+ill ^+im
     ^+includ ^+keep ^+nothin ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi
-    accoun act adapt add+$ addres agent+$ agents ai altera am am+the amount and app app+, approa as+much
-    ask+me at+the automa+$ availa avoid backwa be+part behavi+is being believ benchm bias binary branch+,
+    accoun act adapt add+$ addres agent+$ agents ai altera am am+the amount and and+then app app+, approa
+    as+much ask+me at+the availa avoid backwa be+part behavi+is being believ benchm bias binary branch+,
     branch+name browse camelc can+only change+when checke+out claude+code cluste come commit+$ commun concer
     consol consta contra corres couple covere create+the criter cue:preference cycles dashes days defini
     develo+$ did dont dont+have drop drop+the dry e each+other each+time easily eat edit else+$ emails endpoi
@@ -1471,79 +1470,80 @@ _WEIGHTS = """
     push+to put querie range rate ready redesi refer refere repo+, reques reusab review rode round rule
     run+CODE run+git runner+$ same+pr scope scratc second second+$ send senten server servic+, servin sets
     should+run showca simple simpli sistem size:sentence5 small softwa solid solve sounds stat state state+and
-    step store suffic system só tablet tabs taken taking talks task+$ terms+of that+CODE the+benchm the+dev
-    the+expect the+gh the+plan the+repo the+source the+test the+way the+work there+are think+we this+in ticket
-    time time+we to+CODE to+go truth upon urls usar use+PATH user via we+are we+should week when when+you
-    wherea while whole will window+$ with words work+it work+to workfl+$ worktr write you+create you+do
-    you+need you+try youll yourse youve zero こ そ や 使 境 意 方 環 直
+    step store suffic system só tablet tabs taken taking talks task+$ terms+of the+benchm the+dev the+expect
+    the+gh the+plan the+repo the+source the+test the+way the+work there+are think+we this+in ticket time
+    time+we to+CODE to+go truth upon urls usar use+PATH user via we+are we+should week when when+you wherea
+    whole will window+$ with words work+it work+to workfl+$ worktr write yet+$ you+create you+do you+need
+    you+try youll yourse youve zero こ そ や 使 境 意 方 環 直
 +1: ,+also CODE CODE+of CODE+on CODE+that NUMBER+NUMBER NUMBER+or PATH PATH+but QUOTE+instea ^+assume ^+connec
     ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+leave ^+list ^+lookin ^+read ^+reques
     ^+stick ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad adding addres+this
-    agente along+the also+want always+use ambigu analyt and+then anythi anythi+$ api+key apis are+made as+is
-    as+possib as+you asking+me at at+a attach attach+to attack basic be+found be+great be+very become bit+more
+    agente along+the also+want always+use ambigu analyt anythi anythi+$ api+key apis are+made as+is as+possib
+    as+you asking+me at at+a attach attach+to attack automa+$ basic be+found be+great be+very become bit+more
     bound branch+from budget by+NUMBER can+also can+easily can+see change cheape check+it checkp+$ ci+, claim
     clarif cloud code+$ codeba collea commit+anythi compla compon connec contro conven cue:foreign cue:hold
     dashbo data+and data+for day db decomp design deskto detail+, deve did+you diff differ+is displa displa+$
     do+in do+it e+a end ends entity env+, exactl execut+a experi+$ explic+$ fill fix+NUMBER follow+the for+URL
     for+future for+this friend+$ front+end fronte+$ fuckin genera+a goal going+forwar good+, got grab green
-    guide has:name have have+to have+zero hey i+am i+can i+got i+will ideas in+one in+our inspec instru+$
-    integr+it into+PATH is+as is+for is+instal is+really is+requir is+runnin issue+, it+didnt it+to item just
-    just+a known la launch leaks legacy lets+just lettin level+$ level+, list+, made make+change make+that
-    margin markdo+file mas match+the maximu meant+to meta minima minimu mocks mode+$ moment moment+$ monito
-    naming needs+to new+change not+an not+edit notes number+in of+QUOTE of+my of+truth off+the only+have
-    orches os others+$ our+own over+the packag+name page+is patter plan+$ plan+and platfo please please+^ pr+$
-    pr+, pr+and prefix proble+, projec+, proof propos protot rather react reckon recomm+on refer+to relati
-    review+$ review+, same+for see+the self serial should+be someti sounds+good source+of starts state+$
-    style+$ sub subjec sure system+$ takes team tests+, that+are that+in that+its that+will the+diff
-    the+implem the+only the+projec the+public the+servic the+tests the+versio them+$ this+, this+as this+way
-    those throug+the to+build to+check to+do to+ensure to+genera to+main to+my to+prompt to+resear to+restar
-    to+store to+that todas todas+as traces truth+$ try try+to tudo up+to update+all update+this user+facing
-    uses+CODE using+CODE using+QUOTE want we+can we+ensure we+know we+not we+were weight weve when+it why+its
-    with+CODE with+me work+in write+the yeah+^ yes+^ yet you+dont you+just you+see you+should か+ら け ち は
+    guide has:name have have+to have+zero hey i+am i+can i+got i+will ideas in+one in+our inspec instea
+    instea+of instru+$ integr+it into+PATH is+as is+for is+instal is+really is+requir is+runnin is+that
+    issue+, it+didnt it+to item just just+a known la launch leaks legacy lets+just lettin level+$ level+,
+    list+, made make+change make+that margin markdo+file mas match+the maximu meant+to meta minima minimu
+    mocks mode+$ moment moment+$ monito naming needs+to new+change not+an not+edit notes number+in of+QUOTE
+    of+my of+truth off+the only+have orches os others+$ our+own over+the packag+name page+is patter plan+$
+    plan+and platfo please please+^ pr+$ pr+, pr+and prefix proble+, projec+, proof propos protot rather react
+    reckon recomm+on refer+to relati review+$ review+, same+for see+the self serial should+be someti
+    sounds+good source+of starts state+$ style+$ sub subjec sure system+$ takes team tests+, that+CODE
+    that+are that+in that+its that+will the+diff the+implem the+only the+projec the+public the+servic
+    the+tests the+versio them+$ this+, this+as this+way those throug+the to+build to+check to+do to+ensure
+    to+genera to+main to+my to+prompt to+resear to+restar to+store to+that todas todas+as traces truth+$ try
+    try+to tudo up+to update+all update+this user+facing uses+CODE using+CODE using+QUOTE want we+can
+    we+ensure we+know we+not we+were weight weve when+it why+its with+CODE with+me work+in write+the yeah+^
+    yes+^ yet you+dont you+just you+see you+should か+ら け ち は
 -1: CODE+as CODE+is NUMBER+for QUOTE+, ^+NUMBER ^+PATH ^+a ^+could ^+everyt ^+git ^+give ^+on ^+open ^+que
-    ^+remove ^+see ^+should ^+since ^+tell ^+update ^+will ^+would a+CODE a+little able+to accord action
-    actual add+a add+the adopt again+$ again+, agora ah all all+$ alread and+also anymor apps around arquiv
-    attemp attrib audit back+to better bit black brains branch+and bring bugs built call called can+find
-    captur cards carry cases charts check+if claude cli click cloned closed collec coming commit+, consis
-    contin contin+$ copy couldn count criar cue:reserved data+is deleti depois differ direct+$ disabl discov
-    distin do+you doc docs easy either email enhanc entire+cli enviro errors especi este eu exerci exist
-    expand explan expose extern fazer feels fields find first fixing for+CODE found full gitign give+me given
-    go+ahead go+with gone havent head hit how+to http human i i+need icon if+its if+there implem+$ improv
-    incorr index inside instea+^ integr is+it is+just is+there it+seems keep+the learni likely line+NUMBER llm
-    local logic lost main+$ main+, make+the makes matche maybe me+a merge might migrat minha mise nas new
-    not+have now+$ now+^ npm null of+CODE offeri ok ok+^ old one+$ open origin otherw ou outlin outro outsta
-    overal page+$ parent parse pass passed persis places plan+, player please+$ proble promis promot quick
-    quite ran raw recomm redact redund ref regula reliab removi rename replay repo+$ repres rework rewrit
-    saying says screen scroll securi seems+to severi short should+we simula size slow someon soon sort space
-    split ssh steps super tab tem test+, the+follow the+latest the+result the+second the+sessio the+table
-    then+^ theyre this+one times timest to+make to+see to+this today tracke tracki unnece up updati use+CODE
-    verbos way+to we+just what+is when+the white wire wonder workin+in writin yep yes+, え せ た で ど れ ッ 存 示
+    ^+remove ^+see ^+should ^+since ^+tell ^+update ^+will ^+would a+CODE a+little able+to accord action add+a
+    add+the adopt again+$ again+, agora ah all all+$ alread and+also anymor apps around arquiv attemp attrib
+    audit back+to better bit black brains branch+and bring bugs built call called can+find captur cards carry
+    cases charts check+if claude cli cloned closed collec coming commit+, consis contin contin+$ copy couldn
+    count criar cue:reserved data+is deleti depois direct+$ disabl discov distin do+you doc docs easy either
+    email enhanc entire+cli errors especi este eu exerci exist expand explan expose extern fazer feels fields
+    find first fixing for+CODE found full gitign give+me given go+ahead go+with gone havent head hit how+to
+    http human i i+need if+its if+there implem+$ improv incorr index inside instea+^ integr is+it is+just
+    is+there it+seems keep+the learni likely line+NUMBER llm local logic lost main+$ main+, make+the makes
+    matche maybe me+a merge might migrat minha mise nas new not+have now+$ now+^ npm null of+CODE offeri ok
+    ok+^ old one+$ open origin otherw outlin outro outsta overal page+$ parent parse pass passed persis places
+    plan+, player please+$ proble promis promot quick quite ran raw recomm redact redund ref regula reliab
+    removi rename replay repo+$ repres rework rewrit saying says screen scroll securi seems+to severi short
+    should+we simula size slow someon soon sort space split ssh steps super tab tem test+, the+follow
+    the+latest the+result the+second the+sessio the+table then+^ theyre this+one times timest to+see to+this
+    today tracke tracki unnece up updati use+CODE verbos way+to we+just what+is when+the white wire wonder
+    workin+in writin yep yes+, え せ た で ど れ ッ 存 示
 -2: CODE+in NUMBER NUMBER+$ PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how ^+implem
     ^+is ^+move ^+when ^+where ^+which a above agree all+of alrigh also also+^ anyway aparec appear argume
     artifa away axis b backgr based+on basica been behind below best bootst both bottom bug cache calcul card
-    chat circle clean cleanu colors como conden confli confus contai covera create+a cue:withdrawal custom
-    decide deep delete descri determ dialog dispat does doesnt dont+need double down dropdo empty exampl
-    exists exit extrac fact fetch few files findin flag fresh frozen funcio functi gemini groups guess had
-    have+a health home i+think idle if+the indica initia instal is+the is:prose issue it it+$ it+in ive json
-    lets lets+^ lint loaded logo logs look+at lot make+it making match may means medium merged mergin method
-    module mostra move multi multip next nice not+be notice okay one option out passin person plugin point por
-    post pre previo progra provid push re refs relate releas remain remove+the render reset respec respon
-    resume right risk root sandbo search seen separa set should+not showin shown shows side simila
-    size:message4 size:message5 skip smoke so so+^ someho someth somewh sorry stale status strate stuck such
-    summar suppor sync tables tell ter testin tests+$ text thanks that+we the+QUOTE the+agent the+curren
+    chat circle clean cleanu click colors como conden confli confus contai covera create+a cue:withdrawal
+    custom decide deep delete descri determ dialog differ dispat does doesnt dont+need double down dropdo
+    empty enviro exampl exists exit extrac fact fetch few files findin flag fresh frozen funcio functi gemini
+    groups guess had have+a health home i+think idle if+the indica initia instal is+the is:list is:prose issue
+    it it+$ it+in ive json lets lets+^ lint loaded logo logs look+at lot make+it making match may means medium
+    merged mergin method module mostra move multi multip next nice not+be notice okay one option ou out passin
+    person plugin point por post pre previo progra provid push re refs relate releas remain remove+the render
+    reset respec respon resume right risk root sandbo search seen separa set should+not showin shown shows
+    side simila size:message4 size:message5 skip smoke so so+^ someho someth somewh sorry stale status strate
+    stuck such summar suppor sync tables tell ter testin tests+$ thanks that+we the+QUOTE the+agent the+curren
     the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top trace trigge true turn
     use+the ux value values visibl vs wait wanted warnin when+i work+on worked worth writte yaml yeah yes い き
     く す も ー 実
 -3: ,+, ,+or NUMBER+, ^+create ^+push able add again ahead apenas calls check checkp checks clear close color
     column config confir cue:retraction da date draft duplic enable explai fail feel field file fine fix
-    for+the get header high image in+the intera invest is+not is:list left lines little looks manual mean
-    metada modifi more now object of+the output prompt proper rebase return revert row seeing settin show
-    still succes table tela the the+CODE thing this+$ to+the tool total type um valid view was we+have
-    with+the x さ て の ま を
+    for+the get header high image in+the intera invest is+not left lines little looks manual mean metada
+    modifi more now object of+the output prompt proper rebase return revert row seeing settin show still
+    succes table tela text the the+CODE thing this+$ to+the tool total type um valid view was we+have with+the
+    x さ て の ま を
 -4: BIAS ^+can added agent an anothe back based can+you comman compar correc curren define ele even failed
-    filter give group hook hooks inform last log missin na remote runs see since some take then there transc
-    update whats wrong
--5: but case conten could create gettin help latest like messag they think this would
+    filter give group hook hooks inform last like log missin na remote runs see since some take then there
+    transc update whats wrong
+-5: but case conten could create gettin help latest messag they think this would
 -6: cue:hearsay end:question if look select target which
 -7: button error how is:item remove seems sessio size:sentence2 these
 -8: cue:doubt end:colon what
@@ -1835,7 +1835,7 @@ def _read_message(text: str) -> list[Sentence]:
 def _redirects(text: str) -> bool:
     """Whether a message typed during a turn changes the course of the work, and is not a request on the side."""
     readings = _readings(_message_pieces(text))
-    return any(_first_of(reading.labels, ("redirect", "retraction", "correction")) for reading in readings)
+    return any(_first_of(reading.labels, ("redirect", "retraction")) for reading in readings)
 
 
 def _hard_rules(memory: str) -> list[str]:
@@ -2422,6 +2422,10 @@ class HandedOver(NamedTuple):
     plan: str
 
 
+class GoalCleared(NamedTuple):
+    """The user ended what /goal had set."""
+
+
 class Interrupted(NamedTuple):
     """The user stopped the assistant."""
 
@@ -2458,6 +2462,7 @@ class ShellRan(NamedTuple):
 class Committed(NamedTuple):
     id: str  # empty if git was told to be quiet
     subject: str
+    amends: bool = False
 
 
 class StashChanged(NamedTuple):
@@ -2556,8 +2561,16 @@ class Moment(NamedTuple):
 # A transcript's bytes to its rows.
 
 _UNUSED_OPENINGS = (b'{"type":"api-request', b'{"type":"file-history-snapshot"')
-_UNUSED_ATTACHMENT = b'"attachment":{"type":"prompt_snapshot"'
-_HEAD_SIZE = 200  # bytes at the start of a row that say what it is
+_UNUSED_KINDS = rb'"(?:data|attachment)":\{"type":"(?:bash_progress|hook_progress|prompt_snapshot)"'
+_HEAD_SIZE = 500  # bytes at the start of a row that say what it is
+# Many rows end in a copy of a whole file or conversation. What starts such an end, and what closes the row without it.
+_BULKY_ENDS = {
+    b',"toolUseResult":{"filePath":': b"}",
+    b',"toolUseResult":{"type":"text","file":': b"}",
+    b',"normalizedMessages":': b"}}",
+}
+_BULKY_FROM = 3_000  # bytes in a row
+_ROW_START, _UUID_KEY = b'{"parentUuid":', b'"uuid":"'
 _IMAGE_DATA = rb'("(?:data|base64)": ?")[^"\\]+'  # a quote inside a JSON string is escaped, so no text can pose as this
 _decode_json = json.JSONDecoder().raw_decode
 
@@ -2583,15 +2596,20 @@ def _rest_of_long_line(file: BinaryIO, line: bytes) -> tuple[bytes | None, int] 
     return (None, size) if piece else None
 
 
+@cache
+def _find_unused_kind() -> Callable[[bytes, int, int], object]:
+    return re.compile(_UNUSED_KINDS).search
+
+
 def _is_unused(line: bytes) -> bool:
     """Whether a row's first bytes show that the brief has no use for it. Most of a transcript's bytes are such rows."""
-    return line.startswith(_UNUSED_OPENINGS) or _UNUSED_ATTACHMENT in line[:_HEAD_SIZE]
+    return line.startswith(_UNUSED_OPENINGS) or bool(_find_unused_kind()(line, 0, _HEAD_SIZE))
 
 
 def _last_uuid(line: bytes) -> str:
     """The id of a row that is not parsed; the client writes it after the row's body."""
-    _, found, rest = line.rpartition(b'"uuid":"')
-    return rest.partition(b'"')[0].decode("utf-8", "replace") if found else ""
+    start = line.rfind(_UUID_KEY) + len(_UUID_KEY)
+    return line[start : line.find(b'"', start)].decode("utf-8", "replace") if start >= len(_UUID_KEY) else ""
 
 
 def _rows(line: bytes) -> list[dict[str, Any]] | None:
@@ -2607,6 +2625,19 @@ def _rows(line: bytes) -> list[dict[str, Any]] | None:
         rows.append(row)
         text = text[end:]
     return rows
+
+
+def _needed_rows(line: bytes) -> list[dict[str, Any]] | None:
+    """The same, but a whole row of the client's is parsed only up to its bulky end."""
+    if len(line) > _BULKY_FROM and line.startswith(_ROW_START) and line.endswith(b"}\n"):
+        for opening, closing in _BULKY_ENDS.items():
+            end = line.find(opening)
+            if end > 0 and line.find(_ROW_START, end) < 0:
+                rows = _rows(line[:end] + closing)
+                if rows and "type" in rows[-1]:
+                    rows[-1].setdefault("uuid", _last_uuid(line))
+                    return rows
+    return _rows(line)
 
 
 def _row_at(file: BinaryIO, offset: int) -> dict[str, Any]:
@@ -2757,6 +2788,9 @@ class Result(NamedTuple):
         return _first_text(self.arguments, *names)
 
 
+_CALLED = Called()
+
+
 def _call_events(tool: str, arguments: dict[str, Any]) -> list[Any]:
     """What a call shows before it has a result."""
     if tool in _PLAN_TOOLS:
@@ -2764,7 +2798,7 @@ def _call_events(tool: str, arguments: dict[str, Any]) -> list[Any]:
         return [draft, Called("Is the plan approved?")]
     if tool == "AskUserQuestion":
         return [Called(" ".join(_text(_object(asked).get("question")) for asked in _array(arguments.get("questions"))))]
-    return [Called()]
+    return [_CALLED]
 
 
 def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
@@ -2781,13 +2815,14 @@ def _refusal_reason(row: dict[str, Any], output: str) -> str | None:
 
 
 def _error_events(result: Result, row: dict[str, Any]) -> Iterator[Any]:
+    yield _CALLED  # whatever it asked is no longer open
     reason = _refusal_reason(row, result.output)
     was_blocked = row.get("toolDenialKind") or result.output.startswith(
         ("<tool_use_error>", "Permission", "PreToolUse")
     )
     if reason is not None and reason.strip().startswith(_WISH_TO_CLARIFY):
-        yield Called()
-    elif reason is not None:
+        return
+    if reason is not None:
         if result.tool in _PLAN_TOOLS:
             yield PlanChanged("rejected")
         target = result.argument("command", "file_path", "notebook_path", "url", "description")
@@ -2828,10 +2863,11 @@ def _commit_events(commands: Sequence[Sequence[str]], output: str, failed: bool)
     committing = [command for command in commands if command[:1] in (("commit",), ("revert",), ("cherry-pick",))]
     if not committing:
         return []
-    reported = [Committed(*found) for found in _pattern(_COMMIT_REPORT).findall(output)]
+    amends = all("--amend" in command for command in committing)
+    reported = [Committed(name, subject, amends) for name, subject in _pattern(_COMMIT_REPORT).findall(output)]
     if reported or failed or "nothing to commit" in output:
         return reported
-    return [Committed("", "") for command in committing if _is_quiet(command)]
+    return [Committed("", "", amends) for command in committing if _is_quiet(command)]
 
 
 def _branch_events(commands: Sequence[Sequence[str]], output: str, failed: bool) -> list[BranchSeen]:
@@ -3127,7 +3163,7 @@ class Reader:
 
     def note(self, event: object) -> None:
         self.at += 1
-        moment = Moment(self.at, self.turn, event)
+        moment = tuple.__new__(Moment, (self.at, self.turn, event))  # in a third of the time, which a scan feels
         if self.keep(moment):
             self.moments.append(moment)
 
@@ -3151,7 +3187,7 @@ class Reader:
             self.note(LineLost("oversize"))
         elif _is_unused(line) and line.endswith(b"\n"):
             self._is_new(_last_uuid(line))  # a prompt may name it as its parent
-        elif (rows := _rows(line)) is not None:
+        elif (rows := _needed_rows(line)) is not None:
             for row in rows:
                 self._take_row(row)
         elif line.endswith(b"\n"):
@@ -3302,6 +3338,8 @@ class Reader:
         if held.has_output:
             if has_body and has_arguments:
                 self._begin_turn(row, Said(text, "goal"))
+            elif has_arguments and text.startswith("/goal "):
+                self.note(GoalCleared())
         elif has_body or has_arguments or is_answered:
             self._begin_turn(row, Said(text, "command"))
 
@@ -3399,14 +3437,17 @@ _ANNOUNCEMENT = r"""(?ix)
     (?:(?:ok|okay|good|great|perfect|excellent|now|next|first|then|so|finally|also)[,.!]?\s+)*
     (?: let\ me | let.s | i.ll | i\ will | i.m\ (?:going\ to|now) | i\ (?:also\ |still\ )?(?:need|want|should)
       | time\ to | back\ to | on\ to | my\ plan
-      | (?!\w*thing)[a-z]+ing\b(?!.*\b(?:is|are|was|were|has|shows|gives|fails|\w+ed)\b) )  # "Checking the imports."
+      | (?!\w*thing)[a-z]+ing\b  # "Checking the imports.", which has no verb of its own
+        (?!\ [a-z]+s\ (?:the|an?)\b | .*\b(?:is|are|was|were|has|shows|gives|fails|\w+ed)\b) )
     | (?:now|next)\b(?!,?\ (?:i\ (?:see|can\ see|understand|know)|the|it|all|every))  # "Now update the tests."
 """
 _SUGGESTION = r"""(?ix)
     ^\W*(?:(?:possible|optional|suggested|recommended)\b|next\ steps|follow.?ups?|future|suggestions|recommendations)
-    | \b(?:if\ you(?:.d)?\ (?:want|like|wish)|let\ me\ know|want\ me\ to|(?:you|we|i)\ (?:could|might|may\ want)
+    | \b(?:if\ you(?:.d)?\ (?:want|like|wish|need)|let\ me\ know|want\ me\ to|(?:you|we|i)\ (?:could|might|may\ want)
          | (?:you|we|i)\ can\ also|would\ you|shall\ i|consider\ \w+ing)\b
 """
+_OPTIONAL = r"(?i)\b(?:possible|optional|suggest|recommend|potential|future|could|might|if you)"
+_OPEN_OFFER = r"(?i)\b(?:anything else|what.{0,20} next|(?:how|what) (?:else )?can i (?:help|do))[^.?!]{0,40}\?"
 _REQUEST_FOR_ANSWER = (
     r"(?i)[?？](?:\W|$)|\b(?:(?:let me know|tell me) (?:which|whether|what|how)|please (?:confirm|choose))"
 )
@@ -3414,9 +3455,11 @@ _STEPS_HEADING = (
     r"(?i)\b(?:plan|steps|remaining|still to do|to-?dos?|left to do|what.s left|i.ll|i will|let me)\b.{0,60}$"
 )
 _CHOICE = r"""(?ix)
-    (?:^|\b(?:option|approach|number|with|do|use|pick|take|choose|prefer)\ ) \#?([a-e]|\d)  # "go with C"
+    (?:^|\b(?:option|approach|number|with|do|use|pick|take|choose|prefer)\ )
+    (\#?(?:[a-e]|\d) (?:(?:,|\ and|\ &)\ \#?(?:[a-e]|\d)\b)*)  # "go with C", "1, 3 and 4"
     (?:[).,:] | $ | \ (?:please|then|and|but|is|it)\b)  # and not "a test" or "2 files"
 """
+_ORDINAL_CHOICE = r"\b(first|second|third|fourth)(?= (?:one|option|way|approach|please)\b|\W*$)"
 _ORDINALS = {"first": "1a", "second": "2b", "third": "3c", "fourth": "4d"}  # and the labels that each may mean
 
 
@@ -3442,9 +3485,10 @@ def _finding(reply: str) -> str:
         if in_announcement and _is_listed(line):
             continue
         for sentence in _sentences(line.lstrip("# ")):
-            if _pattern(_SUGGESTION).search(sentence) or sentence.endswith(("?", "？")):
+            asks = sentence.endswith(("?", "？"))
+            if _pattern(_SUGGESTION).search(sentence) or (asks and found):
                 return _telling(found)
-            in_announcement = _announces(sentence) or _is_steps_heading(sentence)
+            in_announcement = asks or _announces(sentence) or _is_steps_heading(sentence)
             if not in_announcement:
                 found.append(sentence)
     return _telling(found)
@@ -3465,7 +3509,11 @@ def _own_steps(reply: str) -> str:
         return ""
     lines = _prose_lines(reply)
     for index, line in enumerate(lines):
-        steps = list(takewhile(_is_listed, lines[index + 1 :])) if _is_steps_heading(line) else []
+        steps = (
+            list(takewhile(_is_listed, lines[index + 1 :]))
+            if _is_steps_heading(line) and not _pattern(_OPTIONAL).search(line)
+            else []
+        )
         if len(steps) > 1:
             return " ".join([_sentences(line)[-1], *steps])
     return ""
@@ -3482,7 +3530,10 @@ def _closing(reply: str) -> str:
 
 
 def _asks(reply: str) -> bool:
-    return bool(_pattern(_REQUEST_FOR_ANSWER).search(_closing(reply)))
+    prose = "".join(_closing(reply).split("`")[::2])
+    if "?" in prose:
+        prose = _pattern(_OPEN_OFFER).sub("", prose)
+    return bool(_pattern(_REQUEST_FOR_ANSWER).search(prose))
 
 
 def _ends_in_announcement(reply: str) -> bool:
@@ -3492,13 +3543,15 @@ def _ends_in_announcement(reply: str) -> bool:
 def _chosen_option(answer: str, reply: str) -> str:
     """The option of a reply that a short answer picks by its letter or number."""
     choice = _pattern(_CHOICE).search(answer.strip())
-    labels = choice[1].lower() if choice else "".join(_ORDINALS.get(word, "") for word in _words(answer))
+    labels = _pattern(r"\b(?:[a-e]|\d)\b").findall(choice[1].lower()) if choice else []
+    for ordinal in _pattern(_ORDINAL_CHOICE).findall(answer.lower()):
+        labels += _ORDINALS[ordinal]
     if not labels:
         return ""
     label = r"(?:^|(?<=[\s(]))(?:(?i:option|approach) )?([A-Ea-e]|\d)(?:[:)]|\.(?= )| [-–—])\s"
     _, *parts = _pattern(label).split("\n".join(_prose_lines(reply)))
-    options = [(name, text) for name, text in zip(parts[::2], parts[1::2]) if name.lower() in labels]
-    return "".join(f"{name}: {' '.join(_sentences(text)[:2])}" for name, text in options[-1:])
+    options = {name: text for name, text in zip(parts[::2], parts[1::2]) if name.lower() in labels}  # the last list's
+    return " ".join(f"{name}: {' '.join(_sentences(text)[:2])}" for name, text in options.items())
 
 
 def _plan_steps(plan: str) -> str:
@@ -3525,6 +3578,7 @@ MAX_SENTENCES = 150  # kept of one message: its first, its last and the best bet
 MAX_QUOTE = 2_400  # characters of a message as one text
 MAX_SHORT_ANSWER = 80  # characters; such a message may mean nothing without what it answers
 WORD_BYTES = 10
+RETYPED_SHARE = 0.8
 ABOUT_TOKENS = 150  # kept of what a short message answers
 UNEXPLAINED_REFUSAL = -3.0  # its worth
 GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
@@ -3533,7 +3587,7 @@ _BONUSES = {  # added to a sentence's score
     "refused": 3.0, "stopped": 3.0, "plan refused": 3.0, "answer": 3.0, "compact": 3.0, "goal": 3.0, "handover": 3.0,
     "choice": 3.0, "correction": 3.0, "withdrawal": 1.5, "retraction": 1.5, "lasting": 2.0, "repeated": 1.0,
 }  # fmt: skip
-_POINTING_WORDS = _set("it that this them those these both all again")
+_POINTING_WORDS = _set("it that this them both all again")
 _YES_AND_NO = _set("yes yeah yep yup y sure ok okay no nope nah n ja nein oui non sí sim não да нет")
 _RESUMING_WORDS = _set(
     "continue resume carry proceed going back on weiter continúa continuez продолжай 继续 続けて 계속"
@@ -3623,8 +3677,13 @@ def _has_at_most(words: int, text: str) -> bool:
 
 
 def _only_points(text: str) -> bool:
-    """Whether a message, like "yes" or "fix it", means nothing but what was said before it."""
-    return _is_nod(text) or (_has_at_most(4, text) and not _POINTING_WORDS.isdisjoint(_words(text)[-2:]))
+    """Whether a message, like "yes" or "kick it off", means nothing but what was said before it."""
+    if _is_nod(text):
+        return True
+    if not _has_at_most(4, text) or text.endswith(("?", "？")):
+        return False
+    ending = list(takewhile(_is_nod, reversed([word for word in _words(text) if not word.isdigit()])))
+    return not _POINTING_WORDS.isdisjoint(ending)
 
 
 def _says_to_go_on(text: str) -> bool:
@@ -3636,7 +3695,12 @@ def _with_what_it_answers(message: Message, reply: str) -> Message:
     text = message.text
     if len(text) > MAX_SHORT_ANSWER or text.endswith(("?", "？")):
         return message
-    reply = _redact(_both_ends(reply, MAX_REPLY_READ))
+    answering = _as_answer(message, _both_ends(reply, MAX_REPLY_READ))
+    return _as_answer(message, _both_ends(_redact(reply), MAX_REPLY_READ)) if answering.about else message
+
+
+def _as_answer(message: Message, reply: str) -> Message:
+    text = message.text
     if option := _chosen_option(text, reply):
         return message._replace(how="choice", about=_clip(_inert(option), ABOUT_TOKENS))
     about = _clip_start(_inert(_closing(reply)), ABOUT_TOKENS)
@@ -3676,9 +3740,11 @@ def _is_request(message: Message) -> bool:
     return message.how in ("command", "goal", "handover")
 
 
-def _is_retyped(old: str, new: str) -> bool:
-    before, after = set(_words(old)), set(_words(new))
-    return len(before & after) >= 0.8 * len(before) > 0
+def _is_retyped(old: Message, new: Message) -> bool:
+    """Whether nearly all the words of each sentence were typed again."""
+    again = set(_words(new.text))
+    sentences = [set(_words(sentence.text)) for sentence in old.sentences]
+    return old.how == new.how and all(len(words & again) >= RETYPED_SHARE * len(words) for words in sentences)
 
 
 # ==== Session =========================================================================================================
@@ -3686,7 +3752,7 @@ def _is_retyped(old: str, new: str) -> bool:
 
 MAX_EDITS, MAX_TODOS, MAX_JOBS, MAX_READS = 500, 200, 50, 40  # kept for a session; the oldest go first
 MAX_FAILURES, MAX_COMMITS, MAX_SKILLS, MAX_WORKAROUNDS, MAX_REQUESTS = 10, 30, 3, 3, 4
-KEPT_SENTENCES, THIN_EVERY = 700, 500  # after this many new sentences, only that many of the older ones stay
+KEPT_SENTENCES, THIN_EVERY = 500, 300  # after this many new sentences, only that many of the older ones stay
 WHOLE_MESSAGES = 30  # the newest are never thinned
 RETRY_WINDOW = 3  # commands after a failed one, among which another way to do the same is looked for
 
@@ -3822,7 +3888,7 @@ class Conversation:
     def _close_turn(self, opener: Message) -> None:
         """Settle the turn before the one that `opener` begins."""
         last = self.messages.get(self.followed_at)
-        if self.activity == "interrupted" and last and not last.edited and _is_retyped(last.text, opener.text):
+        if self.activity == "interrupted" and last and not last.edited and _is_retyped(last, opener):
             self.unsay(last.at)
         elif _says_to_go_on(opener.text) or (_is_request(opener) and self._is_beside_other_work()):
             self._return_from_aside()
@@ -3833,6 +3899,8 @@ class Conversation:
         if message.how != "compact":
             self.followed_at = message.at
         if _is_request(message):
+            if self._task_at() != self.standing_goal_at:  # a goal that still stood would have spoken up by now
+                self.standing_goal_at = 0
             self.requests = [*self.requests, Request(message.at)][-MAX_REQUESTS:]
             if message.how == "handover" or not self.goal_at:
                 self.goal_at = message.at
@@ -3929,7 +3997,7 @@ class Conversation:
         anchors = {self.goal_at, self.standing_goal_at, *(request.at for request in self.requests)}
         older = [message for message in list(self.messages.values())[:-WHOLE_MESSAGES] if message.at not in anchors]
         ranked = sorted(
-            (bool(sentence.revises), _worth(message, place), message.at, place)
+            (bool(sentence.revises or sentence.kind), _worth(message, place), message.at, place)
             for message in older
             for place, sentence in enumerate(message.sentences)
         )
@@ -4034,7 +4102,6 @@ class Session:
         self.jobs.pop(WAKE_UP, None)
 
     def on_refused(self, event: Refused) -> None:
-        self.talk.called("")
         sentences = _sentences_said(event.reason)
         if event.tool in _PLAN_TOOLS:
             if sentences:  # with no reason it may be an approval that cleared the context
@@ -4082,12 +4149,16 @@ class Session:
                 workaround = Workaround(_inert(failed), _inert(worked), self.turns)
                 self.workarounds = [*self.workarounds, workaround][-MAX_WORKAROUNDS:]
 
+    @staticmethod
+    def _redacted_check(check: Check) -> Check:
+        command = _quotable(check.command)
+        scope = check.scope if REDACTED not in command else tuple(part for part in check.scope if part in command)
+        return check._replace(command=command, folder=_quotable(check.folder), scope=scope)
+
     def on_check_ran(self, event: CheckRan) -> None:
-        check = event.check
         if event.failures is None and not self.failures:
             return
-        command, folder = _quotable(check.command), _quotable(check.folder)
-        check = check._replace(command=command, folder=folder, scope=tuple(map(_redact, check.scope)))
+        check = self._redacted_check(event.check)
         names, failures = [_quotable(name) for name in event.failures or ()], []
         for old in self.failures:
             left = _still_failing(old.check, old.names, check)
@@ -4103,7 +4174,8 @@ class Session:
         if event.id and any(commit.id == event.id for commit in self.commits):
             return  # a subagent's, seen in both files
         commit = Commit(event.id, _clip(_quotable(event.subject[:MAX_QUOTE]), 24), self.turns)
-        self.commits = [*self.commits, commit][-MAX_COMMITS:]
+        earlier = self.commits[:-1] if event.amends else self.commits
+        self.commits = [*earlier, commit][-MAX_COMMITS:]
         self.talk.did(commits=[event.id])
 
     def on_stash_changed(self, event: StashChanged) -> None:
@@ -4160,6 +4232,7 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
     Answered: Session.on_answered,
     HandedOver: Session.on_handed_over,
     Interrupted: lambda session, event: session.talk.interrupted(),
+    GoalCleared: lambda session, event: setattr(session.talk, "standing_goal_at", 0),
     Woken: Session.on_woken,
     Replied: lambda session, event: session.talk.replied(session.at, session.turns, event.text),
     Called: lambda session, event: session.talk.called(event.question),
@@ -5570,17 +5643,10 @@ _CALLING_OFF = _set("""abandon abandoning scrap scrapping ditch ditching cancel 
 class Quote(NamedTuple):
     """One sentence of a message."""
 
+    key: tuple[int, int]  # the message's `at` and the place: an id, which sorts in the order said
     message: Message
     place: int
-
-    @property
-    def sentence(self) -> Sentence:
-        return self.message.sentences[self.place]
-
-    @property
-    def key(self) -> tuple[int, int]:
-        """An id, which also sorts in the order said."""
-        return self.message.at, self.place
+    sentence: Sentence
 
     @property
     def decision(self) -> str:
@@ -5596,12 +5662,17 @@ class Quote(NamedTuple):
         return bool(self.sentence.kind or self.decision)
 
 
+def _quotes(message: Message) -> list[Quote]:
+    said = enumerate(message.sentences)
+    return [Quote((message.at, place), message, place, sentence) for place, sentence in said if sentence != GAP]
+
+
 def _is_struck(quote: Quote, unpinned: Container[int]) -> bool:
     """Whether `unpin --turn` removed a sentence: never a withdrawal, and all else of a turn with no known rule."""
     message = quote.message
     if message.turn not in unpinned or quote.sentence.revises in ("withdrawal", "retraction", "permit"):
         return False
-    return quote.binds or not any(Quote(message, place).binds for place in range(len(message.sentences)))
+    return quote.binds or not any(other.binds for other in _quotes(message))
 
 
 def _stands_alone(quote: Quote) -> bool:
@@ -5619,10 +5690,11 @@ def _subject(text: str) -> frozenset[str]:
 class Record:
     """Links between sentences are guesses, and too many is safe: both sentences are shown, and the model judges."""
 
-    def __init__(self, messages: Iterable[Message], unpinned: Container[int] = ()) -> None:
+    def __init__(self, messages: Iterable[Message], unpinned: Collection[int] = ()) -> None:
         self.messages = list(messages)
-        every = (Quote(message, place) for message in self.messages for place in range(len(message.sentences)))
-        self.quotes = {q.key: q for q in every if q.sentence != GAP and not _is_struck(q, unpinned)}
+        self.quotes = {quote.key: quote for message in self.messages for quote in _quotes(message)}
+        if unpinned:
+            self.quotes = {key: quote for key, quote in self.quotes.items() if not _is_struck(quote, unpinned)}
         self.rules = [quote for quote in self.quotes.values() if quote.sentence.kind]
         self.revisers = [quote for quote in self.quotes.values() if quote.sentence.revises]
         self._next_at = {message.at: after.at for message, after in zip(self.messages, self.messages[1:])}
@@ -5674,7 +5746,9 @@ class Record:
 
     def revisions(self, quote: Quote) -> list[Quote]:
         """The later sentences that may withdraw, correct or replace a sentence."""
-        later = [other for other in self.revisers if other.key > quote.key and self._may_revise(other, quote)]
+        stems = ("", *_subject(quote.sentence.text))
+        near = {other.key: other for stem in stems for other in self._revisers_by_stem.get(stem, ())}
+        later = [other for other in near.values() if other.key > quote.key and self._may_revise(other, quote)]
         if quote.sentence.kind:
             later += self._replacing_rules(quote)
         if quote.sentence.kind == "hold":
@@ -5698,6 +5772,16 @@ class Record:
     def _subject_with_reason(self, quote: Quote) -> frozenset[str]:
         size = 2 if _is_explained_by_next(quote.sentence) else 1
         return _subject(" ".join(s.text for s in quote.message.sentences[quote.place : quote.place + size]))
+
+    @cached_property
+    def _revisers_by_stem(self) -> dict[str, list[Quote]]:
+        """Under the empty stem stand those that need no word in common with what they take back."""
+        index: dict[str, list[Quote]] = {}
+        for quote in self.revisers:
+            for stem in self._subject_with_reason(quote):
+                index.setdefault(stem, []).append(quote)
+        index[""] = [quote for quote in self.revisers if quote.sentence.revises in ("retraction", "withdrawal")]
+        return index
 
     @cached_property
     def _rules_by_stem(self) -> dict[str, list[Quote]]:
@@ -5863,7 +5947,8 @@ def _goal_offers(session: Session, record: Record, layout: Layout) -> tuple[Offe
 def _is_wanted(quote: Quote, layout: Layout) -> bool:
     if layout.reader == "subagent":
         return bool(quote.sentence.kind or (quote.decision == "refusal" and quote.sentence.text))
-    return ("rules" if quote.binds else "said") in layout.sections
+    with_rules, with_others = "rules" in layout.sections, "said" in layout.sections
+    return with_rules if with_rules == with_others or quote.binds else with_others
 
 
 def _record_offers(talk: Conversation, record: Record, layout: Layout, whole: bool) -> Offers:
@@ -6247,8 +6332,9 @@ class Claim(NamedTuple):
 
 
 _BUDGET_ORDER = (  # what gets the budget first
-    Claim("task", share=0.1),
+    Claim("task", 1),
     Claim("standing"),
+    Claim("task", share=0.1),
     Claim("opening"),
     Claim("pin"),
     Claim("saved line", 2),
