@@ -325,7 +325,10 @@ def _both_ends(text: str, size: int) -> str:
 
 
 def _relative(path: str, folder: str) -> str:
+    """`path` from `folder` on, if it lies there. Under a drive letter, letter case does not count."""
     path, folder = path.replace("\\", "/"), folder.replace("\\", "/").rstrip("/")
+    if folder[1:2] == ":" and path[: len(folder)].lower() == folder.lower():
+        folder = path[: len(folder)]
     return path.removeprefix(folder + "/") if folder else path
 
 
@@ -1843,7 +1846,7 @@ def _hard_rules(memory: str) -> list[str]:
     sentences = _judged_alone(memory[:_MEMORY_READ].replace("**", ""))
     rules = [sentence for sentence in sentences if sentence.kind and len(sentence.text) < _LONGEST_HARD_RULE]
     firmest = sorted(rules, key=lambda rule: -rule.score)[:_MOST_HARD_RULES]
-    return [_quotable(rule.text) for rule in rules if rule in firmest]
+    return [_quotable(rule.text.lstrip("-*• ")) for rule in rules if rule in firmest]
 
 
 # ==== Shell ===========================================================================================================
@@ -5831,9 +5834,8 @@ class Record:
 # The facts that a session and a project offer to the brief. They hold data and no wording.
 
 GOAL_BLOCK, GOAL_REQUEST, GOAL_RULES = 200, 120, 80  # tokens, at most
-GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 24, 10  # tokens for the block's tags and for its lines' labels
-CONSTRAINT_CALL = 10  # tokens of the call, where a constraint was the reason for refusing one
 GOAL_FRAME, GOAL_LABEL, CONSTRAINT_LABEL = 28, 24, 9  # tokens for the block's tags and for its lines' labels
+CONSTRAINT_CALL = 10  # tokens of the call, where a constraint was the reason for refusing one
 TASK_TOKENS, NEWEST_TOKENS, NEWEST_MESSAGES = 400, 60, 3  # of the task, and of each of the newest other messages
 
 
@@ -9463,7 +9465,7 @@ def _reply_news(reply: ApiReply, config: Config) -> str:
     if reply.job_state == "failed":
         return f"the job has failed: {said or 'no reason given'}"
     if reply.job_state == "completed":
-        return "the job has completed"
+        return "the graph has arrived" if _object(reply.body.get("result")) else "the job ended but sent no graph"
     if reply.status in _API_ERRORS:
         return f"{_API_ERRORS[reply.status]} (HTTP {reply.status})"
     faults = {_NO_REPLY: "no connection", 200: "HTTP 200, but not the expected JSON"}
@@ -9472,13 +9474,11 @@ def _reply_news(reply: ApiReply, config: Config) -> str:
 
 def _final_graph(reply: ApiReply, news: str) -> ProjectMap | None:
     """The graph, or None if the job may yet give one."""
-    if reply.job_state == "failed" or reply.is_refusal:
+    if reply.job_state == "completed" and _object(reply.body.get("result")):
+        return _graph_map(reply.body["result"])
+    if reply.job_state in ("completed", "failed") or reply.is_refusal:
         raise JobFailed(f"Supermodel: {news}")
-    if reply.job_state != "completed":
-        return None
-    if not _object(reply.body.get("result")):
-        raise JobFailed("Supermodel ended the job but sent no graph")
-    return _graph_map(reply.body["result"])
+    return None
 
 
 def _fetch_graph(

@@ -73,4 +73,4 @@ def chat(piece, size):
         .shell(f"pytest {text}", text, 1)
         .shell("pytest", text, 1)
     )
-    return session.plan(text).refuse("Bash", {"command": text}, text).todos(**{text: "pending"}).turn("Paint the shed.")
+    return session.plan(text).refuse("Bash", {"command": text}, text).todos(**{text: "pending"}).user("Paint the shed.")

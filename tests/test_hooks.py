@@ -28,7 +28,7 @@ def test_session_start_gives_the_brief_and_one_line_for_the_user(machine, path):
     outcome = machine.hook("SessionStart", path)
     assert outcome.out.isascii() and outcome.json["hookSpecificOutput"]["hookEventName"] == "SessionStart"
     assert outcome.context == machine.run("dry-run", "--transcript", path).out.rstrip("\n")
-    assert outcome.json["systemMessage"].startswith("Uncompact restored your task, 1 rule, 1 todo, 1 edited file")
+    assert outcome.json["systemMessage"].startswith("Uncompact restored your task, 1 rule, 1 message, 1 todo")
     assert path.read_bytes() == before
 
 

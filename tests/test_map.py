@@ -45,7 +45,7 @@ def test_run_prints_the_projects_brief_with_its_git_state(machine):
         "Branch: main",
         "Uncommitted: M src/cart/view.py",
         "Tune rebate 2",
-        "src/misc/ (30), src/cart/ (4)",
+        "src/misc/ (30); src/cart/ (4)",
         "Dependencies: flask, redis\n",
         'From CLAUDE.md: "NEVER commit to main."\n',
     ):

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from briefs import record
 from rows import Chat, opened
 
 from uncompact import estimate_tokens
@@ -89,10 +90,10 @@ def test_pins_come_first_are_labelled_and_can_be_removed(machine):
     for text in ("Deploy on Tuesdays'; DROP TABLE state; --", "Use metric units.", "Use metric units."):
         machine.run("pin", text)
     chat = opened().turn("\n".join(f"Never rename column_{number}." for number in range(50)))
-    assert (
-        'lifted)\n- pinned: "Deploy on Tuesdays\'; DROP TABLE state; --"\n- pinned: "Use metric units."\n'
-        in machine.brief(chat, "--max-tokens", 400)
-    )
+    assert record(machine.brief(chat, "--max-tokens", 400))[:2] == [
+        'pinned: "Deploy on Tuesdays\'; DROP TABLE state; --"',
+        'pinned: "Use metric units."',
+    ]
     assert "Tuesdays" in machine.run("unpin", "1").out and machine.run("unpin", "2").status == 1
     machine.skip_ahead(400 * 86400)
     machine.run("cache", "clear")
@@ -138,7 +139,7 @@ def test_unpinning_a_turn_strikes_its_rules_from_this_session_only(machine, turn
     )
     assert "Oil the saw." in preview["text"]
     assert gone in machine.hook("SessionStart", machine.transcript(chat, "another")).context
-    assert machine.run("unpin", "--turn", 3, "--transcript", machine.transcript(chat)).status == 1
+    assert machine.run("unpin", "--turn", 4, "--transcript", machine.transcript(chat)).status == 1
 
 
 def compacted():

@@ -275,7 +275,8 @@ def test_what_a_sentence_may_take_back(revises, text):
     ("text", "redirects"),
     [
         ("stop", True),
-        ("use the queue instead", True),
+        ("let's use the queue instead", True),
+        ("use tabs instead", False),
         ("Actually let's do the mailer first", True),
         ("forget that", True),
         ("restart the staging worker", False),

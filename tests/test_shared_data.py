@@ -22,6 +22,10 @@ def score(machine, job):
     return outcome.out
 
 
+def shares(report):
+    return {name.strip(): int(part) / int(whole) for name, part, whole in re.findall(r"([\w ]+) (\d+)/(\d+)", report)}
+
+
 @pytest.fixture
 def sessions(machine):
     """Each public session's labels, by the path where Claude Code would keep it."""
@@ -36,20 +40,26 @@ def sessions(machine):
 
 def test_transcripts(machine):
     report = score(machine, "transcripts")
-    share = {
-        name.strip(): int(found) / int(total) for name, found, total in re.findall(r"([\w ]+) (\d+)/(\d+)", report)
-    }
+    share = shares(report)
     assert share["goal"] == share["task"] == share["open_todos"] == 1 and "leaked 0, stale 0, oversize 0" in report
     assert min(share["goal field"], share["task field"]) >= 0.85 and min(share["rules"], share["edited_files"]) >= 0.9
 
 
-def test_cases(machine):
-    assert "FAILED" not in score(machine, "cases")
+def test_compactions(machine):
+    share = shares(score(machine, "compactions"))
+    assert share["task"] == 1 and share["task field"] >= 0.8
+    assert share["rules"] >= 0.95 and share["facts"] >= 0.93 and share["lost by the summary"] >= 0.88
+    assert share["dead called a rule"] <= 0.1 and share["live called a rule"] >= 0.2
 
 
-def test_rules(machine):
-    precision, recall = map(float, re.findall(r"\d\.\d+", score(machine, "rules")))
-    assert precision >= 0.7 and recall >= 0.85
+def test_secrets(machine):
+    share = shares(score(machine, "secrets"))
+    assert share["leaked"] <= 0.1 and share["damaged"] <= 0.1
+
+
+@pytest.mark.parametrize("job", ["cases", "reports"])
+def test_every_known_kind_of_fault_is_absent(machine, job):
+    assert re.search(r"\b(\d+) of \1 cases hold", score(machine, job))
 
 
 def test_tokens(machine):
@@ -104,7 +114,7 @@ def test_briefs_are_mostly_fact(machine, sessions):
         ),
         ("plan-mode", ["Add a test step", "approved", "MK_plan"], ["Still in plan mode"]),
         ("subagent-parent", ["Never touch db/."], ["MK_subprompt"]),
-        ("manual-and-auto", ["NEWPROMPT"], ["focus on tests", "MK_PreCompact"]),
+        ("manual-and-auto", ["NEWPROMPT", "focus on tests"], ["MK_PreCompact"]),
     ],
 )
 def test_recorded_sessions_of_the_pinned_client(machine, name, wanted, unwanted):

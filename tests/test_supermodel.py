@@ -85,7 +85,9 @@ def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, rep
     )
     assert len(api.posts) == tries and KEY not in outcome.err and KEY.encode() not in machine.store.read_bytes()
     api.usual = DONE
-    assert GRAPH_LINE in machine.run("run").out and api.posts[-1]["job"] != api.posts[0]["job"]
+    assert GRAPH_LINE in machine.run("run").out
+    may_be_running = tries > 1
+    assert (api.posts[-1]["job"] == api.posts[0]["job"]) == may_be_running
 
 
 def test_a_job_that_outlasts_the_timeout_is_taken_up_again(machine, api):

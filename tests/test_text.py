@@ -42,7 +42,7 @@ SECRETS = [  # in two halves, so that no scanner takes this file for a leak
     ("Cookie: session={}", "abcdef", "123456"),
     ("here {}", "eyJhbGciOiJIUzI1NiJ9.", "eyJzdWIiOiIxIn0.c2lnbmF0dXJl"),
     ("export DB_PASSWORD={}", "sword", "fish"),
-    ("STRIPE_KEY = '{}'", "plain", "letters"),
+    ("STRIPE_API_KEY = '{}'", "plain", "letters"),
     ("AWS_SECRET_ACCESS_KEY={}", "wJalr/K7MD", "ENG+bPxRfi"),
     ('{{"client_secret": "{}"}}', "two ", "words"),
     ("run it with --password {} today", "tiger", "lily"),
