@@ -129,7 +129,7 @@ else:
 
         @classmethod
         def _make(cls, values):
-            return cls(*values)
+            return tuple.__new__(cls, values) if len(values) == len(cls._fields) else cls(*values)
 
         def _asdict(self):
             return dict(zip(self._fields, self))
@@ -2643,13 +2643,17 @@ def _needed_rows(line: bytes) -> list[dict[str, Any]] | None:
     return _rows(line)
 
 
+def _row_of(line: bytes) -> dict[str, Any]:
+    return next(iter(_rows(line) or ()), {})
+
+
 def _row_at(file: BinaryIO, offset: int) -> dict[str, Any]:
     """An earlier row, read again."""
     position = file.tell()
     file.seek(offset)
     line, _ = next(_lines(file), (None, 0))
     file.seek(position)
-    return next(iter(_rows(line or b"") or ()), {})
+    return _row_of(line or b"")
 
 
 # ==== Typed text ======================================================================================================
@@ -7255,6 +7259,21 @@ def _posix_hook(python: str, program: str, arguments: list[str], notice: str) ->
     return {"command": f"{_quoted_word(python)} {start} || python3 {start} || {_last_resort(notice)}"}
 
 
+def _vendored_posix_hook(arguments: list[str]) -> dict[str, Any]:
+    start = " ".join([f'-IS "{VENDORED_PROGRAM}"', *arguments])
+    return {"command": f"python3 {start} || python {start} || exit 0"}
+
+
+def _only_if(condition: str, hook: dict[str, Any]) -> dict[str, Any]:
+    """A POSIX hook that tests its own `if` again, and so starts no Python in vain.
+
+    For a line that it cannot split, such as a loop or a heredoc, the client starts every handler whatever its `if`.
+    """
+    words = condition.removeprefix("Bash(").removesuffix(")").split("*")
+    pattern = "*".join(word and _quoted_word(word) for word in words)
+    return {"command": f'call=$(cat); case $call in {pattern}) printf %s "$call" | ( {hook["command"]} );; esac'}
+
+
 def _windows_hook(python: str, program: str, arguments: list[str], notice: str) -> dict[str, Any]:
     """For one Windows machine. It needs no shell, and Python itself looks whether the program is there."""
     otherwise = f"print({notice!r})" if notice else "0"
@@ -7313,6 +7332,7 @@ _PROGRAM_NAMES = ("uncompact", "uncompact.exe", "uncompact.pyz", "uncompact.py")
 _SEPARATORS = ";&|\n"
 _NOT_COMMANDS = r"""(?x)
       `\#[ ]<\#` | \#>[ ];if[ ].*?\}[ ];exit[ ]0    # the parts of a portable hook that are for PowerShell
+    | ^call=\$\(cat\);[ ]case[ ][^|]*\|[ ]\( | \);;[ ]esac  # what `_only_if` puts around a command
     | \d?>&\d | &(?=>)                              # redirections, whose & separates nothing
     | \\\n                                          # a continued line
 """
@@ -7751,7 +7771,7 @@ def _pins_file() -> dict[str, Any]:
 # ==== Processes =======================================================================================================
 # On POSIX they start through posix_spawn, at a tenth of the cost of importing subprocess.
 
-_SIGKILL, _SIGPIPE = 9, 13  # importing signal for these would take a millisecond
+_SIGKILL, _SIGPIPE, _SIGTERM = 9, 13, 15  # the same on every POSIX system; importing `signal` takes a millisecond
 _PIPE_CHUNK = 1 << 16
 _TOO_SLOW = (-1, b"", b"no answer in time")
 
@@ -8725,13 +8745,6 @@ class PlacedRow(NamedTuple):
     row: dict[str, Any]
 
 
-def _row_of(line: bytes) -> dict[str, Any]:
-    try:
-        return _object(json.loads(line))
-    except (ValueError, RecursionError):
-        return {}
-
-
 def _rows_with(transcript: str, word: bytes) -> Iterator[dict[str, Any]]:
     """The rows whose line holds `word`, from the first; none if the file cannot be read."""
     if not os.path.isfile(transcript):
@@ -8768,15 +8781,8 @@ def _last_row(path: str, word: str, is_wanted: Callable[[dict[str, Any]], bool])
     return None
 
 
-def _content_blocks(row: dict[str, Any]) -> list[dict[str, Any]]:
-    content = _object(row.get("message")).get("content")
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return [_object(block) for block in _array(content)]
-
-
 def _row_text(row: dict[str, Any]) -> str:
-    return "\n".join(_text(block.get("text")) for block in _content_blocks(row))
+    return _content_text(_blocks(row))
 
 
 def _opening_row(transcript: str) -> dict[str, Any]:
@@ -8837,7 +8843,7 @@ def _link(transcript: str) -> Link | None:
 
 
 def _calls_to_leave_plan_mode(row: dict[str, Any]) -> list[str]:
-    return [_text(block.get("id")) for block in _content_blocks(row) if block.get("name") == "ExitPlanMode"]
+    return [_text(block.get("id")) for block in _blocks(row) if block.get("name") == "ExitPlanMode"]
 
 
 def _hand_over_point(path: str, plan: dict[str, Any]) -> int:
@@ -8848,7 +8854,7 @@ def _hand_over_point(path: str, plan: dict[str, Any]) -> int:
         return in_time and row.get("type") == "assistant" and bool(_calls_to_leave_plan_mode(row))
 
     def is_answer(row: dict[str, Any]) -> bool:
-        return row.get("type") == "user" and any(block.get("tool_use_id") == call for block in _content_blocks(row))
+        return row.get("type") == "user" and any(block.get("tool_use_id") == call for block in _blocks(row))
 
     proposal = _last_row(path, "ExitPlanMode", is_proposal)
     if not proposal:
@@ -9746,13 +9752,18 @@ def _installs(start: str) -> list[Install]:
     return installs + [_read_plugin(name) for name in plugins[:1]]
 
 
-def _hook_command(scope: str, root: str, arguments: list[str], notice: str) -> dict[str, Any]:
+def _hook_command(entry: HookEntry, scope: str, root: str, arguments: list[str]) -> dict[str, Any]:
+    notice = _notice(entry)
     if scope == "plugin":
         return _portable_hook(PLUGIN_PROGRAM, arguments, notice)
+    if scope == "project" and entry.condition:  # where there is a Bash tool, there is a POSIX shell
+        return _only_if(entry.condition, _vendored_posix_hook(arguments))
     if scope == "project":
         return _portable_hook(VENDORED_PROGRAM, arguments, notice)
-    spell = _windows_hook if os.name == "nt" else _posix_hook
-    return spell(_python(), _copy_path(scope, root), arguments, notice)
+    if os.name == "nt":
+        return _windows_hook(_python(), _copy_path(scope, root), arguments, notice)
+    hook = _posix_hook(_python(), _copy_path(scope, root), arguments, notice)
+    return _only_if(entry.condition, hook) if entry.condition else hook
 
 
 def _handlers(
@@ -9772,7 +9783,7 @@ def _handlers(
         while (entry.event, entry.awaits_plan, number) in taken:
             number += 1
         taken.add((entry.event, entry.awaits_plan, number))
-        command = _hook_command(scope, root, _hook_arguments(entry, scope, flags, number), _notice(entry))
+        command = _hook_command(entry, scope, root, _hook_arguments(entry, scope, flags, number))
         handlers.append((entry, _handler_fields(entry, command, timeouts.get(entry.event, HOOK_TIMEOUT))))
     return handlers
 
@@ -10182,7 +10193,7 @@ def _try_hook(install: Install, hook: Hook, start: str) -> str:
 def _trials(install: Install, start: str) -> Iterator[tuple[bool, str]]:
     """A trial for each event. A line that also runs a command of the user's is tried only if there is no other."""
     for event, hooks in _working_hooks(install).items():
-        hook = min(hooks, key=lambda hook: hook.chained)
+        hook = min(hooks, key=lambda hook: (hook.chained, "push" not in _text(hook.fields.get("if"))))  # the sample's
         subject = f"the {install.scope} {event} hook"
         if event == "PreToolUse":
             subject += " (the guard)"
@@ -10435,15 +10446,11 @@ def _transcript(path: str) -> Iterator[BinaryIO]:
         raise Problem(f"cannot read the transcript {path}: {error.strerror}") from None
 
 
-def _session_name(transcript: str) -> str:
-    return os.path.basename(transcript).removesuffix(".jsonl")
-
-
 def _subagent_moments(transcript: str, agent: str) -> list[Moment]:
     """What a subagent's own file shows. A teammate is known by its name, which is the start of its file's."""
     path = _subagent_file(transcript, agent)
     if not path:
-        named = (path for path in _subagent_files(transcript) if _session_name(path).startswith(f"agent-a{agent}-"))
+        named = (path for path in _subagent_files(transcript) if _session_id(path).startswith(f"agent-a{agent}-"))
         path = next(named, "")
     reader = Reader(of_subagent=True)
     with suppress(Problem), _transcript(path) as file:
@@ -10465,14 +10472,14 @@ def _read_ancestors(reader: Reader, path: str, must_stop: Callable[[], bool]) ->
     if chain.missing:
         reader.note(LinkLost())
     for ancestor in chain.ancestors:
-        reader.begin_file(_session_name(ancestor.path), _subagent_events(ancestor.path))
+        reader.begin_file(_session_id(ancestor.path), _subagent_events(ancestor.path))
         try:
             with _transcript(ancestor.path) as file:
                 if not reader.read(file, must_stop, ancestor.end):
                     return False
         except Problem:
             reader.note(LinkLost())
-    reader.begin_file(_session_name(path), _subagent_events(path))
+    reader.begin_file(_session_id(path), _subagent_events(path))
     return True
 
 
@@ -10780,7 +10787,7 @@ def _warned(layout: Layout, warning: str) -> Layout:
 
 
 def _of_another_session(layout: Layout, transcript: str) -> Layout:
-    return layout._replace(recall=f"{layout.recall} --session {_shell_word(_session_name(transcript)[:8])}")
+    return layout._replace(recall=f"{layout.recall} --session {_shell_word(_session_id(transcript)[:8])}")
 
 
 def _epoch(timestamp: str) -> float:
@@ -10889,7 +10896,7 @@ def _named_transcript(context: Context) -> str:
 def _transcript_of(context: Context, prefix: str) -> str:
     """The session whose id starts so: this project's, else any project's."""
     own = _own_transcripts(context)
-    if context.flags.get("confined") or any(_session_name(path).startswith(prefix.lower()) for path in own):
+    if context.flags.get("confined") or any(_session_id(path).startswith(prefix.lower()) for path in own):
         return _transcript_by_id(prefix, own)
     return _transcript_by_id(prefix, _all_transcripts())
 
@@ -10897,7 +10904,7 @@ def _transcript_of(context: Context, prefix: str) -> str:
 def _running_transcript() -> str:
     name = _current_session()
     for path in _all_transcripts():
-        if _session_name(path) == name:
+        if _session_id(path) == name:
             return path
     raise Problem(f"session {name} has no transcript in {_claude_folder()}; name one with --transcript")
 
@@ -10919,7 +10926,7 @@ def _find_transcript(context: Context, needed: bool = True) -> str:
 def _previous_transcript(context: Context, current: str) -> str:
     """The session that was cleared to begin the current one, else this project's newest other one."""
     cleared = _text(context.store.get("previous", current)[0])
-    others = (path for path in _own_transcripts(context) if _session_name(path) != current)
+    others = (path for path in _own_transcripts(context) if _session_id(path) != current)
     for path in chain([cleared], others):
         with suppress(Problem):
             if _scan(context, path, save=True).session.talk.messages:
@@ -10933,7 +10940,7 @@ def _read_digest(path: str, status: os.stat_result) -> tuple[Digest, bytes]:
     session = Session().fold(moments)
     own_start = max((index for index, moment in enumerate(moments) if isinstance(moment.event, FileOpened)), default=0)
     excerpts = []
-    for excerpt in _excerpts(moments[own_start:], _session_name(path)):
+    for excerpt in _excerpts(moments[own_start:], _session_id(path)):
         text = _both_ends(_redact(excerpt.text), MAX_DIGEST_OUTPUT if excerpt.command else MAX_MESSAGE)
         excerpts.append(excerpt._replace(text=text, command=_redact(excerpt.command[:MAX_COMMAND])))
     first_request = _clip(session.talk.goal.text, GOAL_REQUEST) if session.talk.goal else ""
@@ -10971,7 +10978,7 @@ def _digests(context: Context) -> Iterator[tuple[str, Digest, bytes]]:
             context.problems.append(f"skipped: {_describe(error)}")
             continue
         if digest.turns:
-            yield _session_name(path), digest, excerpts
+            yield _session_id(path), digest, excerpts
 
 
 def _session_to_resume(context: Context, prefix: str, current: str) -> tuple[Session, Layout]:
@@ -11102,12 +11109,9 @@ def _stop_worker(transcript: str) -> None:
     with suppress(OSError, ValueError), open(_worker_lock(transcript), encoding="ascii") as lock:
         os.remove(lock.name)
         pid = int(lock.read())
-        for signal, patience in ((SIGTERM, 0), (SIGKILL, WORKER_PATIENCE)):
+        for signal, patience in ((_SIGTERM, 0), (_SIGKILL, WORKER_PATIENCE)):
             if pid > 1 and not has_ended(patience):
                 os.kill(pid, signal)
-
-
-SIGKILL, SIGTERM = 9, 15  # the same on every POSIX system; importing `signal` costs a hook more than this
 
 
 def _work_between_hooks(context: Context, transcript: str) -> None:
@@ -11353,7 +11357,7 @@ def _read_payload(context: Context) -> Payload | None:
         context.problems.append(str(problem))
         fields = {}
     transcript = _expand_home(_text(fields.get("transcript_path")))
-    session = _text(fields.get("session_id")) or _session_name(transcript)
+    session = _text(fields.get("session_id")) or _session_id(transcript)
     return Payload(_text(fields.get("hook_event_name")), session, transcript, _text(fields.get("agent_id")), fields)
 
 

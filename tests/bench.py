@@ -8,22 +8,30 @@ import argparse
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
+from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import hostile
+from replay_guard import UNSPLIT
 from rows import Chat
 
 ROOT = Path(__file__).resolve().parents[1]
 MAKER = ROOT.parent / "shared/score/real_transcript.py"
 PAUSES = {"3.5": 1, "20": 1.5, "200": 8}  # seconds that the client's summariser takes, by megabytes
+GUARDED_LINES = {
+    "a push": "git push",
+    "a harmless loop": "for name in *.go; do wc -l $name; done",
+    "a commit with a heredoc": "git add -A && git commit -F - <<EOF\nKeep the shadow branch\nEOF",
+}
 # Linux reports a child's peak as at least its parent's, so a bare interpreter starts each measured process.
 METER = """import os, sys, time
 start = time.perf_counter()
@@ -61,7 +69,8 @@ class Bench:
         self.program = [self.python, "-IS", folder / "uncompact.pyz"]
         self.sessions = folder / "home/.claude/projects" / re.sub(r"\W|_", "-", str(self.project))
         self.sessions.mkdir(parents=True)
-        self.time([*self.program, "--version"])  # fills the bytecode cache
+        self.time([*self.program, "install", "--guard", "--yes"])  # which also fills the bytecode cache
+        self.installed = json.loads((folder / "home/.claude/settings.json").read_bytes())["hooks"]
 
     def time(self, command, payload=None):
         done = subprocess.run(
@@ -81,7 +90,20 @@ class Bench:
         return {"hook_event_name": event, "source": "compact", "trigger": "auto", **place, **fields}
 
     def hook(self, event, transcript, **fields):
-        return self.time([*self.program, "run"], self.payload(event, transcript, **fields))
+        """The installed entry that the client waits for."""
+        handler = self.installed[event][-1]["hooks"][0]
+        return self.time(["/bin/sh", "-c", handler["command"]], self.payload(event, transcript, **fields))
+
+    def guard(self, transcript, tool, **arguments):
+        """All the handlers that the client would start for a call, at once."""
+        line = arguments.get("command", "")
+        is_unsplit = any(sign in line for sign in UNSPLIT)
+        group = next(group for group in self.installed["PreToolUse"] if tool in group["matcher"])
+        started = [hook for hook in group["hooks"] if is_unsplit or fnmatchcase(f"Bash({line})", hook.get("if", "*"))]
+        payload = self.folder / "payload.json"
+        payload.write_text(json.dumps(self.payload("PreToolUse", transcript, tool_name=tool, tool_input=arguments)))
+        script = "".join(f"/bin/sh -c {shlex.quote(hook['command'])} <{payload} & " for hook in started) + "wait"
+        return self.time(["/bin/sh", "-c", script])
 
     def brief(self, transcript):
         measure = self.hook("SessionStart", transcript)
@@ -125,11 +147,11 @@ class Bench:
 
     def other_moments(self, transcript):
         """With the transcript's scan saved."""
-        yield "start-up", self.hook("SessionStart", transcript, source="startup")
+        yield "a session starts after /clear", self.hook("SessionStart", transcript, source="clear")
         yield "a subagent starts", self.hook("SubagentStart", transcript, agent_id="a1")
-        edit = {"file_path": str(self.project / "README.md")}
-        yield "guard: an edit", self.hook("PreToolUse", transcript, tool_name="Edit", tool_input=edit)
-        yield "guard: a push", self.hook("PreToolUse", transcript, tool_name="Bash", tool_input={"command": "git push"})
+        yield "guard: an edit", self.guard(transcript, "Edit", file_path=str(self.project / "README.md"))
+        for name, line in GUARDED_LINES.items():
+            yield f"guard: {name}", self.guard(transcript, "Bash", command=line)
 
     def peer_hooks(self, transcript):
         """Each peer's hooks, set up as its own documentation says."""
