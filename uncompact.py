@@ -147,7 +147,7 @@ SECTIONS = ("goal", "rules", "work", "said", "project")
 MAX_UNITS = 9_900  # the client cuts a hook's output at 10,000 UTF-16 units
 MEGABYTE = 1 << 20
 MAX_LINE = 8 * MEGABYTE  # bytes in one transcript line; a longer line is skipped
-MAX_MESSAGE = 200_000  # characters of one message, outside marked pastes; past it only both ends are read
+MAX_MESSAGE = 200_000  # characters of one message; past it only both ends are read
 MINUTE, HOUR, DAY = 60, 3_600, 86_400
 NEVER = float("inf")  # as a deadline
 
@@ -820,10 +820,14 @@ def _lower_in_place(text: str) -> str:
     return text.replace("İ", "i").lower()
 
 
-def _find_secrets(text: str) -> Iterator[Secret]:
-    """Every secret in a text, in no order. They may overlap."""
+def _user_secrets(text: str) -> Iterator[Secret]:
     for pattern in _user_patterns:
         yield from (Secret(*match.span()) for match in pattern.finditer(text) if match[0])
+
+
+def _find_secrets(text: str) -> Iterator[Secret]:
+    """Every secret in a text, in no order. They may overlap."""
+    yield from _user_secrets(text)
     lower = _lower_in_place(text)
     is_words_alone = _is_plain(lower.rstrip(".?")) and text.isascii() and "akia" not in lower
     if is_words_alone and not any(word in lower for word in _PASSWORD_WORDS):
@@ -856,6 +860,11 @@ def _redact(text: str) -> str:
             break
         text = redacted
     return text
+
+
+def _redact_path(path: str) -> str:
+    """Only the user's own patterns apply, since many a file's name looks like a secret."""
+    return _hide(path, _user_secrets(path)) if _user_patterns else path
 
 
 def _quotable(text: str) -> str:
@@ -3341,6 +3350,8 @@ class Reader:
             return
         row = _row_at(self.file, held.offset)
         text = _typed(_blocks(row))
+        if text.startswith("/uncompact:"):  # our own ask for no work, and a pin must go when it is unpinned
+            return
         has_arguments = len(text.split(None, 1)) > 1
         if held.has_output:
             if has_body and has_arguments:
@@ -3878,7 +3889,7 @@ class Conversation:
 
     def said(self, at: int, turn: int, said: Said) -> None:
         is_reply = said.how == "prompt" and self.activity == "replied"
-        text = _redact_answer(self.last_reply, said.text) if is_reply else said.text
+        text = _redact_answer(self.last_reply, said.text) if said.how in ("prompt", "mid-turn") else said.text
         if said.how in ("command", "goal"):  # the arguments are the sentences
             name, _, arguments = text.replace("\n", " \n", 1).partition(" ")
             message = Message(at, turn, said.how, [Sentence(_quotable(name), 0.0), *_sentences_said(arguments)])
@@ -4085,7 +4096,8 @@ class Session:
         for self.at, self.turns, event in moments:
             if fold_in := _FOLDS.get(type(event)):
                 fold_in(self, event)
-        self.talk.keep_telling_replies(first_new)
+        if any(reply.at >= first_new for reply in self.talk.replies[-1:]):
+            self.talk.keep_telling_replies(first_new)
         for todo in set(self.todos.values()) - old_todos:
             self.todos[todo.id] = todo._replace(text=_quotable(todo.text[:MAX_QUOTE]))
         self.failed_line = _redact(self.failed_line)
@@ -4133,7 +4145,7 @@ class Session:
         self.plan, self.planning = Plan(self.turns, "approved", "", _plan_steps(event.plan)), False
 
     def on_file_edited(self, event: FileEdited) -> None:
-        _put_last(self.edits, event.path, self.at, MAX_EDITS)
+        _put_last(self.edits, _redact_path(event.path), self.at, MAX_EDITS)
         if not _is_plan_file(event.path):
             self.talk.did(edited=True)
             self.planning = False  # or the client would not have allowed it
@@ -4243,7 +4255,7 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
     Woken: Session.on_woken,
     Replied: lambda session, event: session.talk.replied(session.at, session.turns, event.text),
     Called: lambda session, event: session.talk.called(event.question),
-    FileRead: lambda session, event: _put_last(session.reads, event.path, session.at, MAX_READS),
+    FileRead: lambda session, event: _put_last(session.reads, _redact_path(event.path), session.at, MAX_READS),
     FileEdited: Session.on_file_edited,
     ShellRan: Session.on_shell_ran,
     CheckRan: Session.on_check_ran,
@@ -5683,8 +5695,8 @@ def _is_struck(quote: Quote, unpinned: Container[int]) -> bool:
 
 
 def _stands_alone(quote: Quote) -> bool:
-    """Whether a sentence is clear without the sentence before it, and without the call or question that it met."""
-    if quote.sentence.leans or quote.message.how == "answer":
+    """Whether a sentence is clear without the sentence before it, and without the call, question or /compact it met."""
+    if quote.sentence.leans or quote.message.how in ("answer", "compact"):
         return False
     return not quote.message.is_refusal or _POINTING_WORDS.isdisjoint(_words(quote.sentence.text))
 
@@ -6623,7 +6635,7 @@ def _may_be_recalled(moment: Moment, terms: Collection[str]) -> bool:
     event = moment.event
     if isinstance(event, Output) and terms:
         return not _is_a_recall(event.source) and _holds_a_term(f"{event.source}\n{event.text}", terms)
-    return type(event) in _SPEECH or isinstance(event, Unsaid)
+    return type(event) in _SPEECH or isinstance(event, (Unsaid, LinkLost))
 
 
 def _excerpts(moments: Sequence[Moment], session: str = "") -> Iterator[Excerpt]:
@@ -6819,10 +6831,13 @@ def _completed_later(open_todos: Sequence[Todo], moments: Iterable[Moment]) -> i
 
 
 def _audit(moments: Sequence[Moment], layout: Layout) -> dict[str, Any]:
-    """A report on each compaction in a session, and the size of the brief at its end."""
-    session, reports, folded = Session(), [], 0
+    """A report on each compaction in a session's own file, and the size of the brief at its end."""
+    session, folded = Session(), 0
+    reports: list[dict[str, Any]] = []
     for index, moment in enumerate(moments):
-        if isinstance(moment.event, Summarised):
+        if isinstance(moment.event, FileOpened):  # those so far are an earlier session's
+            reports.clear()
+        elif isinstance(moment.event, Summarised):
             report = _compare(session.fold(moments[folded:index]), moment.event.text, layout)
             report["questions_after"] = _questions_after(moments[index + 1 :])
             report["todos_completed_later"] = _completed_later(session.open_todos, moments[index + 1 :])
@@ -8516,7 +8531,7 @@ class Entry(NamedTuple):
     """A line of the log. It holds no user text."""
 
     at: float
-    event: str  # injection, snapshot, blocked, api or error
+    event: str  # injection, guard, blocked, api or error
     project: str
     tokens: int = 0
     ms: int = 0
@@ -10362,7 +10377,9 @@ class Context:
     def __init__(self, flags: dict[str, Any], words: list[str], problems: list[str], started: float) -> None:
         self.words, self.problems, self.started = words, problems, started
         self._stored_config, self.config_problems = _load_config()
-        self.config_problems += _set_redact_patterns(self._stored_config.redact)
+        if unusable := _set_redact_patterns(self._stored_config.redact):  # so uploads could hold what they should hide
+            self.config_problems += unusable
+            self._stored_config = self._stored_config._replace(mode="local")
         self.take_flags(flags)
         self.root = _project_root()
         self.store = Store()
@@ -10807,7 +10824,8 @@ def _look_at_checkout(session: Session) -> None:
         deadline, commits = time.monotonic() + CHECKOUT_SECONDS, [commit.id for commit in session.commits if commit.id]
         paths = _changed_since(session.folder, _epoch(session.began), deadline)
         paths += _committed_files(session.folder, commits, deadline)
-        session.changed = [path for path in dict.fromkeys(paths) if path not in session.edits][:MAX_EDITS]
+        changed = dict.fromkeys(map(_redact_path, paths))
+        session.changed = [path for path in changed if path not in session.edits][:MAX_EDITS]
 
 
 def _compose(context: Context, session: Session, project: ProjectMap | None, layout: Layout) -> Brief:
@@ -10985,6 +11003,8 @@ def _session_to_resume(context: Context, prefix: str, current: str) -> tuple[Ses
     transcript = _transcript_of(context, prefix) if prefix else _previous_transcript(context, current)
     scan = _scan(context, transcript, save=True)
     session, layout = _scan_for_brief(context, lambda: scan, transcript)
+    if prefix and transcript not in _own_transcripts(context):  # a confined recall would refuse it
+        layout = layout._replace(recall=layout.recall.removesuffix(CONFINED_RECALL) + "recall")
     return session, _of_another_session(_warned(layout, "resumed"), transcript)
 
 
@@ -12100,7 +12120,7 @@ def _resume(context: Context) -> int:
 
 
 def _list_snapshots(context: Context) -> int:
-    found = _snapshots(context.root, context.config)
+    found = [snapshot._replace(task=_redact(snapshot.task)) for snapshot in _snapshots(context.root, context.config)]
     rows = [(number, s.when, s.trigger, s.session[:8], _clip(s.task, 24)) for number, s in enumerate(found, 1)]
     data = [{"number": number, **snapshot._asdict()} for number, snapshot in enumerate(found, 1)]
     for entry in data:
@@ -12123,6 +12143,8 @@ def _chosen(words: Sequence[str], count: int, noun: str, listing: str) -> int:
 def _show_snapshot(context: Context) -> int:
     found = _snapshots(context.root, context.config)
     snapshot = found[_chosen(context.words, len(found), "snapshot", "snapshots")]
+    head, mark, body = snapshot.text.partition("\n## ")  # a pattern to redact may be newer than the snapshot
+    snapshot = snapshot._replace(task=_redact(snapshot.task), text=head + mark + _redact(body))
     return _report(context, snapshot._asdict(), _printable(snapshot.text).rstrip("\n"))
 
 
@@ -12136,6 +12158,8 @@ def _recalled_excerpts(context: Context, query: str) -> Iterator[Excerpt]:
     turn, terms = context.flags.get("turn"), _terms(query)
     if not context.flags.get("all"):
         moments = _moments(_find_transcript(context), lambda moment: _may_be_recalled(moment, terms))
+        if any(isinstance(moment.event, LinkLost) for moment in moments):
+            context.problems.append("an earlier session that this one came from is missing")
         yield from (excerpt for excerpt in _excerpts(moments) if turn in (None, excerpt.turn))
         return
     if turn:
@@ -12173,7 +12197,8 @@ def _recall_words(context: Context, query: str, room: int) -> int:
     data["results"] = [{name: value for name, value in hit._asdict().items() if value != ""} for hit in hits[shown]]
     where, command = "this session", "recall --turn N"
     if context.flags.get("all"):
-        where, command = "this project's sessions", "recall --session ID --turn N"
+        where = "this project's sessions (only `--session ID` searches the middle of a long output)"
+        command = "recall --session ID --turn N"
     advice = f"`{command}` prints a whole turn." if hits else f"No match in {where}. Try fewer or other words."
     return _report(context, data, *lines[shown], f"{more} {advice}".strip())
 
@@ -12195,7 +12220,7 @@ MAX_UNPINNED_SESSIONS = 500
 def _pin(context: Context) -> int:
     if context.words not in ([], ["list"]):
         _add_pin(context, " ".join(context.words))
-    key, pins = _pin_keys(context.root)[0], _pins(_pins_file(), context.root)
+    key, pins = _pin_keys(context.root)[0], list(map(_redact, _pins(_pins_file(), context.root)))
     _compose(context, Session(), None, _layout(context, Session()))  # reports the pins that do not fit
     if not pins:
         return _report(context, [], f'Nothing is pinned for {key}. To keep a rule in every brief: uncompact pin "TEXT"')
@@ -12220,7 +12245,7 @@ def _unpin_turn(context: Context, turn: int) -> int:
     quotes = Record(session.talk.messages.values()).quotes.values()
     texts = [quote.sentence.text for quote in quotes if _is_struck(quote, [turn]) and quote.sentence.text]
     if not texts:
-        raise Problem(f"turn {turn} holds no rule; `uncompact dry-run` shows each rule's turn")
+        raise Problem(f"turn {turn} holds no rule or other words to strike; `uncompact dry-run` shows the turns")
     if not context.flags.get("undo"):
         _set_turn_unpinned(session, turn, unpinned=True)
         return _report(context, {"removed": texts}, *(f'Unpinned: "{text}"' for text in texts))
@@ -12341,7 +12366,7 @@ _COMMANDS = {
     "resume": Command(_resume, "Print a session's brief; by default the one before this", "json", "ID", "3f9c"),
     "pin": Command(_pin, "Keep a rule in every brief for this project, or list the pins",
         "json", "TEXT", '"Never push to main."'),
-    "unpin": Command(_unpin, "Remove pin N, or with --turn a rule of this session",
+    "unpin": Command(_unpin, "Remove pin N, or with --turn what you said in a turn",
         "turn undo transcript session json", "N", "--turn 12"),
     "audit": Command(_audit_command, "Show what past compactions lost and the brief keeps",
         "transcript session all json", example="--all"),
@@ -12350,7 +12375,7 @@ _COMMANDS = {
     "status": Command(_status, "Show hooks, guard, last injection, cache, key and last error", "json"),
     "logs": Command(_logs, "List injections, the guard's questions and failures", "tail json", example="--tail 50"),
     "stats": Command(_stats, "Sum up injections, tokens, cache hits and time", "since json", example="--since 7d"),
-    "cache clear": Command(_cache_clear, "Remove cached graphs; pins stay", "project json yes", "PATH", "--project"),
+    "cache clear": Command(_cache_clear, "Remove graphs and saved scans; pins stay", "project json yes", "PATH", "--project"),
     "auth login": Command(_auth_login, "Save a Supermodel API key", "no-browser yes timeout", example="--no-browser"),
     "auth status": Command(_auth_status, "Say where the key comes from and whether it is valid", "json"),
     "auth logout": Command(_auth_logout, "Remove the saved key", "yes"),

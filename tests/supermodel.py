@@ -49,6 +49,10 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     def do_POST(self):
+        if self.server.early:
+            self.server.posts.append({"job": self.headers["Idempotency-Key"]})
+            self.answer(*self.server.early)
+            return
         head = f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode()
         [part] = email.message_from_bytes(head + self.rfile.read(int(self.headers["Content-Length"]))).get_payload()
         assert (self.path, part.get_param("name", header="Content-Disposition")) == ("/v1/graphs/supermodel", "file")
@@ -72,11 +76,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Supermodel(ThreadingHTTPServer):
-    """Answers from `script`, then with `usual`; holds its answers while `gate` is closed."""
+    """Answers from `script`, then with `usual`; holds its answers while `gate` is closed.
+
+    With `early` set, it gives that answer and hangs up without reading the upload.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.script, self.usual, self.posts, self.probes, self.gate = [], DONE, [], [], threading.Event()
+        self.early = None
         self.gate.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -1,6 +1,7 @@
 """Keys, uploads, polling, the cache and each step of the fallback chain."""
 
 import json
+import os
 import socket
 import time
 
@@ -72,9 +73,9 @@ def test_a_job_is_polled_with_one_key_and_its_graph_rendered(machine, api, pause
         ((402, "pay"), "subscription", 1),
         ((413, ""), "exclude", 1),
         ((400, {"message": f"bad {KEY}"}), "HTTP 400", 1),
-        ((429, {}), "HTTP 429", 5),
-        ((500, "<html>"), "HTTP 500", 3),
-        ((200, "[]"), "not the expected JSON", 3),
+        ((202, {"status": "failed", "error": "upload expired"}), "upload expired", 1),
+        ((200, {"status": "completed"}), "sent no graph", 1),
+        ((202, {"status": "completed", "result": []}), "sent no graph", 1),
     ],
 )
 def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, reply, cause, tries):
@@ -85,9 +86,45 @@ def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, rep
     )
     assert len(api.posts) == tries and KEY not in outcome.err and KEY.encode() not in machine.store.read_bytes()
     api.usual = DONE
-    assert GRAPH_LINE in machine.run("run").out
-    may_be_running = tries > 1
-    assert (api.posts[-1]["job"] == api.posts[0]["job"]) == may_be_running
+    assert GRAPH_LINE in machine.run("run").out and api.posts[-1]["job"] != api.posts[0]["job"]
+
+
+@pytest.mark.parametrize(
+    ("script", "reply", "cause", "tries"),
+    [
+        ([], (429, {}), "HTTP 429", 5),
+        ([], (500, "<html>"), "HTTP 500", 3),
+        ([], (200, "[]"), "not the expected JSON", 3),
+        ([WORKING], (502, ""), "HTTP 502", 6),
+    ],
+)
+def test_a_job_keeps_its_key_through_an_outage(machine, api, pauses, script, reply, cause, tries):
+    api.script, api.usual = list(script), reply
+    outcome = machine.run("run")
+    assert cause in outcome.err and "sells socks" in outcome.out and len(api.posts) == tries
+    machine.run("run")
+    api.usual = DONE
+    assert GRAPH_LINE in machine.run("run").out and len({post["job"] for post in api.posts}) == 1
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "auth login"), (413, "too large")])
+def test_a_refusal_that_comes_before_the_upload_is_read_is_named(machine, api, pauses, monkeypatch, status, cause):
+    monkeypatch.setattr(uncompact, "_zip", lambda *_, **__: bytes(30 << 20))  # more than the sockets' buffers hold
+    api.early = (status, {"message": "no"})
+    assert cause in machine.run("run").err and len(api.posts) == 1
+
+
+def test_a_server_that_is_not_there_is_named(machine, api, pauses):
+    api.shutdown()
+    api.server_close()
+    outcome = machine.run("run")
+    assert "no connection" in outcome.err and "sells socks" in outcome.out
+
+
+@pytest.mark.parametrize("wait", ["1" + "0" * 400, "1e999", "NaN", "-1e30", '"soon"', "[]"], ids=range(6))
+def test_a_senseless_wait_is_replaced_by_the_usual_one(machine, api, pauses, wait):
+    api.script = [(202, f'{{"status": "pending", "retryAfter": {wait}}}', {"Retry-After": wait})]
+    assert GRAPH_LINE in machine.run("run").out and pauses == [5]
 
 
 def test_a_job_that_outlasts_the_timeout_is_taken_up_again(machine, api):
@@ -179,6 +216,53 @@ def test_only_source_is_uploaded(machine, api, tracked):
     assert api.posts[0]["files"] == listed
     assert "deploy.py is left out" in machine.run("dry-run", "--list-upload").err
     assert machine.run("dry-run", "--list-upload", "--json").json["withheld"] == ["deploy.py", "notes.txt"]
+
+
+def test_a_file_with_a_secret_is_withheld_and_ordinary_code_is_sent(machine, api):
+    word = "marzi" + "pan"
+    withheld = {
+        "config.php": f"define('DB_PASSWORD', '{word}');",
+        "config.go": f'const (\n\tdbPassword      = "{word}"\n)',
+        "config.ts": f'const apiKey: string = "{word}";',
+        "pod.yaml": f"env:\r\n  - name: DB_PASSWORD\r\n    value: {word}\r\n",
+        "app.ini": f"\ufeffpassword = {word}\n",
+        "start.sh": f"mysql --password {word}\n",
+    }
+    unnamed = dict.fromkeys(["env.staging", "deploy/ENV-prod", "prod.env.bak", "env/live", "env.sh"], "HOST=db\n")
+    sent = {
+        "env.py": "password = entered\nlogin(user, password=given, token=token2go)\n",
+        "form.ts": 'interface Form { password: Secret }\nconst SORT_KEY = "created_at";',
+        "chart.yaml": "- name: DB_PASSWORD\n  valueFrom:\n    secretKeyRef: {name: db, key: password}\n",
+    }
+    machine.commit({**withheld, **unnamed, **sent})
+    listing = machine.run("dry-run", "--list-upload", "--json").json
+    assert listing["withheld"] == sorted(withheld)
+    assert listing["files"] == sorted([*sent, "README.md", "pay.py"])
+
+
+def give_away(machine):
+    if not hasattr(os, "geteuid") or os.geteuid() != 0:
+        pytest.skip("only root can give a folder to another owner")
+    os.chown(machine.project, 12345, 12345)
+
+
+def damage_git(machine):
+    machine.write(".git/config", "[broken")
+
+
+@pytest.mark.parametrize("upset_git", [give_away, damage_git])
+def test_nothing_is_uploaded_when_git_cannot_say_what_is_ignored(machine, api, upset_git):
+    upset_git(machine)
+    outcome = machine.run("run")
+    assert "git cannot say which files" in outcome.err and "sells socks" in outcome.out and not api.posts
+
+
+def test_the_global_ignore_file_holds_even_when_it_leaves_nothing(machine, api):
+    machine.git("rm", "-rq", "--cached", ".")
+    machine.write(machine.home / ".config/git/ignore", "*.md\n")
+    assert machine.run("dry-run", "--list-upload", "--json").json["files"] == ["pay.py"]
+    machine.write(machine.home / ".config/git/ignore", "*\n")
+    assert machine.run("dry-run", "--list-upload", "--json").json["files"] == []
 
 
 def test_a_folder_without_source_code_is_not_uploaded(machine, api):
