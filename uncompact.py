@@ -893,11 +893,11 @@ def _answer_needs(question: str) -> Iterator[int]:
 
 
 def _redact_answer(question: str, answer: str) -> str:
-    """`answer` redacted, knowing that it replies to `question`, which may have asked for a password or a token."""
-    answer = _redact(answer)
+    """`answer` without the password or token that `question` may have asked for. Any other is left to `_redact`."""
     least = min(_answer_needs(question), default=None)
     if least is None:
         return answer
+    answer = _redact(answer)
     secrets = list(_loose_secrets(answer, 0, 300, max(least, Look.NUMBERED)))
     one_word = r"""(?i)\s*(?:(?:sure|ok|yes|it['’]?s|it is|use|try|just)[,:]? ){0,3}["'`]?(\S+?)["'`.]{0,2}\s*"""
     bare = _pattern(one_word).fullmatch(answer[:300])
@@ -2074,7 +2074,7 @@ def _parse_shell(line: str, folder: str, depth: int) -> list[ShellCommand]:
     return commands
 
 
-@lru_cache(16)
+@lru_cache(256)
 def _shell_commands(line: str) -> list[ShellCommand]:
     """The commands that a shell line runs, in order. The list is shared between callers, who must not change it."""
     return _parse_shell(line, "", 0)
@@ -5090,7 +5090,16 @@ def _repeats(refused: Deed, deed: Deed) -> bool:
     return same_branch and refused.names[0] == deed.names[0]
 
 
+def _refusal_hints(deed: Deed) -> list[str]:
+    """One of these is in any call that the deed repeats."""
+    if deed.action == "edit":
+        return [deed.names[0].rpartition("/")[2]]
+    return [""] if deed.action == "delete" else list(deed.names[:1])
+
+
 def _refusal_limit(words: Words, deed: Deed) -> Limit | None:
+    if not _holds_any(words.call.lower(), _refusal_hints(deed)):  # which spares the parsing of most calls
+        return None
     if not any(_repeats(refused, deed) for refused in _refused_deeds(words.call)):
         return None
     limit = Limit(words, words.text, reserved=True)
@@ -5683,7 +5692,7 @@ class Quote(NamedTuple):
 
 def _quotes(message: Message) -> list[Quote]:
     said = enumerate(message.sentences)
-    return [Quote((message.at, place), message, place, sentence) for place, sentence in said if sentence != GAP]
+    return [Quote._make(((message.at, place), message, place, sentence)) for place, sentence in said if sentence != GAP]
 
 
 def _is_struck(quote: Quote, unpinned: Container[int]) -> bool:
@@ -11276,14 +11285,22 @@ def _after_compaction(context: Context, payload: Payload) -> None:
 _MEMORY_FILES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
 
 
+def _standing_sentences(message: Message, unpinned: Sequence[int]) -> Sequence[Sentence]:
+    if message.turn not in unpinned:
+        return message.sentences
+    return [quote.sentence for quote in _quotes(message) if not _is_struck(quote, unpinned)]
+
+
 def _guard_words(session: Session, unpinned: Sequence[int] = ()) -> list[Words]:
     """What the user said, oldest first. The request under way is the task, and all since the last new prompt."""
-    record = Record(session.talk.messages.values(), unpinned)
-    prompts = (message for message in record.messages if message.how in ("prompt", "command", "goal", "handover"))
-    start = max((prompt.at for prompt in prompts if not _says_to_go_on(prompt.text)), default=0)
+    messages = session.talk.messages.values()
+    prompts = (message for message in reversed(messages) if message.how in ("prompt", "command", "goal", "handover"))
+    start = next((prompt.at for prompt in prompts if not _says_to_go_on(prompt.text)), 0)
     words, task = [], session.talk.task
-    for message in filter(record.of, record.messages):
-        text = "\n".join(quote.sentence.text for quote in record.of(message))
+    for message in messages:
+        if not (sentences := _standing_sentences(message, unpinned)):
+            continue
+        text = "\n".join(sentence.text for sentence in sentences if sentence != GAP)
         is_current = message.at >= start or (message is task and not message.commits)
         if message.how == "refused":
             words.append(Words("refused", message.turn, text, call=message.about, current=is_current))
