@@ -31,7 +31,6 @@ def chat():
 
 @pytest.fixture
 def path(machine, chat):
-    machine.write("mailer.py", "def send(): pass\n")
     path = machine.transcript(chat)
     assert path.stat().st_size > uncompact.BACKGROUND_FROM
     yield path
@@ -42,6 +41,12 @@ def spawn(machine, event, path, **fields):
     outcome = machine.spawn("run", stdin=machine.payload(event, path, **fields))
     assert (outcome.status, outcome.err) == (0, "")
     return outcome
+
+
+def append(path, chat):
+    """Add the new rows as the client does, since a worker may be reading."""
+    with open(path, "ab") as file:
+        file.write(chat.data()[path.stat().st_size :])
 
 
 def workers(path):
@@ -80,7 +85,7 @@ FATES = {
 def test_whatever_becomes_of_the_worker_the_brief_is_whole_and_the_snapshot_is_saved_once(machine, chat, path, fate):
     assert "word for word" in spawn(machine, "PreCompact", path).out
     FATES[fate](path)
-    machine.transcript(chat.compact())
+    append(path, chat.compact())
     outcome = spawn(machine, "SessionStart", path)
     [snapshot] = snapshots(machine)
     if fate == "hung":  # it is killed, which takes effect a moment later
@@ -101,9 +106,9 @@ def test_the_worker_saves_the_snapshot_and_the_scan_though_no_session_start_come
 
 def test_a_second_large_compaction_gives_the_brief_of_a_fresh_scan(machine, chat, path):
     for rule in ("Never log an address.", "Never retry a refund."):
-        machine.transcript(grown(chat.turn(rule)))
+        append(path, grown(chat.turn(rule)))
         spawn(machine, "PreCompact", path)
-        machine.transcript(chat.compact())
+        append(path, chat.compact())
         brief = spawn(machine, "SessionStart", path).context
         assert rule in brief and brief == fresh_brief(machine, path)
     assert len(snapshots(machine)) == 2
