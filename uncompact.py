@@ -538,6 +538,7 @@ _OPAQUE_LENGTH = 12  # characters; a shorter value is too short to tell
 _LONG_VALUE = 200  # characters of a bare value that are judged
 _REDACT_PASSES = 4  # hiding one secret can uncover its neighbour
 _NAME_LENGTH = 30  # characters on each side of a secret's word that are read as its name
+_QUESTION_READ, _QUESTION_SENTENCES = 1_500, 4  # characters and sentences at the end of a question that may ask
 _NAME_REACH = 60  # characters on each side of a name in which a value is near it
 _ALPHANUMERIC = bytes(byte if bytes([byte]).isalnum() else ord(" ") for byte in range(256))  # all else to spaces
 _IDENTIFIER_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
@@ -862,9 +863,9 @@ def _redact(text: str) -> str:
     return text
 
 
-def _redact_path(path: str) -> str:
-    """Only the user's own patterns apply, since many a file's name looks like a secret."""
-    return _hide(path, _user_secrets(path)) if _user_patterns else path
+def _redact_names(text: str) -> str:
+    """For paths and branches only the user's own patterns apply, since many such a name looks like a secret."""
+    return _hide(text, _user_secrets(text)) if _user_patterns else text
 
 
 def _quotable(text: str) -> str:
@@ -884,10 +885,10 @@ def _asks_for(sentence: str, name: SecretName) -> bool:
 
 def _answer_needs(question: str) -> Iterator[int]:
     """For each secret that the end of a question names, the least `Look` that makes an answer that secret."""
-    ending = question[-600:]
+    ending = "\n".join(_sentences(question[-_QUESTION_READ:])[-_QUESTION_SENTENCES:])
     if not _secret_names(ending, _lower_in_place(ending)):
         return
-    for sentence in _sentences(ending)[-4:]:
+    for sentence in _redact(ending).split("\n"):  # as a saved scan has it
         for name in _secret_names(sentence, _lower_in_place(sentence)):
             yield name.needs.stated if _asks_for(sentence, name) else name.needs.near
 
@@ -4145,7 +4146,7 @@ class Session:
         self.plan, self.planning = Plan(self.turns, "approved", "", _plan_steps(event.plan)), False
 
     def on_file_edited(self, event: FileEdited) -> None:
-        _put_last(self.edits, _redact_path(event.path), self.at, MAX_EDITS)
+        _put_last(self.edits, _redact_names(event.path), self.at, MAX_EDITS)
         if not _is_plan_file(event.path):
             self.talk.did(edited=True)
             self.planning = False  # or the client would not have allowed it
@@ -4255,7 +4256,7 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
     Woken: Session.on_woken,
     Replied: lambda session, event: session.talk.replied(session.at, session.turns, event.text),
     Called: lambda session, event: session.talk.called(event.question),
-    FileRead: lambda session, event: _put_last(session.reads, _redact_path(event.path), session.at, MAX_READS),
+    FileRead: lambda session, event: _put_last(session.reads, _redact_names(event.path), session.at, MAX_READS),
     FileEdited: Session.on_file_edited,
     ShellRan: Session.on_shell_ran,
     CheckRan: Session.on_check_ran,
@@ -6316,7 +6317,7 @@ def _line_of(item: Item) -> tuple[str, int]:
 
 def _word_line(items: Iterable[Item], style: Style) -> str:
     ordered = sorted(items, key=lambda item: item.order)
-    return _PARTS[ordered[0].part].wording([item.fact for item in ordered], style)
+    return _redact_names(_PARTS[ordered[0].part].wording([item.fact for item in ordered], style))
 
 
 def _word_block(block: str, lines: Sequence[str]) -> str:
@@ -10833,7 +10834,7 @@ def _look_at_checkout(session: Session) -> None:
         deadline, commits = time.monotonic() + CHECKOUT_SECONDS, [commit.id for commit in session.commits if commit.id]
         paths = _changed_since(session.folder, _epoch(session.began), deadline)
         paths += _committed_files(session.folder, commits, deadline)
-        changed = dict.fromkeys(map(_redact_path, paths))
+        changed = dict.fromkeys(map(_redact_names, paths))
         session.changed = [path for path in changed if path not in session.edits][:MAX_EDITS]
 
 
@@ -12065,7 +12066,7 @@ def _brief_as_json(brief: Brief, session: Session, project: ProjectMap | None, l
         "decisions": _quotes_as_json(record.decisions(), lambda quote: quote.decision),
         "todos": [{"text": todo.text, "status": todo.status} for todo in session.open_todos],
         "edited_files": [*reversed(session.edits), *session.changed],
-        "related_files": list(project.related) if project else [],
+        "related_files": list(map(_redact_names, project.related)) if project else [],
     }
 
 

@@ -27,7 +27,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 FIRST_SECTION, END_SECTION = "Lines", "Recall"
-OTHER_SECTIONS = ("Manifests", "Map", "Ranking")  # they stand in between, and make the project's map
+OTHER_SECTIONS = ("Actions", "Guard", "Manifests", "Map", "Ranking")  # they stand in between, but do other jobs
 TESTS = [f"tests/test_{name}.py" for name in ("transcript", "task", "work", "record", "brief", "resume")]
 TEST_SECONDS = 30  # a fault that makes a test take longer is caught
 SWAPS = {

@@ -5,6 +5,7 @@ import zlib
 from contextlib import closing
 
 import pytest
+from rows import Chat
 from test_links import Saved
 
 SECRET = "plumtree47"
@@ -145,3 +146,11 @@ def test_a_bad_pattern_is_reported_by_its_number_and_the_others_still_work(machi
 def test_with_a_bad_pattern_nothing_is_uploaded(machine, pattern):
     machine.configure(redact=[pattern], mode="api", api_key="smsk_x")
     assert not machine.run("status", "--json").json["hooks_upload"]
+
+
+def test_the_users_patterns_cover_the_branch_and_the_map(machine):
+    machine.configure(redact=["zephyr"])
+    machine.commit({"src/zephyr.py": "", "src/cron.py": ""})
+    preview = machine.preview(Chat(branch="zephyr").turn("Move the cron jobs."))
+    assert "on branch [redacted]" in preview["text"] and "src/[redacted].py" in preview["related_files"]
+    assert "zephyr" not in str(preview)

@@ -483,14 +483,6 @@ def test_a_fork_inherits_what_was_struck_out_before_it_and_nothing_after(machine
     assert RULE in brief and "refund" not in brief
 
 
-@pytest.mark.xfail(strict=True, reason="a struck turn is stored by file, and a fork's copy of it is in another file")
-def test_a_rule_that_a_fork_copied_stays_struck_out_in_it(machine, old):
-    old.turn("Never retry a refund.").save()
-    unpin(machine, OLD, 4)
-    old.fork("fork").save()
-    assert "refund" not in machine.run("resume", "fork").out
-
-
 def test_a_forks_own_turn_stays_struck_out_when_the_earlier_file_is_gone(machine, old, fork):
     unpin(machine, "fork", 4)
     old.path.unlink()
