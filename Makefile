@@ -1,8 +1,9 @@
-# make test     lint, type-check and test, in a virtual environment of its own
-# make bench    time the hooks on real rows: REPOSITORY=<the git folder of entireio/cli>
-# make fit      write the sentence weights into uncompact.py, and print their scores
-# make mutate   see how many small faults the tests catch
-# make build    write uncompact.pyz
+# make test           lint, type-check and test, in a virtual environment of its own
+# make test-windows   run the tests on Windows Python under wine
+# make bench          time the hooks on real rows: REPOSITORY=<the git folder of entireio/cli>
+# make fit            write the sentence weights into uncompact.py, and print their scores
+# make mutate         see how many small faults the tests catch
+# make build          write uncompact.pyz
 # ARGS passes options on to pytest or to the script.
 
 PYTHON ?= python3
@@ -11,7 +12,7 @@ REPOSITORY ?= ../.mirror/entireio+cli/repo
 CLIENT_VERSION = 2.1.358
 CLIENT = .venv/client-$(CLIENT_VERSION)
 
-.PHONY: test lint pytest client bench fit mutate build
+.PHONY: test lint pytest client test-windows bench fit mutate build
 
 test: lint pytest
 
@@ -28,6 +29,9 @@ client: $(VENV)/test-tools
 	elif command -v npm >/dev/null; then \
 		npm install --silent --no-audit --no-fund --prefix $(CLIENT) @anthropic-ai/claude-code@$(CLIENT_VERSION); \
 	else echo "Node is missing, so the tests with the real Claude Code are skipped."; fi
+
+test-windows:
+	PYTHON="$(PYTHON)" tests/wine.sh $(ARGS)
 
 bench:
 	$(PYTHON) tests/bench.py "$(REPOSITORY)" $(ARGS)

@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +17,25 @@ import pytest
 import uncompact
 
 ROOT = Path(__file__).resolve().parents[1]
+WINDOWS = os.name == "nt"
+HAS_GIT = not WINDOWS or bool(shutil.which("git"))  # elsewhere, a missing git is a failure
+_WINDOWS_OWN_VARIABLES = {"COMSPEC", "PATHEXT", "SYSTEMDRIVE", "SYSTEMROOT", "TEMP", "TMP", "WINDIR"}
+needs_windows = pytest.mark.skipif(not WINDOWS, reason="needs Windows; `make test-windows` runs it under wine")
+
+
+def needs_posix(feature):
+    """Marks a test, or one of its cases, that rests on something which Windows lacks."""
+    return pytest.mark.skipif(WINDOWS, reason=f"needs POSIX: {feature}")
+
+
+def has_mode(path, mode):
+    """Whether a file has these permissions. Windows has none to compare."""
+    return WINDOWS or path.stat().st_mode & 0o777 == mode
+
+
+def line_of(hook):
+    """A hook's command and arguments, to be read."""
+    return " ".join([hook["command"], *hook.get("args", [])])
 
 
 class Outcome(NamedTuple):
@@ -37,11 +58,14 @@ class Machine:
 
     def __init__(self, folder, pyz, capsys, monkeypatch):
         self.folder, self.pyz, self.capsys, self.monkeypatch = folder, pyz, capsys, monkeypatch
-        self.home, self.project = folder / "home", folder / "project"
+        self.home, self.project = folder / ("Zoë Иванова" if WINDOWS else "home"), folder / "project"
+        self.config_home = self.home / ("AppData/Roaming" if WINDOWS else ".config")
+        self.data_home = self.home / ("AppData/Local" if WINDOWS else ".local/share")
+        self.cache_home = self.data_home if WINDOWS else self.home / ".cache"
         self.settings = self.home / ".claude/settings.json"
-        self.config = self.home / ".config/uncompact/config.json"
+        self.config = self.config_home / "uncompact/config.json"
         self.pins = self.config.with_name("pins.json")
-        self.store = self.home / ".local/share/uncompact/store.sqlite3"
+        self.store = self.data_home / "uncompact/store.sqlite3"
         self.snapshots = self.project / ".papercuts/compact-snapshots"
         self.detached = []  # (arguments, variables) of each background process that `run` asked for
 
@@ -61,6 +85,24 @@ class Machine:
             timeout=120,
         )
         return Outcome(done.returncode, done.stdout, done.stderr)
+
+    def powershell(self, line):
+        """The command that runs a line in PowerShell 7."""
+        if not (program := shutil.which("pwsh")):
+            pytest.skip("PowerShell is not installed")
+        self.monkeypatch.setenv("POWERSHELL_TELEMETRY_OPTOUT", "1")
+        return [program, "-NoProfile", "-NonInteractive", "-Command", line]
+
+    def shell(self, line):
+        """The command that runs a line as the client does; on Windows, as it does without Git Bash."""
+        if WINDOWS:
+            return self.powershell(re.sub(r"\$\{(CLAUDE_\w+)\}", r"${env:\1}", line))
+        return ["/bin/sh", "-c", line]
+
+    def fire(self, hook, payload, **variables):
+        """Start a hook of a settings file."""
+        command = [hook["command"], *hook["args"]] if "args" in hook else self.shell(hook["command"])
+        return self.spawn(command=command, stdin=payload, **{"CLAUDE_PROJECT_DIR": str(self.project), **variables})
 
     def finish_background(self):
         """Do here what the hooks asked to have done in the background."""
@@ -111,6 +153,8 @@ class Machine:
         return outcome
 
     def git(self, *arguments):
+        if not HAS_GIT:
+            pytest.skip("needs git")
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
         return subprocess.run(
             ["git", *identity, *map(str, arguments)],
@@ -160,11 +204,15 @@ def machine(tmp_path, pyz, outer_environment, capsys, monkeypatch):
     machine = Machine(tmp_path.resolve(), pyz, capsys, monkeypatch)
     machine.home.mkdir()
     machine.project.mkdir()
-    for name in set(os.environ) - {"PYTEST_CURRENT_TEST"}:
+    for name in set(os.environ) - {"PYTEST_CURRENT_TEST"} - (_WINDOWS_OWN_VARIABLES if WINDOWS else set()):
         monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + outer_environment["PATH"])
-    monkeypatch.setenv("HOME", str(machine.home))
-    monkeypatch.setenv("XDG_DATA_HOME", str(machine.home / ".local/share"))
+    if WINDOWS:
+        folders = {"USERPROFILE": machine.home, "APPDATA": machine.config_home, "LOCALAPPDATA": machine.data_home}
+    else:
+        folders = {"HOME": machine.home, "XDG_DATA_HOME": machine.data_home}
+    for name, folder in folders.items():
+        monkeypatch.setenv(name, str(folder))
     monkeypatch.chdir(machine.project)
     monkeypatch.setattr(uncompact, "_detach", lambda *request: machine.detached.append(request))
     resolve = socket.getaddrinfo

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from conftest import WINDOWS, needs_posix
 from rows import opened
 
 import uncompact
@@ -196,8 +197,9 @@ def test_a_fault_in_redact_is_reported_and_stops_uploads(machine, fault, kept):
 
 @pytest.mark.parametrize("home", ["~", "relative"])  # Python makes the first of a user who has no home
 def test_with_no_home_the_project_does_not_become_one(machine, monkeypatch, home):
-    monkeypatch.delenv("XDG_DATA_HOME")
-    monkeypatch.setenv("HOME", home)
+    for name in ("XDG_DATA_HOME", "APPDATA", "LOCALAPPDATA"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("USERPROFILE" if WINDOWS else "HOME", home)
     payload = machine.payload("SessionStart", machine.transcript(opened()))
     assert "cron jobs" in machine.spawn("run", "--scope", "user", stdin=payload).context
     for line in ("install --yes", "pin Never"):
@@ -227,7 +229,7 @@ def test_a_file_that_windows_holds_for_a_moment_is_still_replaced(machine, monke
     assert (machine.project / "file").read_bytes() == b"new" and not refusals
 
 
-@pytest.fixture(params=["_execute_with_pipes", "_execute_with_files"])
+@pytest.fixture(params=[pytest.param("_execute_with_pipes", marks=needs_posix("posix_spawn")), "_execute_with_files"])
 def python(request, monkeypatch):
     """Runs a script in the POSIX way or in the Windows way."""
     monkeypatch.setattr(uncompact, "_execute_with_pipes", getattr(uncompact, request.param))
@@ -249,6 +251,7 @@ def test_a_child_that_takes_too_long_is_given_up(python, script):
     assert python(script, 0.5) == (-1, b"", b"no answer in time")
 
 
+@needs_posix("process groups")
 def test_a_grandchild_does_not_outlive_the_call():
     reading, writing = os.pipe()
     os.set_inheritable(writing, True)
@@ -259,6 +262,7 @@ def test_a_grandchild_does_not_outlive_the_call():
     os.close(reading)
 
 
+@needs_posix("inherited descriptors")
 def test_a_detached_child_keeps_inheritable_descriptors(machine, monkeypatch):
     script = machine.write(
         "child.py", "import os, sys; os.write(int(sys.argv[1]), b'%d %d' % (os.getpid(), sys.flags.no_site))"

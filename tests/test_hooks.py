@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from conftest import eventually
+from conftest import eventually, has_mode, needs_posix
 from rows import Chat, opened
 
 import uncompact
@@ -90,7 +90,7 @@ def test_a_wrong_flag_or_config_still_gives_the_brief_and_names_the_cause(machin
     machine.write(machine.config, config)
     outcome = machine.hook("SessionStart", path, *flags)
     assert RULE in outcome.context and cause in outcome.json["systemMessage"] and outcome.err.count("\n") == 1
-    assert machine.config.read_text() == config and cause in machine.run("logs").out
+    assert machine.config.read_text("utf-8") == config and cause in machine.run("logs").out
 
 
 @pytest.mark.parametrize("line", ["--max-tokens run", "--wrong value run", "run extra", "--sections= run"])
@@ -155,7 +155,9 @@ def both_hooks(machine, path):
 
 def test_with_no_home_the_brief_arrives(machine, path):
     payload = machine.payload("SessionStart", path)
-    assert RULE in machine.spawn("run", stdin=payload, HOME=f"{path}/none", XDG_DATA_HOME="").context
+    nowhere = dict.fromkeys(["HOME", "USERPROFILE"], f"{path}/none")
+    nowhere.update(XDG_DATA_HOME="", APPDATA="", LOCALAPPDATA="")
+    assert RULE in machine.spawn("run", stdin=payload, **nowhere).context
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
@@ -167,6 +169,7 @@ def test_on_a_disk_that_takes_nothing_the_brief_arrives(machine, path, monkeypat
     both_hooks(machine, path)
 
 
+@needs_posix("ulimit")
 def test_writes_that_fail_part_way_lose_nothing(machine, path):
     machine.run("pin", "Always lint.")
     limited = ["/bin/sh", "-c", 'ulimit -f 0; exec "$@"', "-", sys.executable, machine.pyz]
@@ -185,7 +188,7 @@ def test_a_corrupt_database_is_rebuilt(machine, path, damage):
     both_hooks(machine, path)
     machine.store.write_bytes(damage(machine.store.read_bytes()))
     both_hooks(machine, path)
-    assert machine.run("stats", "--json").json["injections"] == 1 and machine.store.stat().st_mode & 0o777 == 0o600
+    assert machine.run("stats", "--json").json["injections"] == 1 and has_mode(machine.store, 0o600)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +212,7 @@ def test_cp1252_output_is_no_obstacle(machine):
 
 
 @pytest.mark.parametrize("redirection", [">&-", ">&- 2>&- <&-", "> /dev/full"])
+@needs_posix("closed descriptors and /dev/full")
 def test_closed_output_exits_0(machine, path, redirection):
     command = ["/bin/sh", "-c", f'exec "$@" {redirection}', "-", sys.executable, uncompact.__file__, "run"]
     outcome = machine.spawn(command=command, stdin=machine.payload("SessionStart", path))
@@ -228,6 +232,7 @@ def test_sixteen_sessions_at_once_each_get_their_own_and_no_pin_is_lost(machine)
     assert len(machine.run("pin", "--json").json) == 16 and len(machine.run("snapshots", "--json").json) == 5
 
 
+@needs_posix("the worker between the hooks")
 def test_the_background_process_ends_by_itself(machine, path):
     machine.spawn("run", stdin=machine.payload("PreCompact", path))
     eventually(lambda: uncompact.Store().get("map", f"{machine.project} {path}")[0])
@@ -265,7 +270,7 @@ def test_a_kill_at_any_point_of_a_write_leaves_the_old_file_or_the_new(machine, 
             PYTHONPATH=os.path.dirname(uncompact.__file__),
             PYTHONPYCACHEPREFIX=str(machine.folder),
         ).status
-        outcomes.append((status, [json.loads(file.read_text()) for file in files]))
+        outcomes.append((status, [json.loads(file.read_text("utf-8")) for file in files]))
         assert "Always lint." in machine.hook("SessionStart", path, "--mode", "local").context
     old, new = list(files.values()), outcomes[-1][1]
     assert len(outcomes) > 8 and old != new and all(state in (old, new) for _, state in outcomes)

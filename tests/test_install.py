@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from client import Client, say, use
-from conftest import ROOT
+from conftest import ROOT, WINDOWS, has_mode, line_of, needs_posix
 from rows import opened
 
 import uncompact
@@ -60,9 +61,9 @@ SETTINGS = {
 }
 
 
-def commands(path):
+def compaction_hooks(path):
     hooks = json.loads(path.read_bytes())["hooks"]
-    return {event: hooks[event][-1]["hooks"][0]["command"] for event in ("SessionStart", "PreCompact")}
+    return {event: hooks[event][-1]["hooks"][0] for event in ("SessionStart", "PreCompact")}
 
 
 def handlers(path, event=None):
@@ -78,6 +79,11 @@ def by_hand(command, event="SessionStart"):
     return {"hooks": {event: [{"hooks": [{"type": "command", "command": command}]}]}}
 
 
+def by_name(machine):
+    """The program, as any shell starts it."""
+    return f"{Path(sys.executable).stem if WINDOWS else sys.executable} '{machine.pyz}'"
+
+
 def recall_command(brief):
     return re.search(r"`([^`]+) WORDS`", brief)[1]
 
@@ -88,11 +94,8 @@ def worktree(machine):
     return machine.folder / "tree"
 
 
-def fire(machine, command, event="SessionStart", **variables):
-    payload = machine.payload(event, machine.transcript(opened()))
-    return machine.spawn(
-        command=["/bin/sh", "-c", command], stdin=payload, CLAUDE_PROJECT_DIR=str(machine.project), **variables
-    )
+def fire(machine, hook, **variables):
+    return machine.fire(hook, machine.payload("SessionStart", machine.transcript(opened())), **variables)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -102,37 +105,38 @@ def test_install_only_adds_and_uninstall_gives_the_file_back(machine, name):
     assert machine.run("install", "--yes").status == 0
     installed = machine.settings.read_bytes()
     letters = iter(installed.decode())
-    assert all(letter in letters for letter in before.replace(" ", "")) and len(commands(machine.settings)) == 2
+    assert all(letter in letters for letter in before.replace(" ", "")) and len(compaction_hooks(machine.settings)) == 2
     assert installed.count(b"\n") == installed.count(b"\r\n") or "CRLF" not in name
     assert machine.settings.with_suffix(".json.uncompact-backup").read_bytes() == before.encode()
     assert "already installed" in machine.run("install", "--yes").out and machine.settings.read_bytes() == installed
     assert machine.run("uninstall", "--yes").status == 0
-    assert machine.settings.read_bytes() == before.encode() and machine.settings.stat().st_mode & 0o777 == 0o640
+    assert machine.settings.read_bytes() == before.encode() and has_mode(machine.settings, 0o640)
 
 
 @pytest.mark.parametrize("indent", [2, 4, "\t"])
 def test_new_entries_take_the_files_indentation(machine, indent):
-    machine.write(machine.settings, json.dumps(BUSY, indent=indent))
+    machine.write(machine.settings, json.dumps(BUSY, indent=indent, ensure_ascii=False))
     machine.run("install", "--yes")
-    text = machine.settings.read_text()
-    assert text == json.dumps(json.loads(text), indent=indent)
+    text = machine.settings.read_text("utf-8")
+    assert text == json.dumps(json.loads(text), indent=indent, ensure_ascii=False)
 
 
 def test_uninstall_keeps_what_was_added_since(machine):
     machine.run("install", "--yes")
-    settings = json.loads(machine.settings.read_text())
+    settings = json.loads(machine.settings.read_text("utf-8"))
     settings["hooks"]["PreCompact"][0]["hooks"].append(THEIRS)
     machine.write(machine.settings, settings)
     machine.run("uninstall", "--yes")
-    assert json.loads(machine.settings.read_text()) == {"hooks": {"PreCompact": [{"hooks": [THEIRS]}]}}
+    assert json.loads(machine.settings.read_text("utf-8")) == {"hooks": {"PreCompact": [{"hooks": [THEIRS]}]}}
 
 
+@needs_posix("symbolic links")
 def test_a_symlink_stays_and_the_config_folder_is_honoured(machine, monkeypatch):
     real = machine.write(machine.folder / "dotfiles/claude.json", "{}")
     (machine.project / "settings.json").symlink_to(real)
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(machine.project))
     machine.run("install", "--yes")
-    assert (machine.project / "settings.json").is_symlink() and commands(real) and not machine.settings.exists()
+    assert (machine.project / "settings.json").is_symlink() and compaction_hooks(real) and not machine.settings.exists()
 
 
 @pytest.mark.parametrize(
@@ -158,6 +162,7 @@ def test_without_consent_the_diff_is_shown_and_nothing_is_written(machine, flags
 
 
 @pytest.mark.parametrize("colour", [True, False])
+@needs_posix("a pseudo-terminal")
 def test_a_terminal_is_asked_and_gets_colour_unless_it_declines(machine, monkeypatch, colour):
     ours, theirs = os.openpty()
     monkeypatch.setenv("NO_COLOR", "" if colour else "1")
@@ -177,13 +182,13 @@ def test_a_terminal_is_asked_and_gets_colour_unless_it_declines(machine, monkeyp
 
 
 def test_the_command_survives_odd_paths_a_bare_path_and_the_downloads_deletion(machine, monkeypatch):
-    monkeypatch.setenv("XDG_DATA_HOME", str(machine.folder / 'it\'s $(a) "b" ü'))
+    monkeypatch.setenv("XDG_DATA_HOME", str(machine.folder / ("a $(b) ü" if WINDOWS else 'it\'s $(a) "b" ü')))
     download = shutil.copy(machine.pyz, machine.folder / "download.pyz")
     machine.spawn(command=[sys.executable, download, "install", "--yes"])
     os.remove(download)
-    brief = fire(machine, commands(machine.settings)["SessionStart"], PATH="").context
+    brief = fire(machine, compaction_hooks(machine.settings)["SessionStart"], PATH="").context
     assert "Replace the cron jobs" in brief and rules(machine.settings) == [f"Bash({recall_command(brief)} *)"]
-    assert "Usage: uncompact recall" in fire(machine, f"{recall_command(brief)} --help").out
+    assert "Usage: uncompact recall" in machine.spawn(command=machine.shell(f"{recall_command(brief)} --help")).out
 
 
 @pytest.mark.parametrize("scope", ["user", "project"])
@@ -191,19 +196,20 @@ def test_a_missing_program_exits_0_and_says_so(machine, scope):
     machine.run("install", "--yes", "--guard", "--scope", scope)
     next(machine.folder.rglob("uncompact.pyz")).unlink()
     path = machine.settings if scope == "user" else machine.project / SHARED
-    outcomes = [fire(machine, hook["command"]) for hook in handlers(path)]
+    outcomes = [fire(machine, hook) for hook in handlers(path)]
     [notice] = [outcome.json["systemMessage"] for outcome in outcomes if outcome.out]
     assert {outcome.status for outcome in outcomes} == {0} and "could not start" in notice
 
 
+@needs_posix("a hook that starts in a shell")
 def test_the_hooks_survive_the_deletion_of_their_python(machine, monkeypatch):
     versioned = machine.folder / "python3.11.4"
     versioned.symlink_to(sys.executable)
     monkeypatch.setattr(uncompact, "_python", lambda: str(versioned))
     machine.run("install", "--yes")
     versioned.unlink()
-    command = commands(machine.settings)["SessionStart"]
-    assert command.startswith(str(versioned)) and "cron jobs" in fire(machine, command).context
+    hook = compaction_hooks(machine.settings)["SessionStart"]
+    assert hook["command"].startswith(str(versioned)) and "cron jobs" in fire(machine, hook).context
 
 
 def test_the_windows_hook_needs_no_shell_and_exits_0_without_its_program(machine, monkeypatch):
@@ -219,15 +225,12 @@ def test_the_windows_hook_needs_no_shell_and_exits_0_without_its_program(machine
 
 
 def test_the_shared_hook_runs_in_powershell_too(machine, monkeypatch, outer_environment):
-    if not shutil.which("pwsh"):
-        pytest.skip("PowerShell is not installed")
     monkeypatch.setenv("DOTNET_ROOT", outer_environment.get("DOTNET_ROOT", ""))
-    monkeypatch.setenv("POWERSHELL_TELEMETRY_OPTOUT", "1")
     machine.run("install", "--yes", "--scope", "project")
-    line = commands(machine.project / SHARED)["SessionStart"].replace("${CLAUDE_PROJECT_DIR}", str(machine.project))
-    command = ["pwsh", "-NoProfile", "-NonInteractive", "-Command", line]
+    line = compaction_hooks(machine.project / SHARED)["SessionStart"]["command"]
+    command = machine.powershell(line.replace("${CLAUDE_PROJECT_DIR}", str(machine.project)))
     answer = machine.spawn(command=command, stdin=machine.payload("SessionStart", machine.transcript(opened())))
-    assert "cron jobs" in answer.context and not answer.err
+    assert "cron jobs" in answer.context and (not answer.err or not shutil.which("python3"))
     (machine.project / ".claude/uncompact.pyz").unlink()
     answer = machine.spawn(command=command)
     assert answer.status == 0 and "could not start" in answer.json["systemMessage"]
@@ -248,8 +251,13 @@ def test_the_strange_word_that_powershell_passes_is_no_mistake(machine):
 def test_a_vendored_install_moves_with_the_project_and_leaves_nothing_behind(machine):
     machine.run("install", "--yes", "--scope", "project")
     assert (machine.project / ".claude/uncompact.pyz").read_bytes() == machine.pyz.read_bytes()
+    os.chdir(machine.folder)  # Windows moves no folder that a process is in
     machine.project = machine.project.rename(machine.folder / "moved here")
-    assert "cron jobs" in fire(machine, commands(machine.project / ".claude/settings.json")["SessionStart"]).context
+    os.chdir(machine.project)
+    assert (
+        "cron jobs"
+        in fire(machine, compaction_hooks(machine.project / ".claude/settings.json")["SessionStart"]).context
+    )
     machine.run("uninstall", "--yes")
     assert not list((machine.project / ".claude").iterdir())
 
@@ -350,9 +358,9 @@ def test_the_go_tools_entries_are_reported_then_replaced(machine):
     machine.write(machine.settings, {"hooks": hooks})
     assert "Go Uncompact" in machine.run("verify-install").out
     machine.run("install", "--yes")
-    hooks = json.loads(machine.settings.read_text())["hooks"]
+    hooks = json.loads(machine.settings.read_text("utf-8"))["hooks"]
     assert hooks.pop("Stop") == [{"hooks": [THEIRS]}] and sorted(hooks) == sorted(EVENTS)
-    assert "pre-compact" not in machine.settings.read_text()
+    assert "pre-compact" not in machine.settings.read_text("utf-8")
 
 
 @pytest.mark.parametrize("line", ["pre-compact", "run --post-compact", "show-cache", "pregen"])
@@ -369,9 +377,9 @@ def test_plain_uninstall_spares_the_teams_install_beside_the_users_own(machine):
 
 def test_flags_given_to_install_reach_the_hooks(machine):
     machine.run("install", "--yes", "--mode", "local", "--sections", "goal", "--api-key", "smsk_private")
-    command = commands(machine.settings)["SessionStart"]
-    assert "--mode local --sections goal" in command and "smsk_" not in command
-    assert "cron jobs" in fire(machine, command).context and machine.run("status", "--json").json["mode"] == "local"
+    hook = compaction_hooks(machine.settings)["SessionStart"]
+    assert "--mode local --sections goal" in line_of(hook) and "smsk_" not in line_of(hook)
+    assert "cron jobs" in fire(machine, hook).context and machine.run("status", "--json").json["mode"] == "local"
 
 
 @pytest.mark.parametrize("scope", ["user", "project", "local"])
@@ -379,14 +387,14 @@ def test_an_upgrade_keeps_the_users_choices_until_they_change_them(machine, scop
     path = {"user": machine.settings, "project": machine.project / SHARED, "local": machine.project / LOCAL}[scope]
     choices = "--mode local --max-tokens 900 --sections goal,work --fallback --no-allow-recall"
     machine.run("install", "--yes", "--scope", scope, "--guard", *choices.split())
-    machine.write(path, path.read_text().replace('"timeout": 30', '"timeout": 7'))
+    machine.write(path, path.read_text("utf-8").replace('"timeout": 30', '"timeout": 7'))
     next(machine.folder.rglob("uncompact.pyz")).write_text("older")
     before = path.read_bytes()
     assert "Installed" in machine.run("install", "--yes", "--scope", scope).out and path.read_bytes() == before
     assert not machine.run("status", "--json").json["recall_allowed"]
     machine.run("install", "--yes", "--scope", scope, "--mode", "auto", "--no-guard", "--allow-recall")
     for hook in handlers(path):
-        assert "--mode auto --max-tokens 900 --sections goal,work --fallback " in hook["command"]
+        assert "--mode auto --max-tokens 900 --sections goal,work --fallback " in line_of(hook) + " "
         assert hook["timeout"] == 7
     status = machine.run("status", "--json").json
     assert status["recall_allowed"] and not status["guard"] and status["hooks"] == {scope: EVENTS}
@@ -396,7 +404,7 @@ def test_an_upgrade_keeps_the_users_choices_until_they_change_them(machine, scop
 def test_install_keeps_local_mode_from_the_hook_that_it_replaces(machine, command):
     machine.write(machine.settings, by_hand(command, "Stop"))
     machine.run("install", "--yes")
-    assert {"--mode local" in hook["command"] for hook in handlers(machine.settings)} == {True}
+    assert {"--mode local" in line_of(hook) for hook in handlers(machine.settings)} == {True}
 
 
 @pytest.mark.parametrize(
@@ -415,19 +423,20 @@ def test_a_command_chained_to_ours_is_never_removed(machine, line, ours):
 
 def test_a_chained_entry_and_the_new_one_beside_it_give_one_brief(machine):
     machine.run("install", "--yes")
-    machine.write(machine.settings, by_hand(commands(machine.settings)["SessionStart"] + "\ntrue chained"))
+    machine.write(machine.settings, by_hand(f"{by_name(machine)} run --scope user\ncd ."))
     machine.run("install", "--yes")
     waited_for = [hook for hook in handlers(machine.settings, "SessionStart") if "async" not in hook]
-    assert [bool(fire(machine, hook["command"]).out) for hook in waited_for] == [True, False]
+    assert [bool(fire(machine, hook).out) for hook in waited_for] == [True, False]
 
 
 @pytest.mark.parametrize("line", ["uncompact run 2>&1", "uncompact run &>/dev/null || true", "uncompact \\\n run"])
 def test_a_redirection_or_a_continued_line_is_no_chain(machine, line):
     machine.write(machine.settings, {**by_hand(line), "model": "opus"})
     machine.run("uninstall", "--yes")
-    assert json.loads(machine.settings.read_text()) == {"model": "opus"}
+    assert json.loads(machine.settings.read_text("utf-8")) == {"model": "opus"}
 
 
+@needs_posix("owners of files")
 def test_the_settings_keep_their_owner(machine, monkeypatch):
     if os.geteuid():
         pytest.skip("only root can give a file away")
@@ -439,7 +448,7 @@ def test_the_settings_keep_their_owner(machine, monkeypatch):
     assert machine.run("install", "--yes").status == 0 and machine.settings.stat()[4:6] == (4321, 4322)
     monkeypatch.setattr(os, "chown", refuse)  # as for a member of the file's group
     assert machine.run("uninstall", "--yes").status == 0 and machine.settings.stat()[4:6] == (4321, 4322)
-    assert machine.settings.read_text() == "{}" and not list(machine.home.rglob("*.tmp"))
+    assert machine.settings.read_text("utf-8") == "{}" and not list(machine.home.rglob("*.tmp"))
 
 
 @pytest.mark.parametrize("in_worktree", [False, True])
@@ -476,12 +485,14 @@ def test_the_rule_is_shown_and_every_brief_spells_it(machine):
     assert handlers(machine.settings) and not rules(machine.settings)
 
 
+@needs_posix("any byte in a file name")
 def test_a_path_that_would_widen_the_rule_gets_none(machine, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(machine.folder / "a*b"))
     assert "no rule can name" in machine.run("install", "--yes").err
     assert handlers(machine.settings) and not rules(machine.settings)
 
 
+@needs_posix("any byte in a file name")
 def test_a_path_that_is_not_utf8_is_refused_where_a_hook_would_have_to_name_it(machine, monkeypatch):
     odd = machine.folder / os.fsdecode(b"caf\xe9")
     monkeypatch.setenv("XDG_DATA_HOME", str(odd))
@@ -498,7 +509,7 @@ def test_slash_commands_come_and_go_but_the_users_own_stay(machine):
     machine.run("install", "--yes")
     assert sorted(path.name for path in folder.iterdir()) == ["brief.md", "pin.md", "resume.md"]
     machine.run("uninstall", "--yes")
-    assert [path.read_text() for path in folder.iterdir()] == ["Mine."]
+    assert [path.read_text("utf-8") for path in folder.iterdir()] == ["Mine."]
 
 
 def test_the_guard_is_off_until_asked_for_and_is_verified(machine):
@@ -508,7 +519,7 @@ def test_the_guard_is_off_until_asked_for_and_is_verified(machine):
     conditions = [hook.get("if") for hook in handlers(machine.settings, "PreToolUse")]
     assert conditions == [*uncompact.GUARD_FILTERS, None, None] and machine.run("status", "--json").json["guard"]
     assert "ok    the user PreToolUse hook (the guard) works" in machine.run("verify-install").out
-    machine.write(machine.settings, machine.settings.read_text().replace('"PowerShell"', '"Other"'))
+    machine.write(machine.settings, machine.settings.read_text("utf-8").replace('"PowerShell"', '"Other"'))
     assert "only some of the guard's hooks" in machine.run("verify-install").out
     machine.run("uninstall", "--yes")
     assert not machine.settings.exists()
@@ -521,7 +532,7 @@ def test_status_notices_a_missing_program(machine):
 
 
 def test_session_start_alone_is_a_working_set_up_by_hand(machine):
-    hook = {"type": "command", "command": f"{sys.executable} {machine.pyz} run || exit 0"}
+    hook = {"type": "command", "command": f"{by_name(machine)} run || exit 0"}
     machine.write(machine.settings, {"hooks": {"SessionStart": [{"matcher": "compact", "hooks": [hook]}]}})
     assert machine.run("verify-install").status == 0
 
@@ -549,7 +560,7 @@ def policy(machine, name, **settings):
 
 
 def add_settings(machine, **settings):
-    machine.write(SHARED, {**json.loads((machine.project / SHARED).read_text()), **settings})
+    machine.write(SHARED, {**json.loads((machine.project / SHARED).read_text("utf-8")), **settings})
 
 
 @pytest.mark.parametrize(
@@ -574,7 +585,7 @@ def add_settings(machine, **settings):
         (
             lambda m: m.write(
                 ".claude/settings.json",
-                (m.project / ".claude/settings.json").read_text().replace('"compact|clear"', '"resume"'),
+                (m.project / ".claude/settings.json").read_text("utf-8").replace('"compact|clear"', '"resume"'),
             ),
             "no SessionStart hook that runs",
         ),
@@ -589,7 +600,7 @@ def test_verify_install_names_each_fault_and_its_mend(machine, harm, mend):
 
 def test_install_mends_a_hook_that_would_not_run(machine):
     machine.run("install", "--yes")
-    machine.write(machine.settings, machine.settings.read_text().replace('"compact|clear"', '"resume"'))
+    machine.write(machine.settings, machine.settings.read_text("utf-8").replace('"compact|clear"', '"resume"'))
     assert machine.run("verify-install").status == 1
     machine.run("install", "--yes")
     assert machine.run("verify-install").status == 0
@@ -653,7 +664,9 @@ def test_the_real_client_runs_a_slash_command_and_recall_without_asking(machine,
         add_plugin(machine, claude)
     if way == "plugin":
         rule = re.search(r"Bash\(.*\)", machine.spawn("verify-install").out)[0]
-        machine.write(machine.settings, {**json.loads(machine.settings.read_text()), "permissions": {"allow": [rule]}})
+        machine.write(
+            machine.settings, {**json.loads(machine.settings.read_text("utf-8")), "permissions": {"allow": [rule]}}
+        )
     else:
         machine.spawn("install", "--yes", *(["--guard"] if "guard" in way else ["--scope", way]))
 

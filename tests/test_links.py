@@ -6,6 +6,7 @@ import re
 import tracemalloc
 
 import pytest
+from conftest import WINDOWS, needs_posix
 from rows import REFUSAL, Chat
 
 import uncompact
@@ -254,7 +255,8 @@ def test_only_files_in_the_clients_folder_are_followed(machine, session):
     a = session("a").propose()
     outside = machine.write(machine.home / ".claude/projects-old/a.jsonl", a.data())
     a.path.parent.mkdir(parents=True)
-    a.path.symlink_to(outside)
+    if not WINDOWS:
+        a.path.symlink_to(outside)
     for named in (outside, a.path, a.path.parent / "../../projects-old/a.jsonl", "a\0.jsonl", a.path.parent):
         assert chain(a.hand_over("b", named=named)) == Chain([], missing=True), named
 
@@ -305,7 +307,8 @@ def test_subagent_files_are_those_in_the_sessions_own_folder(machine, session):
     os.utime(older, (1, 1))
     machine.write(folder / "agent-b2.meta.json", "{}")
     (folder / "agent-dir").mkdir()
-    (folder / "agent-link.jsonl").symlink_to(machine.write("private.jsonl", ""))
+    if not WINDOWS:
+        (folder / "agent-link.jsonl").symlink_to(machine.write("private.jsonl", ""))
 
     assert uncompact._subagent_files(transcript) == [str(older), str(newer)]
     assert uncompact._subagent_file(transcript, "b2") == str(older)
@@ -340,7 +343,13 @@ def test_a_project_has_the_sessions_of_its_worktrees_and_subfolders_newest_first
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [("a/b", "a-b"), ("shop", "shop2"), ("🚀 shop", "🎉 shop"), ("商店", "工場"), ("x" * 200 + "/a", "x" * 200 + "/b")],
+    [
+        ("a/b", "a-b"),
+        ("shop", "shop2"),
+        ("🚀 shop", "🎉 shop"),
+        ("商店", "工場"),
+        pytest.param("x" * 200 + "/a", "x" * 200 + "/b", marks=needs_posix("paths of over 260 characters")),
+    ],
     ids=["slash", "prefix", "emoji", "chinese", "long"],
 )
 def test_a_sibling_with_a_like_name_is_never_listed(machine, session, ours, theirs):

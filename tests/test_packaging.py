@@ -7,7 +7,7 @@ import sys
 import zipfile
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, WINDOWS
 from rows import opened
 
 import build_zipapp
@@ -26,7 +26,8 @@ def test_the_zipapp_is_reproducible_and_executable(machine):
     built = machine.project / "uncompact.pyz"
     assert built.read_bytes() == machine.pyz.read_bytes()
     assert zipfile.ZipFile(built).namelist() == ["__main__.py", "uncompact.py"]
-    assert machine.spawn(command=[built, "--version"]).out == f"uncompact {uncompact.__version__}\n"
+    command = [sys.executable, built] if WINDOWS else [built]
+    assert machine.spawn(command=[*command, "--version"]).out == f"uncompact {uncompact.__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def test_the_zipapp_is_reproducible_and_executable(machine):
 )
 def test_a_damaged_bytecode_cache_heals(machine, damage):
     expected = machine.spawn("--version")
-    [cached] = (machine.home / ".cache/uncompact/bytecode").iterdir()
+    [cached] = (machine.cache_home / "uncompact/bytecode").iterdir()
     broken = damage(cached.read_bytes())
     cached.write_bytes(broken)
     assert machine.spawn("--version") == expected and cached.read_bytes() != broken

@@ -120,7 +120,7 @@ def test_a_pin_that_does_not_fit_is_reported(machine):
 @pytest.mark.parametrize("content", ["{broken", '{"projects": {"/a": "b"}}', '{"version": 2}'])
 def test_a_pin_file_that_cannot_be_read_is_reported_and_never_overwritten(machine, content):
     machine.write(machine.pins, content)
-    assert machine.run("pin", "More.").status == 1 and machine.pins.read_text() == content
+    assert machine.run("pin", "More.").status == 1 and machine.pins.read_text("utf-8") == content
     outcome = machine.hook("SessionStart", machine.transcript(opened()))
     assert "cron jobs" in outcome.context and "pins.json" in outcome.json["systemMessage"]
 

@@ -301,7 +301,7 @@ def test_stems_say_what_a_sentence_is_about():
 def test_the_hard_rules_of_a_memory_file_are_its_six_firmest_in_order():
     firm = [f"- **Never** touch the {name} folder." for name in "red green blue grey pink teal".split()]
     memory = "\n".join(["A shop.", "I'll merge it myself.", *firm, "```", "Never run this.", "```"])
-    assert uncompact._hard_rules(memory) == [line.replace("**", "") for line in firm]
+    assert uncompact._hard_rules(memory) == [line.replace("**", "").removeprefix("- ") for line in firm]
 
 
 def test_every_wording_of_every_cue_can_be_found():

@@ -4,6 +4,7 @@ import re
 import time
 
 import pytest
+from conftest import WINDOWS, needs_posix
 from rows import Chat, opened
 
 
@@ -25,7 +26,7 @@ def test_a_snapshot_holds_the_whole_state_whatever_the_budget(machine):
     )
     save(machine, chat.say("Nearly there. " * 200))
     [file] = machine.snapshots.glob("*.md")
-    text = file.read_text()
+    text = file.read_text("utf-8")
     assert (
         re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{6}Z\.md", file.name)
         and machine.run("snapshots", "show").out == text
@@ -53,7 +54,8 @@ def test_the_five_newest_are_kept_even_in_one_instant_and_only_ours_are_pruned(m
     outside = machine.write(machine.folder / "outside.md", "<!-- uncompact snapshot, format 1 -->\n")
     foreign = machine.write(machine.snapshots / "2001-01-01T00-00-00Z.md", "# Another tool's")
     link = machine.snapshots / "2002-01-01T00-00-00.000000Z.md"
-    link.symlink_to(outside)
+    if not WINDOWS:
+        link.symlink_to(outside)
     for number in range(8):
         save(machine, Chat().user(f"Paint wall {number}."))
     assert [entry["task"] for entry in machine.run("snapshots", "--json").json] == [
@@ -63,10 +65,10 @@ def test_the_five_newest_are_kept_even_in_one_instant_and_only_ours_are_pruned(m
         "Paint wall 6." in machine.run("snapshots", "show", "2").out
         and machine.run("snapshots", "show", "6").status == 1
     )
-    assert foreign.exists() and link.is_symlink() and outside.exists()
+    assert foreign.exists() and (WINDOWS or link.is_symlink()) and outside.exists()
 
 
-@pytest.mark.parametrize("obstacle", ["unwritable", "symlink"])
+@pytest.mark.parametrize("obstacle", ["unwritable", pytest.param("symlink", marks=needs_posix("symbolic links"))])
 def test_a_project_that_cannot_take_them_uses_the_data_folder(machine, obstacle):
     (machine.folder / "elsewhere").mkdir()
     machine.write(".papercuts", "") if obstacle == "unwritable" else (machine.project / ".papercuts").symlink_to(

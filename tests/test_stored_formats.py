@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from conftest import WINDOWS, line_of
 from rows import opened
 
 import uncompact
@@ -64,14 +65,18 @@ def test_the_hook_entries_are_still_ours(machine, stored):
 
 def test_the_hook_entries_work_and_status_says_what_install_would_add(machine):
     copy = machine.write(machine.store.with_name("uncompact.pyz"), machine.pyz.read_bytes())
-    text = (Path(__file__).parent / "data/format-1/settings.json").read_text()
-    text = text.replace("/usr/bin/python3", sys.executable).replace("--scope user", "--scope user --mode local")
-    machine.write(machine.settings, text.replace("/home/dev/.local/share/uncompact/uncompact.pyz", str(copy)))
+    text = (Path(__file__).parent / "data/format-1/settings.json").read_text("utf-8")
+    text = text.replace("/usr/bin/python3", "python" if WINDOWS else sys.executable).replace(
+        "--scope user", "--scope user --mode local"
+    )
+    machine.write(
+        machine.settings, text.replace("/home/dev/.local/share/uncompact/uncompact.pyz", f"'{copy.as_posix()}'")
+    )
     verified, status = machine.run("verify-install"), machine.run("status").out
     assert verified.status == 0 and "the user SessionStart hook works" in verified.out
     assert all(part in status for part in ("would add", "SubagentStart", "slash commands", "allows recall"))
 
     machine.run("install", "--yes")
-    [group] = json.loads(machine.settings.read_text())["hooks"]["PreCompact"]
-    assert "--mode local" in group["hooks"][0]["command"]
+    [group] = json.loads(machine.settings.read_text("utf-8"))["hooks"]["PreCompact"]
+    assert "--mode local" in line_of(group["hooks"][0])
     assert machine.run("status", "--json").json["install_would_add"] == {}

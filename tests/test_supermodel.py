@@ -6,7 +6,7 @@ import socket
 import time
 
 import pytest
-from conftest import eventually
+from conftest import HAS_GIT, eventually, has_mode
 from rows import opened
 from supermodel import DONE, KEY, WORKING, Supermodel
 
@@ -18,7 +18,10 @@ GRAPH_LINE = "Domains: Checkout: Takes payment; Stock"
 @pytest.fixture
 def api(machine):
     server = Supermodel()
-    machine.commit({"pay.py": "import stripe\n", "README.md": "A shop that sells socks."})
+    machine.write("pay.py", "import stripe\n")
+    machine.write("README.md", "A shop that sells socks.")
+    if HAS_GIT:
+        machine.commit({})
     machine.configure(api_key=KEY, base_url=server.url)
     yield server
     server.gate.set()
@@ -384,13 +387,13 @@ def test_login_status_and_logout(machine, api):
     assert (
         login.status == 0 and "uploads a project's source code" in login.out and KEY not in login.out and not api.posts
     )
-    assert machine.config.stat().st_mode & 0o777 == 0o600
+    assert has_mode(machine.config, 0o600)
     assert machine.run("auth", "status", "--json").json == {"source": str(machine.config), "status": "valid"}
     assert machine.run("auth", "status", "--api-key", "smsk_other").status == 1
     api.script = [(503, "")]
     assert "unknown" in machine.run("auth", "status").out
     machine.run("auth", "logout")
-    assert json.loads(machine.config.read_text()) == {"base_url": api.url, "colour": "kept"}
+    assert json.loads(machine.config.read_text("utf-8")) == {"base_url": api.url, "colour": "kept"}
 
 
 def test_login_offers_the_first_fetch(machine, api):
