@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from conftest import needs_posix
 from rows import Chat, opened
 from test_links import Saved
 
@@ -170,17 +171,35 @@ def test_the_words_of_the_session_that_this_one_came_from_hold(machine, link):
     assert not guard(machine, Saved(machine, "unrelated").user("Port the mailer.").save())
 
 
+def fire_all(machine, payload):
+    """Start every handler of the shell tool at once, as the client does for a line that it cannot split."""
+    groups = json.loads(machine.settings.read_bytes())["hooks"]["PreToolUse"]
+    handlers = [hook for group in groups if group["matcher"] == "Bash" for hook in group["hooks"]]
+    with ThreadPoolExecutor(len(handlers)) as pool:
+        return list(pool.map(lambda hook: machine.fire(hook, payload), handlers))
+
+
 def test_each_call_gets_one_question_however_many_handlers_match(machine, path):
     machine.run("install", "--yes", "--guard")
-    groups = json.loads(machine.settings.read_text())["hooks"]["PreToolUse"]
-    handlers = [hook["command"] for group in groups if group["matcher"] == "Bash" for hook in group["hooks"]][:4]
     for number in range(2):
-        fields = call("git commit -am Port && git rebase main && git push", tool_use_id=f"toolu_{number}")
-        payload = machine.payload("PreToolUse", path, **fields)
-        with ThreadPoolExecutor(4) as pool:
-            runs = [pool.submit(machine.spawn, command=["/bin/sh", "-c", line], stdin=payload) for line in handlers]
-        assert sorted(RULE in question(run.result()) for run in runs) == [False, False, False, True]
+        fields = call("git commit -F - <<EOF\nIt's $done\nEOF\ngit rebase main && git push", tool_use_id=f"t{number}")
+        [asked] = filter(None, map(question, fire_all(machine, machine.payload("PreToolUse", path, **fields))))
+        assert RULE in asked
     assert logged(machine) == [("guard", "push")] * 2
+
+
+@needs_posix("a shell before Python")
+def test_a_line_with_none_of_the_watched_words_starts_no_python(machine):
+    machine.run("install", "--yes", "--guard")
+    machine.write(machine.store.with_name("uncompact.pyz"), "print('started')")
+
+    def started(line):
+        outcomes = fire_all(machine, json.dumps(call(line)))
+        assert {outcome.status for outcome in outcomes} == {0}
+        return sum("started" in outcome.out for outcome in outcomes)
+
+    assert started("for name in *.go; do wc -l $name; done") == 0
+    assert started("for remote in a b; do git push $remote; done") == 1
 
 
 # It fails open

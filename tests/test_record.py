@@ -101,6 +101,8 @@ def test_a_choice_of_two_carries_both(machine):
     [
         ("Which host?", "heron", '(you asked "Which host?") '),
         ("Which host?", "heron, the big one", '(you had said "Which host?") '),
+        ("Shall I start the import?", "kick it off", '(you asked "Shall I start the import?") '),
+        ("Which host?", "页脚里的链接全部移到顶部的菜单里面去吧", ""),
         ("Shall I index it?", "no, the table is far too small for one", '(you had said "Shall I index it?") '),
         ("I could also add an index.", "do it", '(you had said "I could also add an index.") '),
         ("An index would cure it.", "yes", '(you had said "An index would cure it.") '),
@@ -117,6 +119,17 @@ def test_a_choice_of_two_carries_both(machine):
 def test_a_short_answer_carries_what_it_answered(machine, reply, answer, about):
     chat = opened().turn("The search is slow.", reply).user(answer)
     assert lines(machine, chat)[-1] == f't3 {about}"{answer}"'
+
+
+def test_words_typed_after_a_shell_escape_are_kept_and_the_escape_alone_is_not(machine):
+    chat = opened().user("<bash-input>ls</bash-input>").turn("Explain what ends at </bash-input>")
+    assert lines(machine, chat) == ['t2 "Explain what ends at ‹/bash-input>"']
+
+
+def test_a_summary_is_known_by_its_mark_whatever_its_wording(machine):
+    chat = opened().row("system", subtype="compact_boundary", parentUuid=None)
+    chat.user("Never use tabs, the user said.", isCompactSummary=True).turn("Port the mailer.")
+    assert lines(machine, chat) == ['t2 "Port the mailer."']
 
 
 def test_words_that_came_before_later_calls_are_not_what_was_answered(machine):
