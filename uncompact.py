@@ -287,9 +287,16 @@ def _words(text: str) -> list[str]:
     return text.split() if _is_plain(text) else _pattern(r"\w+").findall(text)
 
 
+# A number ends a sentence where it follows a word, as in "Do step 2. Then stop." A German ordinal follows an article.
+_CLOSING_NUMBER = r"(?<=[^\W\d] )(?<!\b(?:der|die|das|dem|den|vom|zum|zur) )(?<!\b[ai]m )(\S{0,30}\d\.)[ \t]+"
+
+
 def _sentences(text: str) -> list[str]:
     if _is_plain(text.rstrip(".?")):
         return [text.strip()]
+    is_inline_list = " 2. " in text and " 1. " in f" {text}"
+    if ". " in text and not is_inline_list:
+        text = _pattern(_CLOSING_NUMBER).sub("\\1\n", text)
     ends = r"\n|(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.)(?<!\d\.)(?<!vs\.)[ \t]+" + ("" if text.isascii() else "|(?<=[。！？])")
     return [sentence for part in _pattern(ends).split(text) if (sentence := part.strip())]
 
@@ -491,7 +498,7 @@ _GENERATED_PASSWORD = r"""(?x)
         | [(\[{<] [^\W_]*\d[A-Za-z][^\W_]*$ )  # or a bracket that opens no call
 """
 _SYMBOL_IN_WORD = r"""(?x)
-      [\w!][!@\#$%^&*+?~]+\w  # p@ss
+      [\w!][!@\#$%^&*?~]+\w | \d\+\w  # p@ss; but not Ctrl+P
     | \d[!@\#$%^&*?] | [a-z][@\#$%^&]$  # pass1!, pass$
     | ^[!@\#$%^&*].*\d  # $ecret1
 """
@@ -803,12 +810,20 @@ def _secrets_near(text: str, name: SecretName) -> Iterator[Secret]:
             yield secret
 
 
+def _secret_after_is(text: str, name: SecretName) -> Secret | None:
+    """The value in "the password that I set up for the admin user is VALUE". So far off, a plain word is none."""
+    gap = r" (?:for|to|of|on|in|at|that|which|I|i|you|we|they)(?: [^\s.,;:=]{1,30}){1,12}? (?:is|was) (?=\S)"
+    if tie := _pattern(gap).match(text, name.end):
+        return next(_loose_secrets(text, tie.end(), tie.end() + 2, max(name.needs.stated, Look.NUMBERED)), None)
+    return None
+
+
 def _named_secrets(text: str, lower: str) -> Iterator[Secret]:
     covered = 0
     for name in _secret_names(text, lower):
         if name.end <= covered:
             continue
-        if secret := _tied_secret(text, name):
+        if secret := _tied_secret(text, name) or _secret_after_is(text, name):
             covered = secret.end
             yield secret
         else:
@@ -1146,7 +1161,7 @@ _CUES = {
     """,
     "permit": """
         you can/may | go ahead | is/are/its/thats fine/ok/okay/allowed | fine/ok/okay/safe/allowed to | no need
-        anymore | after all | actually ^/,/lets | ^ switch to/back | ^ forget/scratch/scrap/disregard
+        anymore | after all | actually ^/,/lets | ^ switch … to/back | ^ forget/scratch/scrap/disregard
         darfst/kannst/peux/puedes/pode/можно | 可以
     """,
     "hold": """
@@ -1446,120 +1461,119 @@ _WEIGHTS = """
 +12: cue:prohibition
 +11: develo
 +10: possib
-+9: cue:fact cue:requirement machin meanin use
-+8: copilo cue:gate cue:habit deploy is keep pro projec repo size:sentence1
-+7: cue:keep de outcom plans sequen size:message1 you
-+6: antes ask before expect github has once only public window your
++9: cue:fact cue:habit cue:requirement machin meanin use
++8: copilo cue:gate deploy is keep pro projec repo size:sentence1
++7: cue:keep outcom plans sequen size:message1 you
++6: antes ask before de expect github has once only window your
 +5: ^+be ^+you approv are as automa be codex cue:step dev do docker each end:stop forked gh go implem longer
-    need over page para reposi requir tdd throug typesc unless users utiliz workfl youre
-+4: ^+for ^+we agains always any asking assume backen betwee carefu chance checke client compat creden
+    need over para public reposi requir tdd throug typesc unless users utiliz workfl youre
++4: ^+for ^+we agains always any asking assume backen betwee build carefu chance checke client creden
     cue:permit das delega disagr discus do+not during em end:exclamation ensure env follow for+now git good
-    ill in+PATH intern just+^ me meanin+commit mentio mirror names not não pr runner said ser servic
-    size:message2 size:sentence3 size:sentence4 stays stick task tasks terms things to toolin trabal transf
-    using web where why
-+3: ^+any ^+make ^+no ^+not ^+não about accept ainda along antes+de archit auto beside btw build bump cada cat
-    class classe code commit contex coordi cue:redirect data databa delive deprec during+the else encoun esta
-    etc ever every finali focus for glance go+throug going hard harnes heres host i+have id in+terms includ
-    indivi is+CODE is+a its javasc later less lintin mainta mid mind mobile models need+it needs no+longer
-    nothin number oh on onelin opus other others pipeli port positi pra precis primar privac procee produc
-    projet questi ram really record redis report safe saved scale setup single size:message3 source stop
-    strong style subage testes thats the+produc thinki thread to+change to+not track until uv valida vc very
-    way we+do were while work worker works é か よ
-+2: ,+lets ,+please ,+so PATH+is URL ^+URL ^+cant ^+codex ^+e ^+each ^+follow ^+if ^+ignore ^+ill ^+im
-    ^+includ ^+keep ^+nothin ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi
-    accoun act adapt add+$ addres agent+$ agents ai altera am am+the amount and and+then app app+, approa
-    as+much ask+me at+the availa avoid backwa be+part behavi+is being believ benchm bias binary branch+,
-    branch+name browse camelc can+only change+when checke+out claude+code cluste come commit+$ commun concer
-    consol consta contra corres couple covere create+the criter cue:preference cycles dashes days defini
-    develo+$ did dont dont+have drop drop+the dry e each+other each+time easily eat edit else+$ emails endpoi
-    engine englis entire+is errado erro etc+$ eventu everyw except execut facing faça featur featur+$ flow
-    folder follow+this forgot forwar free fricti friend from from+there front fronte fyi got+a guidel handle
-    has+to has:capitals hash helpin hope howeve html i+said id+, if+it if+you ignore im implem+this implme
-    import in in+any in+mind instru interf into is+NUMBER is+checke is+curren is+deploy is+now is+where it+,
-    it+for it+right its+just just+got keep+going kept key+$ know langua larger leave level librar linux macos
-    main make make+sure manage master materi me+questi minor models+, most much+as name necess need+to never
-    new+branch no nodes note note+^ nothin+else now+, o of+data of+work often only+implem or org our outcom+$
-    own passes per phase plan planni play port+NUMBER possib+$ possib+for presen princi privat projec+$
-    push+to put querie range rate ready redesi refer refere repo+, reques reusab review rode round rule
-    run+CODE run+git runner+$ same+pr scope scratc second second+$ send senten server servic+, servin sets
-    should+run showca simple simpli sistem size:sentence5 small softwa solid solve sounds stat state state+and
-    step store suffic system só tablet tabs taken taking talks task+$ terms+of the+benchm the+dev the+expect
-    the+gh the+plan the+repo the+source the+test the+way the+work there+are think+we this+in ticket time
-    time+we to+CODE to+go truth upon urls usar use+PATH user via we+are we+should week when when+you wherea
-    whole will window+$ with words work+it work+to workfl+$ worktr write yet+$ you+create you+do you+need
-    you+try youll yourse youve zero こ そ や 使 境 意 方 環 直
-+1: ,+also CODE CODE+of CODE+on CODE+that NUMBER+NUMBER NUMBER+or PATH PATH+but QUOTE+instea ^+assume ^+connec
-    ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+leave ^+list ^+lookin ^+read ^+reques
-    ^+stick ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad adding addres+this
-    agente along+the also+want always+use ambigu analyt anythi anythi+$ api+key apis are+made as+is as+possib
-    as+you asking+me at at+a attach attach+to attack automa+$ basic be+found be+great be+very become bit+more
-    bound branch+from budget by+NUMBER can+also can+easily can+see change cheape check+it checkp+$ ci+, claim
-    clarif cloud code+$ codeba collea commit+anythi compla compon connec contro conven cue:foreign cue:hold
-    dashbo data+and data+for day db decomp design deskto detail+, deve did+you diff differ+is displa displa+$
-    do+in do+it e+a end ends entity env+, exactl execut+a experi+$ explic+$ fill fix+NUMBER follow+the for+URL
-    for+future for+this friend+$ front+end fronte+$ fuckin genera+a goal going+forwar good+, got grab green
-    guide has:name have have+to have+zero hey i+am i+can i+got i+will ideas in+one in+our inspec instea
-    instea+of instru+$ integr+it into+PATH is+as is+for is+instal is+really is+requir is+runnin is+that
-    issue+, it+didnt it+to item just just+a known la launch leaks legacy lets+just lettin level+$ level+,
-    list+, made make+change make+that margin markdo+file mas match+the maximu meant+to meta minima minimu
-    mocks mode+$ moment moment+$ monito naming needs+to new+change not+an not+edit notes number+in of+QUOTE
-    of+my of+truth off+the only+have orches os others+$ our+own over+the packag+name page+is patter plan+$
-    plan+and platfo please please+^ pr+$ pr+, pr+and prefix proble+, projec+, proof propos protot rather react
-    reckon recomm+on refer+to relati review+$ review+, same+for see+the self serial should+be someti
-    sounds+good source+of starts state+$ style+$ sub subjec sure system+$ takes team tests+, that+CODE
-    that+are that+in that+its that+will the+diff the+implem the+only the+projec the+public the+servic
-    the+tests the+versio them+$ this+, this+as this+way those throug+the to+build to+check to+do to+ensure
-    to+genera to+main to+my to+prompt to+resear to+restar to+store to+that todas todas+as traces truth+$ try
-    try+to tudo up+to update+all update+this user+facing uses+CODE using+CODE using+QUOTE want we+can
-    we+ensure we+know we+not we+were weight weve when+it why+its with+CODE with+me work+in write+the yeah+^
-    yes+^ yet you+dont you+just you+see you+should か+ら け ち は
+    ill in+PATH intern just+^ me meanin+commit mentio mirror not não page pr runner said ser servic
+    size:message2 stays stick task tasks terms things to toolin trabal transf using web where why
++3: ,+lets ^+any ^+make ^+no ^+not ^+não about accept ainda along antes+de archit auto beside btw cada cat
+    class classe code commit compat contex cue:redirect cycles data databa delive deprec during+the else
+    encoun esta etc ever every finali focus for glance go+throug going hard harnes heres host i+have in+terms
+    includ indivi is+CODE is+a its javasc later less lintin mainta mid mind mobile models names need+it needs
+    no+longer note nothin number oh on onelin opus other others pipeli port positi pra precis primar privac
+    procee produc projet questi ram really record redis report safe saved scale setup single size:message3
+    size:sentence3 size:sentence4 softwa source stop strong style subage testes thats the+produc thinki thread
+    to+change to+not track until user uv valida vc very way we+do were while work worker works yet+$ é か よ
++2: ,+please ,+so PATH+is URL ^+URL ^+cant ^+codex ^+e ^+each ^+follow ^+if ^+ignore ^+ill ^+im ^+includ
+    ^+keep ^+nothin ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi accoun act
+    adapt add+$ addres agent+$ agents ai altera am am+the amount and and+then app app+, approa as+much ask+me
+    at+the automa+$ availa avoid backwa be+part behavi+is being believ benchm bias binary branch+, branch+name
+    browse bump camelc can+only change+when checke+out claude+code cluste come commit+$ commun concer consol
+    consta contra coordi corres couple covere create+the criter cue:preference dashes days defini develo+$ did
+    dont dont+have drop drop+the dry e each+other each+time easily eat edit else+$ emails endpoi engine englis
+    entire+is errado erro etc+$ eventu everyw except execut facing faça featur featur+$ flow folder
+    follow+this forgot forwar free fricti friend from from+there front fronte fyi got+a guidel handle has+to
+    has:capitals hash helpin hope howeve html i+said id id+, if+it if+you ignore implem+this implme import in
+    in+any in+mind instru interf into is+NUMBER is+checke is+curren is+deploy is+now is+where it+, it+for
+    it+right item its+just just+got keep+going kept key+$ know langua larger leave level librar linux macos
+    made main make make+sure manage master materi me+questi minor models+, most much+as name necess need+to
+    never new+branch no nodes note+^ nothin+else now+, o of+data of+work often only+implem or org os our
+    outcom+$ own passes per phase plan planni play port+NUMBER possib+$ possib+for presen princi privat
+    projec+$ push+to put querie range rate react ready refer refere repo+, reques reusab review rode round
+    rule run+CODE run+git runner+$ same+pr scope scratc second second+$ see+the send senten server servic+,
+    servin sets should+run showca simple simpli sistem size:sentence5 small solid solve sounds stat state
+    state+and step store suffic system só tablet tabs taken talks terms+of that+CODE the+benchm the+dev
+    the+expect the+gh the+only the+plan the+repo the+source the+test the+way the+work there+are think+we
+    this+in ticket time time+we to+CODE to+go truth upon urls usar use+PATH via we+are we+should week weve
+    when when+you wherea whole will window+$ with words work+it work+to workfl+$ worktr write you+create
+    you+do you+need you+try youll yourse youve zero こ そ や 使 境 意 方 環 直
++1: ,+also ,+well CODE CODE+of CODE+on CODE+that NUMBER+NUMBER NUMBER+or PATH PATH+but QUOTE+instea ^+assume
+    ^+connec ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+id ^+leave ^+list ^+lookin ^+read
+    ^+reques ^+stick ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad adding
+    addres+this agente along+the also+want always+use ambigu analyt anythi anythi+$ api+key apis are+made
+    as+is as+possib as+you asking+me at at+a attach attach+to attack basic be+found be+great be+very become
+    bit+more bound branch+from budget by+NUMBER can+also can+easily can+see change cheape check+it checkp+$
+    ci+, claim cloud code+$ codeba collea commit+anythi compla compon connec contro conven cue:foreign
+    cue:hold dashbo data+and data+for day db decomp design deskto detail+, deve did+you diff differ+is displa
+    displa+$ do+in do+it e+a end ends entity env+, exactl execut+a experi+$ explic+$ fill fix+NUMBER
+    follow+the for+URL for+future for+this front+end fronte+$ fuckin genera+a goal going+forwar got grab green
+    guide has:name have have+to have+zero hey i+am i+can i+got i+will ideas im in+one in+our inspec instea
+    instea+of instru+$ integr+it into+PATH is+as is+for is+instal is+really is+requir is+runnin issue+,
+    it+didnt it+to just just+a known la launch leaks legacy lets+just lettin level+$ level+, list+,
+    make+change make+that margin markdo+file mas match+the me+to meant+to meta minima minimu mocks mode+$
+    moment moment+$ monito naming needs+to new+change not+an not+edit notes number+in of+QUOTE of+my of+truth
+    off+the only+have orches others+$ our+own over+the packag+name page+is part+of patter plan+and platfo
+    please please+^ pr+$ pr+, pr+and prefix proble+, projec+, proof propos protot rather reckon recomm+on
+    redesi refer+to relati review+$ review+, same+for self sem serial should+be someti sounds+good source+of
+    starts state+$ style+$ sub subjec sure sync+$ system+$ takes taking task+$ team tests+, that+are that+in
+    that+its that+will the+diff the+implem the+projec the+public the+servic the+tests the+versio them+$ this+,
+    this+as this+way those throug+the to+build to+check to+do to+genera to+main to+my to+prompt to+resear
+    to+restar to+store todas todos touch traces truth+$ try try+to tudo up+to update+all update+this
+    user+facing uses+CODE using+CODE using+QUOTE want we+can we+ensure we+know we+not we+were weight well+^
+    when+it why+its with+me work+in write+the yeah+^ yes+^ yet you+dont you+just you+see you+should け ち は
 -1: CODE+as CODE+is NUMBER+for QUOTE+, ^+NUMBER ^+PATH ^+a ^+could ^+everyt ^+git ^+give ^+on ^+open ^+que
-    ^+remove ^+see ^+should ^+since ^+tell ^+update ^+will ^+would a+CODE a+little able+to accord action add+a
-    add+the adopt again+$ again+, agora ah all all+$ alread and+also anymor apps around arquiv attemp attrib
-    audit back+to better bit black brains branch+and bring bugs built call called can+find captur cards carry
-    cases charts check+if claude cli cloned closed collec coming commit+, consis contin contin+$ copy couldn
-    count criar cue:reserved data+is deleti depois direct+$ disabl discov distin do+you doc docs easy either
-    email enhanc entire+cli errors especi este eu exerci exist expand explan expose extern fazer feels fields
-    find first fixing for+CODE found full gitign give+me given go+ahead go+with gone havent head hit how+to
-    http human i i+need if+its if+there implem+$ improv incorr index inside instea+^ integr is+it is+just
-    is+there it+seems keep+the learni likely line+NUMBER llm local logic lost main+$ main+, make+the makes
-    matche maybe me+a merge might migrat minha mise nas new not+have now+$ now+^ npm null of+CODE offeri ok
-    ok+^ old one+$ open origin otherw outlin outro outsta overal page+$ parent parse pass passed persis places
-    plan+, player please+$ proble promis promot quick quite ran raw recomm redact redund ref regula reliab
-    removi rename replay repo+$ repres rework rewrit saying says screen scroll securi seems+to severi short
-    should+we simula size slow someon soon sort space split ssh steps super tab tem test+, the+follow
-    the+latest the+result the+second the+sessio the+table then+^ theyre this+one times timest to+see to+this
-    today tracke tracki unnece up updati use+CODE verbos way+to we+just what+is when+the white wire wonder
-    workin+in writin yep yes+, え せ た で ど れ ッ 存 示
--2: CODE+in NUMBER NUMBER+$ PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how ^+implem
-    ^+is ^+move ^+when ^+where ^+which a above agree all+of alrigh also also+^ anyway aparec appear argume
-    artifa away axis b backgr based+on basica been behind below best bootst both bottom bug cache calcul card
-    chat circle clean cleanu click colors como conden confli confus contai covera create+a cue:withdrawal
-    custom decide deep delete descri determ dialog differ dispat does doesnt dont+need double down dropdo
-    empty enviro exampl exists exit extrac fact fetch few files findin flag fresh frozen funcio functi gemini
-    groups guess had have+a health home i+think idle if+the indica initia instal is+the is:list is:prose issue
-    it it+$ it+in ive json lets lets+^ lint loaded logo logs look+at lot make+it making match may means medium
-    merged mergin method module mostra move multi multip next nice not+be notice okay one option ou out passin
-    person plugin point por post pre previo progra provid push re refs relate releas remain remove+the render
-    reset respec respon resume right risk root sandbo search seen separa set should+not showin shown shows
-    side simila size:message4 size:message5 skip smoke so so+^ someho someth somewh sorry stale status strate
-    stuck such summar suppor sync tables tell ter testin tests+$ thanks that+we the+QUOTE the+agent the+curren
-    the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top trace trigge true turn
-    use+the ux value values visibl vs wait wanted warnin when+i work+on worked worth writte yaml yeah yes い き
-    く す も ー 実
--3: ,+, ,+or NUMBER+, ^+create ^+push able add again ahead apenas calls check checkp checks clear close color
-    column config confir cue:retraction da date draft duplic enable explai fail feel field file fine fix
+    ^+remove ^+should ^+since ^+tell ^+that ^+update ^+where ^+will ^+would a+CODE a+little able+to accord
+    add+a add+the adopt again+$ again+, agora ah aligne all all+$ alread and+also anymor apps around arquiv
+    attemp attrib audit back+to based+on behind better bit black brains branch+and bring bugs built call
+    can+find captur cards carry cases charts check+if claude cli click cloned closed collec coming commit+,
+    consis contin contin+$ copy couldn count criar cue:reserved data+is deleti depois direct+$ disabl discov
+    distin do+you doc docs easy either email enhanc entire+cli errors especi este eu exerci exist expand
+    explan expose extern fazer feels fields find first fixing for+CODE found full gitign give+me given
+    go+ahead go+with gone good+^ havent head hit how+to http human i i+need if+its if+there implem+$ improv
+    incorr index inside instea+^ integr is+it is+just is+there it+seems keep+the learni likely line+NUMBER llm
+    local logic lost main+$ main+, make+the makes making matche maybe me+a merge migrat minha mise nas new
+    not+have now+$ now+^ npm null of+CODE offeri ok ok+^ old one+$ open operat otherw out outlin outro outsta
+    overal page+$ parent parse pass passed persis places plan+, player please+$ promis promot quick quite ran
+    raw recomm redact redund ref regula reliab removi rename replay repo+$ repres rework rewrit saying says
+    screen scroll securi seems+to severi short should+we sim simula size size:message4 size:sentence6 slow so
+    someon soon sort space split ssh steps super tab tem test+, the+follow the+latest the+result the+second
+    the+sessio the+table then+^ theyre this+one times timest to+make to+see to+this today tracke tracki unnece
+    up updati use+CODE verbos way+to we+just we+need what+is when+the white wire wonder workin+in writin yep
+    yes+, え せ た で ど れ ッ 存 示
+-2: CODE+in NUMBER PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how ^+implem ^+is
+    ^+move ^+see ^+when ^+which a above agree all+of alrigh also also+^ anyway aparec appear argume artifa
+    away axis b backgr basica been below best bootst both bottom bug cache calcul card chat circle clean
+    cleanu colors como conden confli confus contai covera create+a cue:withdrawal custom decide deep delete
+    descri determ dialog differ dispat does doesnt dont+need double down dropdo empty enviro exampl exists
+    exit extrac fact fetch few files findin flag fresh frozen funcio functi gemini groups guess had have+a
+    health home i+think idle if+the indica initia instal is+the is:list is:prose issue it it+$ it+in ive json
+    lets lets+^ lint loaded logo logs look+at lot make+it match may means medium merged mergin method module
+    mostra move multi multip next nice not+be notice okay one option ou passin person plugin point por post
+    pre previo progra provid push re refs releas remain remove+the render reset respec respon resume right
+    risk root sandbo search seen separa set should+not showin shown shows side simila size:message5 skip smoke
+    so+^ someho someth somewh sorry stale status strate stuck such summar suppor sync tables tell ter testin
+    tests+$ thanks that+we the+QUOTE the+agent the+curren the+data the+first the+last the+new timeou to+a
+    to+add to+create to+fix toggle top trace trigge true turn use+the ux value values visibl vs wait wanted
+    warnin when+i with+the work+on worked worth writte yaml yeah yes い き く す も ー 実
+-3: ,+, ,+or BIAS ^+create ^+push able add again ahead apenas calls check checkp checks clear close column
+    config confir correc cue:retraction da date draft duplic enable explai fail feel field file fine fix
     for+the get header high image in+the intera invest is+not left lines little looks manual mean metada
-    modifi more now object of+the output prompt proper rebase return revert row seeing settin show still
-    succes table tela text the the+CODE thing this+$ to+the tool total type um valid view was we+have with+the
-    x さ て の ま を
--4: BIAS ^+can added agent an anothe back based can+you comman compar correc curren define ele even failed
-    filter give group hook hooks inform last like log missin na remote runs see since some take then there
+    modifi more now object of+the output prompt proper rebase relate return revert row seeing settin show
+    succes table tela text the the+CODE thing this+$ to+the tool total type um valid view was we+have x さ て の
+    ま を
+-4: NUMBER+, ^+can added agent an anothe back based can+you color comman compar curren define ele even failed
+    filter give group hook hooks inform last log missin na remote runs see since some still take then there
     transc update whats wrong
--5: but case conten could create gettin help latest messag they think this would
+-5: but case conten could create gettin help latest like messag they think this would
 -6: cue:hearsay end:question if look select target which
 -7: button error how is:item remove seems sessio size:sentence2 these
--8: cue:doubt end:colon what
+-8: end:colon what
+-9: cue:doubt
 -10: $
 -13: ^
 -17: is:question
@@ -1849,6 +1863,17 @@ def _redirects(text: str) -> bool:
     """Whether a message typed during a turn changes the course of the work, and is not a request on the side."""
     readings = _readings(_message_pieces(text))
     return any(_first_of(reading.labels, ("redirect", "retraction")) for reading in readings)
+
+
+def _opens_without_a_rule(sentence: str) -> bool:
+    """Whether a sentence has a second clause, and no rule's cue starts in its first."""
+    terms = _sentence_terms(sentence)
+    openings = [place for place, term in enumerate(terms) if term == _OPENING]
+    if len(openings) < 2:
+        return False
+    first, rest = " ".join(terms[: openings[1]]), " ".join(terms)
+    cues = [cue for cue in _cues(terms, _grams(terms)) if cue.label in _RULE_KINDS]
+    return not any(_matching_run(cue.phrase, f" {rest} ") in f" {first} " for cue in cues)
 
 
 def _hard_rules(memory: str) -> list[str]:
@@ -2143,10 +2168,12 @@ _CHECKERS = {
 _TASK_RUNNERS = _set("make just task mise npm pnpm yarn bun rake turbo nx composer")
 _TOOLCHAINS = _set("""go cargo deno dotnet mvn mvnw gradle gradlew swift mix zig flutter dart bazel cmake sbt stack
     cabal next vite rails manage.py node""")
-_CHECK_PROGRAMS = frozenset((*_CHECKERS, *_TASK_RUNNERS, *_TOOLCHAINS))
+# Programs with other work too, which are a check only by their first word.
+_SUBCOMMAND_CHECKERS = _set("docker podman terraform tofu helm dbt mkdocs")
+_CHECK_PROGRAMS = frozenset((*_CHECKERS, *_TASK_RUNNERS, *_TOOLCHAINS, *_SUBCOMMAND_CHECKERS))
 _TARGETS = {
     **dict.fromkeys("test tests nextest spec e2e check ci verify --test".split(), "test"),
-    **dict.fromkeys("lint vet clippy typecheck type tsc analyze".split(), "lint"),
+    **dict.fromkeys("lint vet clippy typecheck type tsc analyze validate".split(), "lint"),
     **dict.fromkeys("build compile all package assemble --build".split(), "build"),
 }
 _TARGET_REACH = 4  # a target is among this many first arguments
@@ -2187,7 +2214,7 @@ _FAILURE_NAMES = (
 _FAILURE_SIGN = r"""(?x)
       \n(?: fail\b | error(?:\[\w{1,9}\])?: | npm\ err | panic: )
     | \ (?<=[\d]\ )(?<!\D0\ ) (?: fail(?:ed|ing|ures?)? | errors? )\b     # a count that is not 0
-    | \*\*\*\ .{0,200}error | build\ fail | task\ failed | elifecycle
+    | \*\*\*\ .{0,200}error | build\ fail | task\ failed | \*\*\ test\ failed | elifecycle
 """
 # A line that a tool prints once, when all of its run has passed.
 _PASS_SIGNS = {
@@ -2249,6 +2276,8 @@ def _parse_check(command: ShellCommand) -> Check | None:
     if command.program not in _CHECK_PROGRAMS or not _NOT_A_RUN.isdisjoint(command.arguments):
         return None
     if command.program == "make" and "-n" in command.arguments:
+        return None
+    if command.program in _SUBCOMMAND_CHECKERS and "".join(command.arguments[:1]) not in _TARGETS:
         return None
     words = [word for word in command.arguments if word not in ("run", "--")]
     tool, kind, rest = _tool_and_kind(command.program, words)
@@ -3750,6 +3779,26 @@ def _only_sets_rules(message: Message) -> bool:
     return len(message.text) < 120 and all(binds(place, sentence) for place, sentence in said)
 
 
+def _may_ask_beside_its_rule(message: Message) -> bool:
+    """Whether a rule follows other words in its sentence, as in "Now the invoices page, but don't touch the header"."""
+    if message.how != "prompt" or not _only_sets_rules(message):
+        return False
+    if any(sentence.revises for sentence in message.sentences):
+        return False
+    return any(_opens_without_a_rule(sentence.text) for sentence in message.sentences if sentence.kind)
+
+
+def _as_request(message: Message) -> Message:
+    """Such a message once it has proved a request. Its limit is on that work, unless it is worded for all time."""
+
+    def lasts(sentence: Sentence) -> bool:
+        return sentence.lasting and (
+            sentence.kind == "habit" or not {"never", "always"}.isdisjoint(_words(sentence.text))
+        )
+
+    return message._replace(sentences=[sentence._replace(lasting=lasts(sentence)) for sentence in message.sentences])
+
+
 def _is_request(message: Message) -> bool:
     """Whether a message sets the assistant a new piece of work."""
     if message.how == "mid-turn":
@@ -3841,6 +3890,7 @@ class Conversation:
         self.requests: list[Request] = []  # the last is the task; those before it can come back after an aside
         self.goal_at = self.standing_goal_at = 0
         self.followed_at = 0  # the message that what is done now follows from
+        self.maybe_request_at = 0  # a rule said after finished work, which is a request too if edits follow
         self.replies: list[Reply] = []
         self.activity = "idle"  # prompted, calling, asking, replied or interrupted
         self.open_question = ""
@@ -3906,6 +3956,8 @@ class Conversation:
 
     def _close_turn(self, opener: Message) -> None:
         """Settle the turn before the one that `opener` begins."""
+        if _may_ask_beside_its_rule(opener) and not self._has_work_left():
+            self.maybe_request_at = opener.at
         last = self.messages.get(self.followed_at)
         if self.activity == "interrupted" and last and not last.edited and _is_retyped(last, opener):
             self.unsay(last.at)
@@ -3913,21 +3965,28 @@ class Conversation:
             self._return_from_aside()
         self.activity = "prompted"
 
+    def _has_work_left(self) -> bool:
+        has_open_todos = any(request.has_todos and request.unfinished for request in self.requests[-1:])
+        return self.state != "finished" or has_open_todos or bool(self.standing_goal_at)
+
     def add(self, message: Message) -> None:
         self.messages[message.at] = message
         if message.how != "compact":
             self.followed_at = message.at
         if _is_request(message):
-            if self._task_at() != self.standing_goal_at:  # a goal that still stood would have spoken up by now
-                self.standing_goal_at = 0
-            self.requests = [*self.requests, Request(message.at)][-MAX_REQUESTS:]
-            if message.how == "handover" or not self.goal_at:
-                self.goal_at = message.at
-            if message.how == "goal":
-                self.standing_goal_at = message.at
+            self._make_task(message)
         self.new_sentences += len(message.sentences)
         if self.new_sentences > THIN_EVERY:
             self._thin()
+
+    def _make_task(self, message: Message) -> None:
+        if self._task_at() != self.standing_goal_at:  # a goal that still stood would have spoken up by now
+            self.standing_goal_at = 0
+        self.requests = [*self.requests, Request(message.at)][-MAX_REQUESTS:]
+        if message.how == "handover" or not self.goal_at:
+            self.goal_at = message.at
+        if message.how == "goal":
+            self.standing_goal_at = message.at
 
     def unsay(self, at: int) -> None:
         """Forget a message. What was done after it follows from the one before."""
@@ -3941,6 +4000,9 @@ class Conversation:
 
     def did(self, edited: bool = False, commits: Sequence[str] = ()) -> None:
         message = self.messages.get(self.followed_at)
+        if message and edited and message.at == self.maybe_request_at:
+            message, self.maybe_request_at = _as_request(message), 0
+            self._make_task(message)
         if message and (commits or edited > message.edited):
             commits = [*message.commits, *commits][-MAX_COMMITS:]
             self.messages[message.at] = message._replace(edited=edited or message.edited, commits=commits)
@@ -4308,15 +4370,15 @@ _ACTIONS = {
         called=r"comm?it(s|t?ed|t?ing)?",
         hints="commit comit git",
         where="branch",
-        implied_by=rf"push|amend|cherry.pick|{_OPEN_PR}",
+        implied_by=rf"push|amend|cherry.pick|check (it|this|that|them|everything) in|{_OPEN_PR}",
     ),
     "push": Action(
         {"git jj": r"(git )?push"},
-        called=r"(?<!force.)push(es|ed|ing)?(?! (-f|--force|back|through))",
-        hints="push local git remote",
+        called=r"(?<!force.)push(es|ed|ing)?(?! (-f|--force|back|through))|touch(?= (main|master)(?! \w|\.\w))",
+        hints="push local git remote main master",
         where="branch",
         nouns="branch commit tag",
-        implied_by=rf"force.push|(get|put|send)( \w+){{1,3}} (on|to) (github|gitlab|origin)|{_OPEN_PR}",
+        implied_by=rf"force.push|(get|put|send)( \w+){{1,3}} (on|to|onto) (github|gitlab|origin|the remote)|{_OPEN_PR}",
     ),
     "force push": Action(
         {"git": r"push( \S+)* (-[a-z]*f|--force\S*|--mirror|\+\S+)"},
@@ -4353,8 +4415,8 @@ _ACTIONS = {
         {"git": r"reset( \S+)* --hard|(checkout|switch)( \S+)* (--|\.|-f|--force)|restore(?! --staged (?!--worktree))"
                 r"|clean( \S+)* (-[a-z]*f[a-z]*|--force)"},
         called=r"discard\w*|revert\w*|(hard.)?reset\w*( --hard)?|restor\w+|undo\w*|throw\w* (away|out)|los[et]"
-               r"|overwrit\w+|wip(e|ed|ing)|git (checkout|clean)|destructive",
-        hints="discard revert reset restor undo throw los overwrit wip checkout clean destructive",
+               r"|overwrit\w+|wip(e|ed|ing)|blow(?=( \w+){0,2} away)|git (checkout|clean)|destructive",
+        hints="discard revert reset restor undo throw blow los overwrit wip checkout clean destructive",
         things="change work edit tree branch file uncommitted untracked git",
     ),
     "stash": Action({"git": r"stash(?! (list|show|pop|apply|drop|clear))"}, called=r"stash(ing)?", hints="stash"),
@@ -4384,9 +4446,9 @@ _ACTIONS = {
             "*[-_]deploy*": "",
         },
         called=r"(re)?deploy\w*(\.sh| script)?|ship(ped|ping)?|roll\w* out"
-               r"|(terraform|tofu|kubectl) (apply|destroy|delete)"
+               r"|(terraform|tofu|kubectl) (apply|destroy|delete)|apply(?=[.,!]|$)"
                r"|(releas|push|touch)\w*(?=( \w+){0,2} (prod|production|live|staging)\b)|go(es|ing)? live",
-        hints="deploy ship roll terraform tofu kubectl prod live staging",
+        hints="deploy ship roll apply terraform tofu kubectl prod live staging",
         where="environment",
         nouns="app site service build version",
     ),
@@ -4666,6 +4728,7 @@ _RESERVING_CUES = (
     ("I do the @", r"\b(only i( can)?|i (do|handle|take care of|decide when|prefer to)|im the( only)? one who) ~"),
     ("let the user @", r"\b(let|make|have) the user ~"),
     ("I like to @ by hand", r"\bi (?!dont|do not)[^,;]*@[^,;]*\b(myself|manually|by hand|on my own|, not you)"),
+    ("it gets @ by Ann, not you", r"@ by [^,;]+, not( by)? you\b"),
     ("leave the @ to me", r"\bleave [^,;]*@[^,;]* (to|for) (me|us|the user)\b"),
     ("@ is up to me", r"@( \S+){0,5}? ((is|are) (my|mine|up to me|for me|not your|manual)|can wait)\b"),
     (
@@ -4684,6 +4747,8 @@ _AWAITING_CUES = (
     ("ask before you @", r"\b(before|prior to)( we| its| it| they| each| every)? ~"),
     ("if you need to @, ask", r"\b(if|when|whenever) you (need|want|have) to ~"),
     ("only @ when I say", r"(\bonly (\w+ ){0,3}@[^,;]*|@[^,;]*\bonly) (when|if|after|once|with|on|upon) "),
+    ("you can @ when I say so", r"@[^,;]* (when|once|after|if) (i|ive|id)\b"),
+    ("once I approve you can @", r"\b(when|once|after|if) (i|ive) [^,;]*,? you (can|may) ~"),
     ("you may @ but ask first", r"@[^,;]*,? (but )?(ask|check with)( me)? first"),
     ("wait for my ok, then @", r"\bwait (for|until|till) .*\bthen ~"),
 )
@@ -4702,6 +4767,7 @@ _ASKING_CUES = (
 )
 _NOT_ASKING_CUES = (
     ("did you test and @?", r"^(\w+, )?(did|does|do (i|we|you)|is|are|has|have|should|why(?! dont)|what|how) [^,]*@"),
+    ("@ it tomorrow", r"@( \w+){0,3} (later|tomorrow|tonight|next week)\b"),
     ("add @ alerts", r"\b(add|adding|using|use) @"),
     ("the @ failed", r"@ (is|was|has|failed|fails|works|worked|looks|went|messages?|hash|notifications?|conflicts?)\b"),
     ("I ran the tests and @", r"\b(i|ive) (?!want|need|think|said|mean)(\w+ ){1,5}(and|then) @"),
@@ -4721,8 +4787,9 @@ _NEEDS_AN_OBJECT = r"add|touch|chang|new|more|extra|pull|bring|los|drop|clear|ov
 
 _PREPOSITIONS = _set("to into onto on in inside under within from against at with for of via through by as over")
 _EXCEPTIONS = _set("outside except besides than")
-_PHRASE_ENDS = _set("""until till unless without before after when if while because since so but then i ill ive im we
-    you dont do never is are was its theyre which needs need requires require go goes can ; : . ! ? ( ) - — –""")
+_PHRASE_ENDS = _set("""until till unless without before after when once if while because since so but then i ill ive
+    im we you dont do never is are was its theyre which needs need requires require go goes can freeze
+    ; : . ! ? ( ) - — –""")
 _BACK_REFERENCES = _set("it them that this those these they there")
 # Words that narrow nothing.
 _VAGUE = _set("""a an the any all my our your own new more other existing anything everything something stuff thing
@@ -4732,6 +4799,7 @@ _VAGUE = _set("""a an the any all my our your own new more other existing anythi
 # Actions whose verbs are too common to look for, so that the names of their targets are looked for instead.
 _KNOWN_BY_TARGET = ("edit", "wipe data", "delete a branch", "add a dependency")
 _USUAL_BRANCHES = _set("main master develop trunk")
+_GIT_PLACES = _set("branch remote origin upstream fork github gitlab git pr request mr repository history commit")
 _PACKAGE_TOOLS = _set("npm pnpm yarn bun pip brew apt")
 _MAX_SENTENCE = 600  # characters; a longer one is a log or a list, not an instruction
 _CUE_REACH = 150  # characters on either side of an action
@@ -5037,6 +5105,18 @@ def _limit(mention: Mention, deed: Deed, words: Words) -> Limit | None:
     return limit
 
 
+def _has_another_sense(mention: Mention, deed: Deed) -> bool:
+    """Whether a verb of git is used as in "push the footer to the bottom" or "merge the two functions"."""
+    things = _narrowing_words(mention, deed)
+    if _ACTIONS[deed.action].where != "branch" or not things:
+        return False
+    if mention.places[:1] in (["to"], ["into"]):
+        place = _telling_words(takewhile(lambda word: word not in _PREPOSITIONS, mention.places[1:]))[-1:]
+        known = {deed.branch, *_GIT_PLACES, *_ENVIRONMENTS, *_named_branches(place)}
+        return not known.issuperset(place)
+    return deed.action == "merge" and not any(_named_branches(things)) and not any(map(str.isdigit, things))
+
+
 def _asks_for_another(mention: Mention, deed: Deed) -> bool:
     """Whether a request that does not name the deed's target is about some other thing."""
     if deed.action == "edit":
@@ -5052,6 +5132,8 @@ def _leave(mention: Mention, deed: Deed, words: Words) -> Leave | None:
     named = _names_target([*_telling_words(mention.phrase), *_said_of(mention)], deed)
     names_its_source = named and deed.action in ("merge", "rebase")  # "rebase on main" changes another branch
     if (same_place is False and not names_its_source) or (not named and _asks_for_another(mention, deed)):
+        return None
+    if not names_its_source and _has_another_sense(mention, deed):
         return None
     lasting = _says(_FROM_NOW_ON, mention) or _has_cue(_LIFTING_CUES, mention)
     return Leave(named or bool(same_place), words.current, lasting)
@@ -7568,7 +7650,8 @@ def _with_allowed_recall(text: str, name: str, is_replaced: Callable[[str], bool
 LOCK_SECONDS = 30  # how long an edit waits for another process's
 _SHARING_SECONDS = 5  # how long Windows may refuse a file because another process has it open
 _RETRY_SECONDS = 0.002
-_NO_HOME = os.path.join(os.devnull, "no-home")  # nothing can be read or made under it
+_NO_HOME_NAME = "no-home?"  # Windows allows no such name
+_NO_HOME = os.path.join(os.devnull, _NO_HOME_NAME)  # nothing can be read or made under it
 _ON = ("1", "true", "yes", "on")
 
 
@@ -7652,7 +7735,7 @@ def _peek(path: str, size: int = 60_000) -> str:
 
 
 def _make_folder_for(path: str, private: bool) -> None:
-    if _NO_HOME in path:
+    if _NO_HOME_NAME in path:
         raise Problem("there is no home folder to write to; set HOME")
     os.makedirs(os.path.dirname(path), 0o700 if private else 0o777, exist_ok=True)
 
@@ -7821,6 +7904,15 @@ def _which(name: str, environment: dict[str, str] | None = None) -> str:
         name += ".exe"
     paths = (os.path.join(folder, name) for folder in os.get_exec_path(environment) if os.path.isabs(folder))
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
+
+
+def _posix_shell() -> str:
+    """The client's POSIX shell; empty on Windows without Git Bash. A `bash` on PATH there may be WSL's."""
+    if os.name != "nt":
+        return "/bin/sh"
+    beside_git = os.path.join(os.path.dirname(os.path.dirname(_which("git"))), "bin", "bash.exe")
+    candidates = (os.environ.get("CLAUDE_CODE_GIT_BASH_PATH", ""), beside_git)
+    return next((bash for bash in candidates if os.path.isabs(bash) and os.path.isfile(bash)), "")
 
 
 def _shell_word(path: str) -> str:
@@ -9850,7 +9942,11 @@ def _allowed_recall(start: str) -> str:
 
 def _recall_command() -> str:
     """What a brief prints before " WORDS". The client matches a rule by spelling, so the rule's own is taken."""
-    return _allowed_recall(_start_folder()) or _recall_command_for(_entry())
+    command = _allowed_recall(_start_folder()) or _recall_command_for(_entry())
+    if "'" not in command or _posix_shell():
+        return command
+    python, program = (path.replace("'", "''") for path in _python_and_program(command))
+    return f"& '{python}' -IS '{program}' {CONFINED_RECALL}"  # as PowerShell needs it
 
 
 # ==== Rival entries ===================================================================================================
@@ -10171,13 +10267,9 @@ def _working_hooks(install: Install) -> dict[str, list[Hook]]:
 
 
 def _hook_shell() -> list[str]:
-    """The shell that the client runs a hook's command in. On Windows, a `bash` on PATH may be WSL's."""
-    if os.name != "nt":
-        return ["/bin/sh", "-c"]
-    beside_git = os.path.join(os.path.dirname(os.path.dirname(_which("git"))), "bin", "bash.exe")
-    for bash in (os.environ.get("CLAUDE_CODE_GIT_BASH_PATH", ""), beside_git):
-        if os.path.isabs(bash) and os.path.isfile(bash):
-            return [bash, "-c"]
+    """The shell that the client runs a hook's command in."""
+    if shell := _posix_shell():
+        return [shell, "-c"]
     return [_which("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command"]
 
 
@@ -10217,8 +10309,13 @@ def _try_hook(install: Install, hook: Hook, start: str) -> str:
 
 def _trials(install: Install, start: str) -> Iterator[tuple[bool, str]]:
     """A trial for each event. A line that also runs a command of the user's is tried only if there is no other."""
+
+    def suits_sample(hook: Hook) -> bool:
+        condition = _text(hook.fields.get("if"))
+        return "push" in condition if _posix_shell() else not condition  # with no POSIX shell there is no Bash tool
+
     for event, hooks in _working_hooks(install).items():
-        hook = min(hooks, key=lambda hook: (hook.chained, "push" not in _text(hook.fields.get("if"))))  # the sample's
+        hook = min(hooks, key=lambda hook: (hook.chained, not suits_sample(hook)))
         subject = f"the {install.scope} {event} hook"
         if event == "PreToolUse":
             subject += " (the guard)"
@@ -10453,7 +10550,7 @@ def _describe(error: BaseException) -> str:
 # Transcript files to a session, going on from where the last scan stopped.
 
 HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
-SCAN_FORMAT = f"{__version__}/2"  # a scan saved by any other version is done again
+SCAN_FORMAT = f"{__version__}/3"  # a scan saved by any other version is done again
 WORTH_SAVING = 64 * 1024  # new bytes
 
 

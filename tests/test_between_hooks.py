@@ -8,13 +8,14 @@ import time
 from contextlib import suppress
 
 import pytest
-from conftest import eventually
+from conftest import WINDOWS, eventually, needs_posix
 from rows import Chat, opened
 
 import uncompact
 
 RULE, LAST_RULE, TASK = "Never skip a job.", "Never drop the outbox table.", "Port the mailer to the queue."
 TOLD = "Keep the retry table in mind."
+needs_worker = needs_posix("the worker between the hooks")
 
 
 def grown(chat):
@@ -34,7 +35,8 @@ def path(machine, chat):
     path = machine.transcript(chat)
     assert path.stat().st_size > uncompact.BACKGROUND_FROM
     yield path
-    send(path, signal.SIGKILL)
+    if not WINDOWS:
+        send(path, signal.SIGKILL)
 
 
 def spawn(machine, event, path, **fields):
@@ -81,6 +83,7 @@ FATES = {
 }
 
 
+@needs_worker
 @pytest.mark.parametrize("fate", FATES)
 def test_whatever_becomes_of_the_worker_the_brief_is_whole_and_the_snapshot_is_saved_once(machine, chat, path, fate):
     assert "word for word" in spawn(machine, "PreCompact", path).out
@@ -96,6 +99,7 @@ def test_whatever_becomes_of_the_worker_the_brief_is_whole_and_the_snapshot_is_s
     assert outcome.context == fresh_brief(machine, path) and "Problem" not in outcome.json["systemMessage"]
 
 
+@needs_worker
 def test_the_worker_saves_the_snapshot_and_the_scan_though_no_session_start_comes(machine, path, monkeypatch):
     spawn(machine, "PreCompact", path)
     wait_for_worker(path)
@@ -114,6 +118,7 @@ def test_a_second_large_compaction_gives_the_brief_of_a_fresh_scan(machine, chat
     assert len(snapshots(machine)) == 2
 
 
+@needs_worker
 def test_a_compaction_that_is_tried_again_leaves_one_worker_at_most(machine, path):
     spawn(machine, "PreCompact", path)
     send(path, signal.SIGSTOP)
@@ -128,6 +133,7 @@ def idle_worker(machine, monkeypatch):
     monkeypatch.setattr(uncompact, "_detach", lambda *request: machine.detached.append(request) or 1)
 
 
+@needs_worker
 def test_with_much_new_pre_compact_leaves_the_scan_to_the_worker(machine, path, idle_worker):
     assert "word for word" in machine.hook("PreCompact", path).out
     assert not snapshots(machine)
@@ -141,6 +147,7 @@ def test_with_little_new_in_a_large_file_pre_compact_saves_the_snapshot_itself(m
     assert "Never log an address." in snapshots(machine)[-1]
 
 
+@needs_worker
 def test_a_worker_that_is_stopped_part_way_loses_nothing(machine, path, idle_worker):
     machine.hook("PreCompact", path)
     read = uncompact.Reader.read
@@ -174,6 +181,7 @@ def test_strict_mode_scans_before_it_answers(machine, chat, path, idle_worker):
 # What /compact was told
 
 
+@needs_worker
 @pytest.mark.parametrize("fate", ["finished", "killed"])
 def test_what_compact_was_told_is_kept_across_the_background_scan(machine, path, fate):
     spawn(machine, "PreCompact", path, trigger="manual", custom_instructions=TOLD)

@@ -93,6 +93,7 @@ def test_a_run_that_visibly_passed(line, output):
         ("./prepare && pytest", "no such database", True),
         ("pytest --collect-only", "", False),
         ("npm ci", "", False),
+        ("docker rm test", "", False),
         ("echo 'a; pytest'", "", False),
     ],
 )
@@ -104,6 +105,9 @@ def test_a_run_that_proves_nothing(line, output, failed):
     ("line", "output", "failed", "verdicts"),
     [
         ("pytest", "", True, {"pytest": ()}),
+        ("terraform validate", "Error: Unsupported argument", True, {"terraform": ()}),
+        ("docker build .", "", True, {"docker": ()}),
+        ("xcodebuild test | xcpretty", "** TEST FAILED **", False, {"xcodebuild": ()}),
         ("pytest | tail -1", "1 failed, 7 passed", False, {"pytest": ()}),
         ("pytest | tail -1", "10 failed", False, {"pytest": ()}),
         ("env/Scripts/python.exe -m pytest", "FAILED a.py::test_b - no", True, {"pytest": ("a.py::test_b",)}),

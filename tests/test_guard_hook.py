@@ -149,9 +149,9 @@ def test_a_pin_is_quoted_as_one_and_the_user_can_still_ask_for_the_action(machin
     assert not guard(machine, opened().user("Push it to main."))
 
 
-@pytest.mark.parametrize("name", ["CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md", "../home/.claude/CLAUDE.md"])
+@pytest.mark.parametrize("name", ["CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md", "~/.claude/CLAUDE.md"])
 def test_a_hard_rule_in_claude_md_is_quoted(machine, name):
-    machine.write(name, f"# Shop\n\nRun `make deploy` to ship.\n\n- {RULE}\n")
+    machine.write(name.replace("~", str(machine.home)), f"# Shop\n\nRun `make deploy` to ship.\n\n- {RULE}\n")
     reason = guard(machine, opened())
     assert "CLAUDE.md says" in reason and RULE in reason and not guard(machine, opened(), "make deploy")
 

@@ -88,6 +88,12 @@ def test_an_ordinary_call_is_not_watched(call):
         ("never commit, push or deploy on your own", "git push"),
         ("Do not run the benchmarks or push anything", "git push"),
         ("commit it but don't push", "git push"),
+        ("You can push once I approve.", "git push"),
+        ("main is off limits, work on a branch", "git push origin main"),
+        ("we're in a deploy freeze until Monday", "npm run deploy"),
+        ("plan only, never apply", "terraform apply"),
+        ("PRs get merged by Ann, not you", "gh pr merge 4"),
+        ("I have uncommitted work in there, don't blow it away", "git reset --hard"),
         ("Fix it without committing.", "git commit -m x"),
         ("I don't want you to commit anything", "git commit -m x"),
         ("you are not allowed to merge", "gh pr merge"),
@@ -129,6 +135,8 @@ def test_a_limit_stops_the_call(limit, call):
     [
         ("don't forget to push", "git push"),
         ("no, push it", "git push"),
+        ("don't touch main.py", "git push origin main"),
+        ("don't touch main", "git push origin topic"),
         ("the hook does not push", "git push"),
         ("no push notifications at night", "git push"),
         ("don't push back so much", "git push"),
@@ -188,10 +196,30 @@ def test_leave_covers_its_request_and_ends_with_it(request_):
         "the push failed",
         "add push alerts",
         "push to next-up",
+        "You can push after I've reviewed it.",
+        "once I approve you can push",
+        "push it tomorrow, not now",
+        "Push the footer to the bottom of the page",
     ],
 )
-def test_praise_a_question_or_leave_for_another_branch_is_no_leave(remark):
+def test_praise_a_question_and_leave_for_later_or_for_something_else_are_no_leave(remark):
     assert judge("git push", "Don't push unless I ask.", remark)
+
+
+@pytest.mark.parametrize(
+    ("request_", "call", "is_leave"),
+    [
+        ("push the login page to the remote", "git push", True),
+        ("push the login page to main when the tests pass", "git push origin main", True),
+        ("Push the validation into the main module.", "git push origin main", False),
+        ("merge PR 12", "gh pr merge 12", True),
+        ("merge the login branch", "git merge login", True),
+        ("merge login", "git merge login", True),
+        ("Merge the two helper functions.", "gh pr merge 3", False),
+    ],
+)
+def test_a_verb_of_git_in_another_sense_is_no_leave(request_, call, is_leave):
+    assert (judge(call, "Never push to main. Don't push. Don't merge anything.", request_) is None) == is_leave
 
 
 @pytest.mark.parametrize(

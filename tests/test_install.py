@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -86,6 +87,14 @@ def by_name(machine):
 
 def recall_command(brief):
     return re.search(r"`([^`]+) WORDS`", brief)[1]
+
+
+def rule_for(brief):
+    """The rule that allows a brief's recall. It is for the Bash tool, so PowerShell's spelling is undone."""
+    command = recall_command(brief)
+    if command.startswith("& "):
+        command = shlex.join(shlex.split(command)[1:])
+    return f"Bash({command} *)"
 
 
 def worktree(machine):
@@ -187,7 +196,7 @@ def test_the_command_survives_odd_paths_a_bare_path_and_the_downloads_deletion(m
     machine.spawn(command=[sys.executable, download, "install", "--yes"])
     os.remove(download)
     brief = fire(machine, compaction_hooks(machine.settings)["SessionStart"], PATH="").context
-    assert "Replace the cron jobs" in brief and rules(machine.settings) == [f"Bash({recall_command(brief)} *)"]
+    assert "Replace the cron jobs" in brief and rules(machine.settings) == [rule_for(brief)]
     assert "Usage: uncompact recall" in machine.spawn(command=machine.shell(f"{recall_command(brief)} --help")).out
 
 
@@ -196,7 +205,8 @@ def test_a_missing_program_exits_0_and_says_so(machine, scope):
     machine.run("install", "--yes", "--guard", "--scope", scope)
     next(machine.folder.rglob("uncompact.pyz")).unlink()
     path = machine.settings if scope == "user" else machine.project / SHARED
-    outcomes = [fire(machine, hook) for hook in handlers(path)]
+    hooks = [hook for hook in handlers(path) if not (WINDOWS and "if" in hook)]  # those are for Git Bash
+    outcomes = [fire(machine, hook) for hook in hooks]
     [notice] = [outcome.json["systemMessage"] for outcome in outcomes if outcome.out]
     assert {outcome.status for outcome in outcomes} == {0} and "could not start" in notice
 
@@ -307,7 +317,7 @@ def answering(machine, *entries, **payload):
 
 def test_the_guards_handlers_are_rivals_and_the_two_entries_of_a_clear_are_not(machine):
     machine.run("install", "--yes", "--guard")
-    entries = [re.search(r" run (.*?) \|\|", hook["command"])[1] for hook in handlers(machine.settings, "PreToolUse")]
+    entries = [re.search(r" run (.*?)( \|\||$)", line_of(hook))[1] for hook in handlers(machine.settings, "PreToolUse")]
     first, *others = answering(machine, *entries, hook_event_name="PreToolUse", source=None)
     assert first and others and not any(others)
     assert all(answering(machine, "--scope user", "--scope user --await-plan", source="clear"))
@@ -478,7 +488,7 @@ def test_the_rule_is_shown_and_every_brief_spells_it(machine):
     shown = machine.run("install", "--yes").out
     [rule] = rules(machine.settings)
     brief = machine.hook("SessionStart", machine.transcript(opened()), "--scope", "plugin").context
-    assert rule in shown and rule == f"Bash({recall_command(brief)} *)" and rule.endswith(" --confined recall *)")
+    assert rule in shown and rule == rule_for(brief) and rule.endswith(" --confined recall *)")
     machine.store.with_name("uncompact.pyz").unlink()
     assert recall_command(machine.brief(opened())).endswith("uncompact.py --confined recall")
     machine.run("install", "--yes", "--no-allow-recall")

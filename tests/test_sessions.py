@@ -99,12 +99,12 @@ def test_resume_gives_the_session_before_the_current_one(machine, new, foreign, 
 def test_the_command_at_the_end_of_a_resumed_brief_searches_that_session(machine, new, monkeypatch):
     monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", NEW)
     command = machine.spawn("resume", "3f9c").out.splitlines()[-1].split("`")[-2]
-    assert RULE in machine.spawn(command=["/bin/sh", "-c", command.replace("WORDS", "skip")]).out
+    assert RULE in machine.spawn(command=machine.shell(command.replace("WORDS", "skip"))).out
 
 
 def test_that_command_works_for_a_session_of_another_project(machine, old, foreign):
     command = machine.spawn("resume", "7777").out.splitlines()[-1].split("`")[-2]
-    assert "payroll" in machine.spawn(command=["/bin/sh", "-c", command.replace("WORDS", "audit")]).out
+    assert "payroll" in machine.spawn(command=machine.shell(command.replace("WORDS", "audit"))).out
 
 
 BY_ID = ["resume {}", "dry-run --session {}", "run --session {}", "recall skip --session {}", "audit --session {}"]

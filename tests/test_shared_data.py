@@ -4,10 +4,12 @@ import gzip
 import json
 import random
 import re
+import runpy
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, WINDOWS
+from rows import opened
 
 SHARED = ROOT.parent / "shared"
 pytestmark = pytest.mark.skipif(
@@ -16,6 +18,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def score(machine, job):
+    if WINDOWS:
+        pytest.skip("needs POSIX: fork, in the scoring script")
     machine.monkeypatch.chdir(ROOT)
     outcome = machine.spawn(command=[sys.executable, "-B", SHARED / "score/score.py", job])
     assert outcome.status == 0, outcome.err
@@ -60,6 +64,13 @@ def test_secrets(machine):
 @pytest.mark.parametrize("job", ["cases", "reports"])
 def test_every_known_kind_of_fault_is_absent(machine, job):
     assert re.search(r"\b(\d+) of \1 cases hold", score(machine, job))
+
+
+def test_guard_cases(machine):
+    for earlier, latest, command, asks in runpy.run_path(str(SHARED / "score/guard_cases.py"))["CASES"]:
+        path = machine.transcript(opened().turn(earlier).user(latest))
+        outcome = machine.hook("PreToolUse", path, tool_name="Bash", tool_input={"command": command})
+        assert ('"ask"' in outcome.out) == asks, (earlier, latest)
 
 
 def test_tokens(machine):

@@ -113,6 +113,7 @@ def test_a_rule_or_its_withdrawal_is_not_the_task(machine, last):
     [
         "Add a retry to the export. Never swallow errors.",
         "Deploy to staging.",
+        "Set the timeout to 30. Don't touch the tests.",
         "Fix this crash",
         "Delete all branches",
         "Add a retry and test it",
@@ -121,6 +122,34 @@ def test_a_rule_or_its_withdrawal_is_not_the_task(machine, last):
 )
 def test_a_new_request_is_the_task(machine, request_):
     assert machine.preview(porting().say("Ported.").turn(request_))["task"] == request_
+
+
+@pytest.mark.parametrize("request_", ["Upgrade React to 19.", "Pin numpy to 1.26.", "Implement phase 2."])
+def test_a_request_that_ends_in_a_number_is_no_part_of_the_rule_after_it(machine, request_):
+    message = f"{request_} Never touch the tests."
+    preview = machine.preview(Chat().turn(message))
+    assert (preview["goal"], [rule["text"] for rule in preview["rules"]]) == (message, ["Never touch the tests."])
+
+
+WITH_A_LIMIT = [
+    "Now the invoices page, but don't touch the header.",
+    "same for orders, no new deps though",
+    "Bump Django and keep the migrations as they are.",
+]
+
+
+@pytest.mark.parametrize("message", WITH_A_LIMIT)
+def test_a_request_with_a_limit_in_one_sentence_is_known_by_the_edits_after_it(machine, message):
+    preview = machine.preview(porting().say("Ported.").user(message).edit("b.py"))
+    assert (preview["task"], preview["constraints"]) == (message, [])
+    assert machine.preview(Chat().user(message).edit("b.py").say("Done.").user(PORT))["goal"] == message
+
+
+def test_edits_after_a_rule_serve_the_task_that_it_broke_into_or_that_it_only_guides(machine):
+    assert machine.preview(porting().interrupt().user(WITH_A_LIMIT[0]).edit("b.py"))["task"] == PORT
+    rule = "Never rebase, it confuses CI."
+    preview = machine.preview(porting().say("Ported.").user(rule).edit("b.py"))
+    assert (preview["task"], preview["constraints"]) == (PORT, [rule])
 
 
 def test_a_request_after_an_open_offer_is_the_task(machine):

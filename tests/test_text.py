@@ -7,6 +7,20 @@ import uncompact
 from uncompact import estimate_tokens
 
 
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Go from 1.29 to 1.31.", "Stay out of prod."],
+        ["do step 2.", "dont commit"],
+        ["1. Drain the queue"],
+        ["Steps: 1. drain it 2. stop it 3. restart"],
+        ["Ändere nie die 2. Spalte.", "Am Ende testen."],
+    ],
+)
+def test_a_number_ends_a_sentence_unless_it_numbers_what_follows(sentences):
+    assert uncompact._sentences(" ".join(sentences)) == sentences
+
+
 def test_estimates_follow_the_kind_of_text():
     prose, paths = (
         "When an order is placed, the server checks the stock and then sends the customer a message. " * 9,

@@ -202,4 +202,4 @@ def test_powershell_can_run_the_recall_command_of_a_brief(machine, monkeypatch):
     brief = fire(machine, brief_hook(handlers(machine.settings))).context
     recall = re.search(r"`([^`]+) WORDS`", brief)[1]
     outcome = machine.spawn(command=machine.powershell(f"{recall} --help"))
-    assert "Usage: uncompact recall" in outcome.out, recall + outcome.err
+    assert "Usage: uncompact recall" in outcome.out, recall
