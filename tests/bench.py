@@ -133,7 +133,7 @@ class Bench:
             shutil.copyfile(source, path)
         return path
 
-    def compaction(self, transcript, pause):
+    def compaction(self, transcript, pause, parent=None):
         self.forget()
         before = self.hook("PreCompact", transcript)
         time.sleep(pause)
@@ -141,7 +141,7 @@ class Bench:
         yield "  of which PreCompact", before
         self.forget()
         yield "SessionStart alone, nothing saved", self.brief(transcript)
-        parsing = float(self.time([self.python, "-c", PARSE_EVERY_LINE, transcript]).output)
+        parsing = float(self.time([self.python, "-c", PARSE_EVERY_LINE, parent or transcript]).output)
         floor = self.time([self.python, "-c", "import json"]).seconds
         yield "  its limit: 2 floors + 1.5 x json.loads", Measure(2 * floor + 1.5 * parsing)
 
@@ -179,12 +179,14 @@ class Bench:
     def fork(self, source, pause):
         """A short session that opens with the last compaction of a long one."""
         parent, fork = self.new_session(source), self.new_session()
-        chat = Chat().compact(f"Work happened.\n\nread the full transcript at: {parent}")
+        pointer = f"If you need specific details from before compaction, read the full transcript at: {parent}"
+        chat = Chat().compact(f"Work happened.\n\n{pointer}")
         with open(parent, "ab") as file:
             file.write(chat.data())
         fork.write_bytes(chat.turn("Try the other approach.").data())
+        assert re.search(r"\bt\d\d", self.brief(fork).output), "the brief does not reach back into the parent"
         self.report(
-            f"A fork of a session of {parent.stat().st_size / 1e6:.1f} MB", lambda: self.compaction(fork, pause)
+            f"A fork of a session of {parent.stat().st_size / 1e6:.1f} MB", lambda: self.compaction(fork, pause, parent)
         )
         parent.unlink()
         fork.unlink()
