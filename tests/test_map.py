@@ -63,6 +63,15 @@ def test_related_files_come_from_history_names_and_contents(machine):
     assert "Recent commits" not in preview["text"]
 
 
+def test_a_session_from_where_the_project_used_to_be_gets_the_same_related_files(machine):
+    shop(machine)
+    here, there = (
+        machine.preview(Chat(folder).turn("Go through it again.").edit("src/cart/rebate.py"))["related_files"]
+        for folder in (machine.project, "/old/shop")
+    )
+    assert here == there and there[0] == "src/stock/view.py"
+
+
 @pytest.mark.parametrize(
     ("files", "line"),
     [

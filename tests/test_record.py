@@ -305,6 +305,11 @@ def test_a_sentence_is_never_shown_without_the_later_one_that_may_withdraw_it(ma
     assert shown and all(brief.index(earlier) < brief.find(later) for brief in shown)
 
 
+def test_one_shared_word_is_enough_to_end_a_hold(machine):
+    chat = Chat().turn("Build a shed. Don't commit yet.").filler(2).turn("commit and tag").filler(1)
+    assert record(machine.brief(chat, "--sections", "goal,work")) == ['t4 "commit and tag"']
+
+
 def test_nor_is_a_rule_within_the_first_request(machine):
     chat = Chat().turn("Build a shed. Never use nails.").turn("Forget what I said about nails.").filler(1)
     brief = machine.brief(chat, "--sections", "goal,work")

@@ -152,6 +152,18 @@ def test_edits_after_a_rule_serve_the_task_that_it_broke_into_or_that_it_only_gu
     assert (preview["task"], preview["constraints"]) == (PORT, [rule])
 
 
+@pytest.mark.parametrize(("status", "task"), [("pending", PORT), ("completed", WITH_A_LIMIT[0])])
+def test_open_todos_keep_the_task_through_a_request_with_a_limit(machine, status, task):
+    chat = porting().todos(Port_retries=status).say("Ported.").user(WITH_A_LIMIT[0]).edit("b.py")
+    assert machine.preview(chat)["task"] == task
+
+
+def test_a_request_that_was_cut_off_is_no_answered_aside(machine):
+    request = "Explain how the digest is scheduled."
+    chat = porting().interrupt().user(request).read("digest.py").interrupt().user("continue").read("cron.py")
+    assert machine.preview(chat)["task"] == request
+
+
 def test_a_request_after_an_open_offer_is_the_task(machine):
     chat = porting().say("Ported. Anything else?").user("Document retries").edit("README.md")
     assert machine.preview(chat)["task"] == "Document retries"

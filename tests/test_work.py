@@ -192,6 +192,12 @@ def test_a_draft_is_marked_and_plan_mode_is_named_until_approval(machine):
     assert "plan mode" not in brief and after("Newest plan ", brief) == f"(t2, approved): {path}: 1. Move them all"
 
 
+def test_an_edit_to_an_approved_plans_file_leaves_it_approved(machine):
+    path = "/home/u/.claude/plans/calm-fox.md"
+    chat = opened().plan("1. Move them all", path).user("Tick off the first step.").call("Edit", {"file_path": path})
+    assert after("Newest plan ", machine.brief(chat)).startswith("(t1, approved)")
+
+
 def test_a_plan_sent_back_without_a_word_is_not_shown(machine):
     brief = machine.brief(opened().refuse("ExitPlanMode", {"plan": "1. Use pigeons"}, ""))
     assert after("Newest plan ", brief).endswith("to be revised") and "Still in plan mode" in brief
