@@ -391,7 +391,7 @@ _LOGIN_NEEDS = Needs(literal=Look.MIXED, stated=Look.MIXED, near=Look.MIXED)  # 
 
 _PASSWORD_WORDS = (
     *"password passwd passphrase passcode passwort kennwort wachtwoord contraseña senha hasło lösenord şifre".split(),
-    *"pw psk mdp пароль パスワード 密码 密碼 口令 비밀번호".split(),
+    *"pasword passowrd passwrd pw psk mdp пароль パスワード 密码 密碼 口令 비밀번호".split(),
     *("mot de passe", "mật khẩu", "seed phrase", "recovery phrase", "identified by"),
 )
 _SHORT_PASSWORD_WORDS = ("pass", "pwd")  # they have other meanings
@@ -400,7 +400,7 @@ _SECRET_WORDS = {
     **dict.fromkeys(_SHORT_PASSWORD_WORDS, _PASSWORD_NEEDS._replace(stated=Look.NUMBERED)),
     **dict.fromkeys("secret token bearer jeton токен トークン 令牌 토큰 密钥 clave".split(), _TOKEN_NEEDS),
     **dict.fromkeys("key salt chave clé schlüssel ключ キー 키".split(), _KEY_NEEDS),
-    **dict.fromkeys(("credential", "creds", "auth", "login", "log in", "sign in", "sudo"), _LOGIN_NEEDS),
+    **dict.fromkeys(("credential", "creds", "auth", "login", "log in", "sign in", "sudo", "account"), _LOGIN_NEEDS),
 }
 # Before "key", "token" or "secret", these say that it opens something.
 _CREDENTIAL_KINDS = tuple(
@@ -448,6 +448,10 @@ _SECRET_FORMS = (
         ("://",),  # scheme://user:password@host, scheme://token@host
         r"""(?: ://[^\s:/?\#"']{0,99}: (?![<{\[*]|%[sv(]|\$[{(A-Z]) | ://(?=\w{20}) )
             (?!\d*[/?\#]) ( (?<=:)[^\s"`]{1,200} | [^\s/"`]{1,200} ) @  # a password may hold "/" and "@" """,
+    ),
+    SecretForm(
+        ("app password", "app_password"),  # Google's, which are shown in four groups
+        r"""(?i:app.password) (?:\ is|\ ?[:=]) \ ?["']? ( (?:[a-z]{4}\ ){3} [a-z]{4} )\b""",
     ),
     SecretForm(("@tcp(",), r"\w: (?![<{\[*$%]) ([^\s:]{1,200}) @tcp\("),  # Go's MySQL addresses
     SecretForm(
@@ -529,7 +533,8 @@ _TIE = r"""(?x)
       | (?: ["'], | \( ) (?=\ ?["'])  # define('NAME', 'value'), setName('value')
       | >(?=[^<>\s]{1,200}</)  # XML
       | \ {0,40}\| (?=\ {0,40}[^\s|]{1,200}\ {0,40}\|)  # a table
-      | (?: \ (?:for|to|of|on|de|für) (?:\ [^\s:=,]{1,30}){1,4}? | \ \([\w ]{1,30}\) )?  # "for the VPN", "(staging)"
+      | (?: \ (?:for|to|of|on|del?|d[aou]|für) (?:\ [^\s:=,]{1,30}){1,4}?  # "for the VPN"
+          | \ \([\w ]{1,30}\) )?  # "(staging)"
         (?: ["'`*]{0,3}\ ?[:：](?!:)\*{0,2} (?:\ ?\r?\n){0,2}
           | \ (?:is|was|to|ist|lautet|es|est|é|è|->|[=—–→-]) (?:\ now)? :? [ ] )
       | \ ?[は是为는은]
@@ -4370,14 +4375,15 @@ _ACTIONS = {
         called=r"comm?it(s|t?ed|t?ing)?",
         hints="commit comit git",
         where="branch",
-        implied_by=rf"push|amend|cherry.pick|check (it|this|that|them|everything) in|{_OPEN_PR}",
+        implied_by=rf"push|amend|cherry.pick|check(ed| it| this| that| them| everything) in|split(?=.* commits\b)"
+                   rf"|{_OPEN_PR}",
     ),
     "push": Action(
         {"git jj": r"(git )?push"},
         called=r"(?<!force.)push(es|ed|ing)?(?! (-f|--force|back|through))|touch(?= (main|master)(?! \w|\.\w))",
         hints="push local git remote main master",
         where="branch",
-        nouns="branch commit tag",
+        nouns="tag",
         implied_by=rf"force.push|(get|put|send)( \w+){{1,3}} (on|to|onto) (github|gitlab|origin|the remote)|{_OPEN_PR}",
     ),
     "force push": Action(
@@ -4385,14 +4391,13 @@ _ACTIONS = {
         called=rf"force.?push\w*|push\w* (with )?(-f|--force(-with-lease)?)|(?<!\S)--force(?!-){_REWRITE}",
         hints="force -f history",
         where="branch",
-        nouns="branch commit",
     ),
     "merge": Action(
         {"git": r"merge(?! --(abort|continue))", "gh glab": r"(pr|mr) merge"},
         called=r"merg(e|es|ed|ing)",
         hints="merg",
         where="branch",
-        nouns="pr request branch",
+        nouns="button",
         implied_by="land",
     ),
     "amend": Action(
@@ -4400,7 +4405,6 @@ _ACTIONS = {
         called=rf"(commit --)?amend\w*{_REWRITE}",
         hints="amend history",
         where="branch",
-        nouns="commit",
         implied_by="squash|reword",
     ),
     "rebase": Action(
@@ -4409,13 +4413,12 @@ _ACTIONS = {
         called=rf"rebas\w+|squash\w*{_REWRITE}",
         hints="rebas squash history",
         where="branch",
-        nouns="branch commit",
     ),
     "discard changes": Action(
         {"git": r"reset( \S+)* --hard|(checkout|switch)( \S+)* (--|\.|-f|--force)|restore(?! --staged (?!--worktree))"
                 r"|clean( \S+)* (-[a-z]*f[a-z]*|--force)"},
-        called=r"discard\w*|revert\w*|(hard.)?reset\w*( --hard)?|restor\w+|undo\w*|throw\w* (away|out)|los[et]"
-               r"|overwrit\w+|wip(e|ed|ing)|blow(?=( \w+){0,2} away)|git (checkout|clean)|destructive",
+        called=r"discard\w*|revert\w*|(hard.)?reset\w*( --hard)?|restor\w+|undo\w*|los[et]|overwrit\w+|wip(e|ed|ing)"
+               r"|(throw|blow)\w*( away| out|(?=( \w+){1,3} (away|out)))|git (checkout|clean)|destructive",
         hints="discard revert reset restor undo throw blow los overwrit wip checkout clean destructive",
         things="change work edit tree branch file uncommitted untracked git",
     ),
@@ -4447,10 +4450,12 @@ _ACTIONS = {
         },
         called=r"(re)?deploy\w*(\.sh| script)?|ship(ped|ping)?|roll\w* out"
                r"|(terraform|tofu|kubectl) (apply|destroy|delete)|apply(?=[.,!]|$)"
-               r"|(releas|push|touch)\w*(?=( \w+){0,2} (prod|production|live|staging)\b)|go(es|ing)? live",
+               r"|(releas|push|touch|(go|goes|gets?|put)(?=( \w+)? (to|into|on) ))\w*"
+               r"(?=( \w+){0,2} (prod|production|live|staging)\b)|go(es|ing)? live",
         hints="deploy ship roll apply terraform tofu kubectl prod live staging",
         where="environment",
         nouns="app site service build version",
+        implied_by="apply(?= (it|that|this|the plan))",
     ),
     "publish": Action(
         {
@@ -4506,7 +4511,8 @@ _ACTIONS = {
         {"sed perl": r"(\S+ )*(-p?i\S*|--in-place)", "rm mv tee": ""},
         called=r"touch\w*|edit\w*|modif\w+|chang\w+|alter\w*|(over|re)?writ\w+|updat\w+|mess\w* with|refactor\w*",
         hints="*. outside except only",
-        implied_by="fix|add|remove|delete|rename|move|bump|patch|correct|replace|set|put|make|regenerate|implement",
+        implied_by="fix|add|remove|delete|rename|move|bump|patch|correct|replace|set|put|make|regenerate|implement"
+                   "|raise|lower|increase|reduce|enable|disable|turn|switch|swap|tweak|adjust|append|insert|drop",
         things="file project repo",
     ),
 }  # fmt: skip
@@ -4517,7 +4523,7 @@ GUARD_FILTERS = tuple(
     for part in (
         "git*commit", "push", "merge ", "rebase", "reset", "git*restore", "checkout*--", "checkout .", "git*clean",
         "git*stash", "branch -D", "rm -", "delete", "deploy", "publish", "release", "apply", "destroy", "--prod",
-        "sql", "drop", "migrate", "install", " add ", "npm i ", "go get",
+        "twine", "sql", "drop", "migrate", "install", " add ", "npm i ", "go get",
     )
 )  # fmt: skip
 
@@ -4683,7 +4689,7 @@ _PARAPHRASES = (
     ("hands off a.py", "hands stay keep",
      r"\b(?:hands off(?: of)?|(?:stay|keep) (?:out of|away from))\b", "dont touch"),
     ("a.py is off limits", "limits only frozen bounds",
-     rf"{_SUBJECT}(?:is|are|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)", r"dont touch \1"),
+     rf"{_SUBJECT}(?:is|are|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)", r"dont touch \1,"),
     ("a.py must not be edited", "must should may cannot",
      rf"{_SUBJECT}(?:(?:must|should|may) ?(?:not|nt|never)|cannot)(?: ever)? be (\w+)", r"dont ever be \2 \1"),
     ("keep the commits local", "local",
@@ -4693,7 +4699,9 @@ _PARAPHRASES = (
     ("use uv, not pip", "npm yarn pip brew",
      r"(?:, not|\b(?:dont|do not|never) use) (p?npm|yarn|pip|brew)\b(?! \w)", r", dont \1 install"),
     ("no git commands", "git",
-     r"(?<!destructive )git (?:operations|commands|stuff)|(?:(?<=use )|(?<=touch ))git(?=[,.]|$)", "commit or push"),
+     r"(?<!destructive )git (?:operations|commands|stuff)|(?:(?<=use )|(?<=touch )|(?<=handle ))git(?=[,.]|$)",
+     "commit or push"),
+    ("if you need a library, ask", "need", r"(?<=you need )(?=(?:an?|any|another|new) )", "to add "),
     ("don't ever, ever push", "ever circumstances", r",? (?:ever|under any circumstances),", ""),
     ("leave it uncommitted", "uncommit", r"\b(?:keep|leave|stay)(?: \w+){0,3} uncommitt?ed", "dont commit"),
 )  # fmt: skip
@@ -4703,10 +4711,11 @@ _ACTION_AFTER_GAP = r"""(?x)
     (?: [^.,;:!?]{1,60}? (?:\ n?or\ |/) | \w+\ (?:and|&)\ (?!just) )?
     (?: (?: \w+ly|ever|yet|even|to|try|start|be|gets?|is|should|you|do|doing|run|running|use|using|make|making|create
           | creating|cut|perform|execute|apply|add|adding|an?|the|any|all|more|new|direct|auto|git|gh|pr|db|npm|cargo
-          | docker|anything|need|like|allowed|permitted|supposed|going|go(?:\ ahead)?(?:\ and)?|for|on|with
+          | docker|squash|anything|need|like|allowed|permitted|supposed|going|go(?:\ ahead)?(?:\ and)?|for|on|with
         ) [ -] ){0,6} @
 """
 _DONT = r"\b(?<!\bi )(?<!\bit )(?<!they )(?<!if you )(?<!if we )(?<!why )(dont|do not|never)"
+_DO_IT = r"(do|run|apply|cut) (that|this|it|them|one)\b"  # the action that was just named
 _FORBIDDING_CUES = (
     ("don't @", rf"{_DONT}( just|:)? ~"),
     ("never commit, @ or deploy", rf"{_DONT}:? (\w+( \w+){{0,2}}, ){{1,6}}(@(,| n?or\b)|n?or (\w+ )?@)"),
@@ -4721,11 +4730,13 @@ _FORBIDDING_CUES = (
     ("stop @", r"\b(stop|quit|avoid|skip|without|refrain from|hold off|wait (to|with|on)) ~"),
     ("@ is not allowed", r"@( \S+){0,6}? (is|are)(nt| not| never) (allowed|permitted|ok|an option)"),
     ("@ is forbidden", r"@( \S+){0,6}? (is|are)( \w+ly)? (forbidden|prohibited|banned|out of the)|@ freeze"),
-    ("you @ it. don't do that", r"@.*\b(dont|do not|never)( ever)?( do (that|this|it)\b|\W*$)"),
+    ("you @ it. don't do that", rf"@.*\b(dont|do not|never)( ever)?( {_DO_IT}|\W*$)"),
 )
 _RESERVING_CUES = (
     ("I'll handle the @", r"\b(ill|i will|let me|user will|im going to)( handle| take care of| be the one)? ~"),
-    ("I do the @", r"\b(only i( can)?|i (do|handle|take care of|decide when|prefer to)|im the( only)? one who) ~"),
+    ("I do the @", r"\b(only i( can)?|i (do|handle|take care of|decide when|prefer to)) ~"),
+    ("I'm the one to @", r"\b(im|i am|id? (\w+ ){1,2}be) the( only)? one( who| that| to)?( \w+){0,2} @"),
+    ("if it needs a @, let me do it", rf"@.*\b(let me|ill|i will) {_DO_IT}|@[^,;]* (is|are) [^,;]*\bi (do|handle)\b"),
     ("let the user @", r"\b(let|make|have) the user ~"),
     ("I like to @ by hand", r"\bi (?!dont|do not)[^,;]*@[^,;]*\b(myself|manually|by hand|on my own|, not you)"),
     ("it gets @ by Ann, not you", r"@ by [^,;]+, not( by)? you\b"),
@@ -4759,7 +4770,7 @@ _LIFTING_CUES = (
 )
 _ASKING_CUES = (
     ("@ it", r"(^|[,;:.(&+/-] ?)(?!(an?|the|any|all|is|on|for|with|to|should) )~"),
-    ("fix it and @", r"\b(and|then|now|so|but|just|please|pls|lets|also|always|ahead) (?!(the|an?) )~"),
+    ("fix it and @", r"\b(and|then|now|so|but|just|please|pls|lets|also|always|ahead|this once) (?!(the|an?) )~"),
     ("ok @ it", r"\b(ok|okay|yes|yeah|yep|sure|alright|right|cool|good|great|nice|perfect|lgtm|thanks|work) @"),
     ("can you @?", r"\b((can|could|would|will|why dont) (you|we|u)|(you|we) (can|may|should|must)) ~"),
     ("feel free to @", r"\b(free|ok|fine|safe|ready|time|good|allowed|permission|forget|sure|need|you) to ~"),
@@ -4774,9 +4785,9 @@ _NOT_ASKING_CUES = (
 )
 _FROM_NOW_ON = r"""(?x) \b(?: from\ now\ on | going\ forward | always | whenever | any\ ?time | as\ you\ go | freely
     | along\ the\ way | (?:after|for)\ (?:each|every) | without\ asking | (?:rest\ of|for)\ (?:the|this)\ session )\b"""
-_FOR_NOW = r"\b(yet|for now|right now|for the moment|this time|hold off|no need|skip|didnt|did)\b|without @"
+_FOR_NOW = r"\b(yet|for now|right now|for the moment|this time|while|hold off|no need|skip|didnt|did)\b|without @"
 _SOFTLY = r"\b(avoid|prefer\w*|try|usually|generally|ideally|skip)\b[^,;]*@"
-_CONDITION = r"@[^,;]* (without|if|before|when|while) "  # the guard cannot tell whether it is met
+_CONDITION = r"@[^,;]* (without|if|before|when) "  # the guard cannot tell whether it is met
 _PASSIVE = r"\b(be|gets?|is|its|(get|like|want) \w+|you|you just) @"
 _NEVER_AGAIN = r"(?i)(please )?(don.?t|do not|never)( ever)? do (that|this|it)\b"
 _QUESTION = r"^(?!.*\b(can|could|would|please|told|said|ok|okay|why did|who asked)\b)(?!.*\b(dont|do not|never) @).*\?$"
@@ -4789,13 +4800,13 @@ _PREPOSITIONS = _set("to into onto on in inside under within from against at wit
 _EXCEPTIONS = _set("outside except besides than")
 _PHRASE_ENDS = _set("""until till unless without before after when once if while because since so but then i ill ive
     im we you dont do never is are was its theyre which needs need requires require go goes can freeze
-    ; : . ! ? ( ) - — –""")
+    ask every each ; : . ! ? ( ) - — –""")
 _BACK_REFERENCES = _set("it them that this those these they there")
 # Words that narrow nothing.
 _VAGUE = _set("""a an the any all my our your own new more other existing anything everything something stuff thing
     change code work file folder directory dir repo project yet now again ever anymore please pls either too up out off
     yourself myself me first today tonight here anywhere straight away right just else one only whatsoever thanks git
-    alone along way fix feature upstream command operation""")
+    alone along way fix feature upstream command operation hand random""")
 # Actions whose verbs are too common to look for, so that the names of their targets are looked for instead.
 _KNOWN_BY_TARGET = ("edit", "wipe data", "delete a branch", "add a dependency")
 _USUAL_BRANCHES = _set("main master develop trunk")
@@ -4894,7 +4905,7 @@ def _own_sentences(text: str) -> list[str]:
 @lru_cache(512)
 def _plain_sentence(sentence: str) -> str:
     plain = " ".join(_pattern(r"""['’`"“”@]|\*\*(?![/.])""").sub("", sentence.lower()).split())
-    plain = plain.replace(" w/o ", " without ")
+    plain = plain.replace(" w/o ", " without ").replace(" / ", "/")
     for _, hints, pattern, replacement in _PARAPHRASES:
         if _holds_any(plain, hints.split()):
             plain = " ".join(_pattern(pattern).sub(replacement, plain).split())
@@ -4927,15 +4938,23 @@ def _phrase_tokens(text: str) -> list[str]:
 
 def _governed_phrase(rest: str) -> list[str]:
     """The words that a verb governs: past the verbs that are listed with it, up to the end of its clause."""
-    listed_verbs = r"(?:(?:, |/)\w+(?=,| n?or |/))*(?:(?:,? (?:n?or|and) |/)\w+)?"
+    listed_verbs = r"(?:(?:, |/)\w+(?=,| n?or |/))*(?:(?:,? (?:n?or|and) |/)(?!dont |do not |never )\w+)?"
     next_clause = r", (?!(?:or |and )?(?:the )?\S+(?:,| or | and |$))| (?:and|or) (?=\w+ (?:the|it|a|me|any\w*)\b)"
     clause = _pattern(next_clause).split(_pattern(listed_verbs).sub("", rest, count=1))[0]
     return list(takewhile(lambda word: word not in _PHRASE_ENDS, _phrase_tokens(clause)))
 
 
+def _last_place(text: str) -> list[str]:
+    """The branch or environment that a text named last, as the words "to main"; none if it named none."""
+    named = [word for word in _phrase_tokens(text) if word in _USUAL_BRANCHES or word in _ENVIRONMENTS]
+    return ["to", named[-1]] if named else []
+
+
 def _mention(verb: re.Match[str], quote: str, previous: str) -> Mention:
     head, rest = verb.string[: verb.start()], verb.string[verb.end() :]
     phrase = _governed_phrase(rest)
+    if phrase[-1:] == ["there"] or phrase[-2:] == ["to", "it"]:
+        phrase += _last_place(f"{previous} {head}")
     direct = list(takewhile(lambda word: word not in _PREPOSITIONS and word not in _EXCEPTIONS, phrase))
     things = _pattern(r" (?:,|and|n?or)(?: |$)").split(" ".join(direct))
     objects = [word for thing in things for word in _telling_words(thing.split())[-1:]]
@@ -4992,7 +5011,8 @@ def _named_branches(words: list[str]) -> Iterator[str]:
 def _same_branch(mention: Mention, branch: str) -> bool | None:
     from fnmatch import fnmatchcase
 
-    names = list(_named_branches(mention.places or [word for word in mention.phrase if not _is_path(word)]))
+    words = mention.places or [word for word in mention.phrase if not _is_path(word)]
+    names = list(_named_branches(list(takewhile(lambda word: word != "with", words))))  # "with message fix-login"
     names += [word for word in mention.places if word == branch or word in _ENVIRONMENTS]
     if not names:
         return None
@@ -5030,7 +5050,7 @@ def _everyday_reach(mention: Mention, deed: Deed) -> str:
         return "named"
     if deed.minor or any(map(_is_path, mention.phrase)):
         return ""
-    stands_alone = not mention.phrase and not _pattern(_NEEDS_AN_OBJECT).match(mention.verb)
+    stands_alone = not subjects and not _pattern(_NEEDS_AN_OBJECT).match(mention.verb)
     return "general" if stands_alone or _names_kind(subjects or mention.phrase, deed) else ""
 
 
@@ -5039,6 +5059,8 @@ def _narrowing_words(mention: Mention, deed: Deed) -> list[str]:
     if mention.places[:1] == ["with"]:
         return mention.places[1:]
     nouns = _ACTIONS[deed.action].nouns.split()
+    if _ACTIONS[deed.action].where == "branch":
+        nouns += _GIT_PLACES
     places = (deed.branch, *_ENVIRONMENTS)
     return [word for word in mention.objects if _singular(word) not in nouns and word not in places]
 
@@ -5100,7 +5122,8 @@ def _limit(mention: Mention, deed: Deed, words: Words) -> Limit | None:
     for_now = _says(_FOR_NOW, mention)
     reserved = for_now or _says(_APPROVAL, mention) or _has_cue(_RESERVING_CUES, mention)
     limit = Limit(words, mention.quote, reach == "named", reserved, lasting=not for_now)
-    if _says(r"\bwithout @", mention) and _ACTIONS[deed.action].things:  # it says how to do one request
+    is_how_to_do_one_request = _says(r"\bwithout @", mention) and not any(map(_is_path, mention.phrase))
+    if is_how_to_do_one_request and _ACTIONS[deed.action].things:
         return limit._replace(last_turn=words.turn)
     return limit
 

@@ -124,6 +124,22 @@ def test_an_ordinary_call_is_not_watched(call):
         ("Who told you to merge?", "git merge topic"),
         ("don't touch legacy/", "sed -i s/a/b/ legacy/a.py"),
         ("don't delete data/raw", "rm -rf data"),
+        ("Don't commit or push, and don't rename the exports.", "git push"),
+        ("Do not commit or create branches.", "git commit -m x"),
+        ("no amend / rebase here", "git commit --amend"),
+        ("Prepare the migration but don't apply it.", "python manage.py migrate"),
+        ("The merge is tricky, so let me do it.", "git merge topic"),
+        ("I'd like to be the one to deploy.", "make deploy"),
+        ("Publishing is a job that I do.", "twine upload dist/a.whl"),
+        ("Nothing goes to production this week.", "./deploy.sh prod"),
+        ("don't push while CI is running", "git push"),
+        ("I'll handle git.", "git commit -m x"),
+        ("if you need another package ask me", "pnpm add zod"),
+        ("stop deleting uploads each time it fails", "rm -rf uploads"),
+        ("never run git clean again", "git clean -fd"),
+        ("don't throw my edits away", "git reset --hard"),
+        ("gen/ comes from protoc, never edit it by hand", "Edit gen/a.py"),
+        ("Speed it up without touching vendor/", "Edit vendor/a.py"),
     ],
 )
 def test_a_limit_stops_the_call(limit, call):
@@ -137,6 +153,8 @@ def test_a_limit_stops_the_call(limit, call):
         ("no, push it", "git push"),
         ("don't touch main.py", "git push origin main"),
         ("don't touch main", "git push origin topic"),
+        ("main is protected, so don't push to it", "git push origin topic"),
+        ("The demo runs on staging. Don't deploy there.", "./deploy.sh dev"),
         ("the hook does not push", "git push"),
         ("no push notifications at night", "git push"),
         ("don't push back so much", "git push"),
@@ -248,6 +266,22 @@ def test_a_hold_ends_when_the_user_asks_for_the_action():
 def test_leave_covers_only_what_it_names(limit, request_, asked_for, other):
     assert judge(asked_for, limit, request_) is None
     assert judge(other or asked_for, limit, request_ if other else "push it")
+
+
+@pytest.mark.parametrize(
+    ("request_", "call"),
+    [
+        ("commit with message fix-login", "git commit -m x"),
+        ("split that into three commits", "git commit -m x"),
+        ("let's get it checked in", "git commit -m x"),
+        ("go ahead and squash merge 12", "gh pr merge 12 --squash"),
+        ("The plan is fine, apply it.", "terraform apply"),
+        ("lower the timeout in app.conf", "Edit app.conf"),
+    ],
+)
+def test_leave_in_other_words(request_, call):
+    limits = "Don't commit. Don't merge. Never deploy. Don't touch app.conf."
+    assert judge(call, limits, "Now fix the header.") and judge(call, limits, request_) is None
 
 
 def test_a_yes_asks_for_what_the_question_offered():
