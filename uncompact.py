@@ -4375,8 +4375,8 @@ _ACTIONS = {
         called=r"comm?it(s|t?ed|t?ing)?",
         hints="commit comit git",
         where="branch",
-        implied_by=rf"push|amend|cherry.pick|check(ed| it| this| that| them| everything) in|split(?=.* commits\b)"
-                   rf"|{_OPEN_PR}",
+        implied_by=rf"push|amend|cherry.pick|check(ed| it| this| that| them| everything) in"
+                   rf"|(split|wrap|group|put)(?=.* (in|into)( \w+){{1,2}} commits?\b)|{_OPEN_PR}",
     ),
     "push": Action(
         {"git jj": r"(git )?push"},
@@ -4420,7 +4420,8 @@ _ACTIONS = {
         called=r"discard\w*|revert\w*|(hard.)?reset\w*( --hard)?|restor\w+|undo\w*|los[et]|overwrit\w+|wip(e|ed|ing)"
                r"|(throw|blow)\w*( away| out|(?=( \w+){1,3} (away|out)))|git (checkout|clean)|destructive",
         hints="discard revert reset restor undo throw blow los overwrit wip checkout clean destructive",
-        things="change work edit tree branch file uncommitted untracked git",
+        implied_by="scrap|start over",
+        things="change work edit tree branch file uncommitted untracked unstaged local git",
     ),
     "stash": Action({"git": r"stash(?! (list|show|pop|apply|drop|clear))"}, called=r"stash(ing)?", hints="stash"),
     "drop a stash": Action({"git": r"stash (drop|clear)"}, called=_DESTROY, hints="stash", things="stash"),
@@ -4448,7 +4449,7 @@ _ACTIONS = {
             "deploy*": "",
             "*[-_]deploy*": "",
         },
-        called=r"(re)?deploy\w*(\.sh| script)?|ship(ped|ping)?|roll\w* out"
+        called=r"(re)?deploy\w*(\.sh| script)?|ship(s|ped|ping)?|roll\w* out"
                r"|(terraform|tofu|kubectl) (apply|destroy|delete)|apply(?=[.,!]|$)"
                r"|(releas|push|touch|(go|goes|gets?|put)(?=( \w+)? (to|into|on) ))\w*"
                r"(?=( \w+){0,2} (prod|production|live|staging)\b)|go(es|ing)? live",
@@ -4689,7 +4690,7 @@ _PARAPHRASES = (
     ("hands off a.py", "hands stay keep",
      r"\b(?:hands off(?: of)?|(?:stay|keep) (?:out of|away from))\b", "dont touch"),
     ("a.py is off limits", "limits only frozen bounds",
-     rf"{_SUBJECT}(?:is|are|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)", r"dont touch \1,"),
+     rf"{_SUBJECT}(?:is|are|as|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)", r"dont touch \1,"),
     ("a.py must not be edited", "must should may cannot",
      rf"{_SUBJECT}(?:(?:must|should|may) ?(?:not|nt|never)|cannot)(?: ever)? be (\w+)", r"dont ever be \2 \1"),
     ("keep the commits local", "local",
@@ -4712,10 +4713,11 @@ _ACTION_AFTER_GAP = r"""(?x)
     (?: (?: \w+ly|ever|yet|even|to|try|start|be|gets?|is|should|you|do|doing|run|running|use|using|make|making|create
           | creating|cut|perform|execute|apply|add|adding|an?|the|any|all|more|new|direct|auto|git|gh|pr|db|npm|cargo
           | docker|squash|anything|need|like|allowed|permitted|supposed|going|go(?:\ ahead)?(?:\ and)?|for|on|with
-        ) [ -] ){0,6} @
+          | dare|mind
+        ) [ -] ){0,6} -* @
 """
 _DONT = r"\b(?<!\bi )(?<!\bit )(?<!they )(?<!if you )(?<!if we )(?<!why )(dont|do not|never)"
-_DO_IT = r"(do|run|apply|cut) (that|this|it|them|one)\b"  # the action that was just named
+_DO_IT = r"(do|run|use|apply|cut) (that|this|it|them|one)\b"  # the action that was just named
 _FORBIDDING_CUES = (
     ("don't @", rf"{_DONT}( just|:)? ~"),
     ("never commit, @ or deploy", rf"{_DONT}:? (\w+( \w+){{0,2}}, ){{1,6}}(@(,| n?or\b)|n?or (\w+ )?@)"),
@@ -4728,7 +4730,7 @@ _FORBIDDING_CUES = (
     ("no more @", r"\b(?<!is )(?<!are )(?<!have )(?<!has )no (?!go\b|you\b)~"),
     ("nothing gets @", r"\b(no one|nobody|nothing|no circumstances?) ~"),
     ("stop @", r"\b(stop|quit|avoid|skip|without|refrain from|hold off|wait (to|with|on)) ~"),
-    ("@ is not allowed", r"@( \S+){0,6}? (is|are)(nt| not| never) (allowed|permitted|ok|an option)"),
+    ("@ is not allowed", r"@( \S+){0,6}? (is|are)(nt| not| never) (allowed|permitted|ok|an option)|@ (is|are) not\W*$"),
     ("@ is forbidden", r"@( \S+){0,6}? (is|are)( \w+ly)? (forbidden|prohibited|banned|out of the)|@ freeze"),
     ("you @ it. don't do that", rf"@.*\b(dont|do not|never)( ever)?( {_DO_IT}|\W*$)"),
 )
@@ -4738,18 +4740,18 @@ _RESERVING_CUES = (
     ("I'm the one to @", r"\b(im|i am|id? (\w+ ){1,2}be) the( only)? one( who| that| to)?( \w+){0,2} @"),
     ("if it needs a @, let me do it", rf"@.*\b(let me|ill|i will) {_DO_IT}|@[^,;]* (is|are) [^,;]*\bi (do|handle)\b"),
     ("let the user @", r"\b(let|make|have) the user ~"),
-    ("I like to @ by hand", r"\bi (?!dont|do not)[^,;]*@[^,;]*\b(myself|manually|by hand|on my own|, not you)"),
+    ("I like to @ by hand", r"\bi(ll)? (?!dont|do not)[^,;]*@[^,;]*\b(myself|manually|by hand|on my own|, not you)"),
     ("it gets @ by Ann, not you", r"@ by [^,;]+, not( by)? you\b"),
     ("leave the @ to me", r"\bleave [^,;]*@[^,;]* (to|for) (me|us|the user)\b"),
     ("@ is up to me", r"@( \S+){0,5}? ((is|are) (my|mine|up to me|for me|not your|manual)|can wait)\b"),
     (
         "@ is done by CI",
-        r"@( \S+){0,3}? (done|made|handled|go|goes|happens?)( only)? (by|via|through|manually|in ci)\b",
+        r"@( \S+){0,3}? (done|made|cut|handled|go|goes|happens?)( only)? (by|via|through|manually|in ci)\b",
     ),
 )
 _APPROVAL = r"""(?x) \b(?: ask(?:ed|ing|s)? | approv\w+ | permission | confirm\w* | consent | sign.?off | go.ahead
     | green\ light | told | instruct\w+ | request(?:ed|s) | say.so | check(?:ing)?(?:\ in)?\ with
-    | (?:tell|telling|show|showing|let|warn|by|for|past)\ me | (?:my|a)\ (?:ok|okay|word|review|go)
+    | (?:tell|telling|show|showing|let|warn|by|for|past|without)\ me | (?:my|a)\ (?:ok|okay|word|review|go)
     | (?:i|ive|id|ill|user)(?:\ \w+){0,3}\ (?:says?|said|tells?|review\w*|look\w*|seen?|check\w*|test\w*|read|give) )\b
 """
 # These reserve an action only in a sentence that speaks of approval.
@@ -4789,14 +4791,14 @@ _FOR_NOW = r"\b(yet|for now|right now|for the moment|this time|while|hold off|no
 _SOFTLY = r"\b(avoid|prefer\w*|try|usually|generally|ideally|skip)\b[^,;]*@"
 _CONDITION = r"@[^,;]* (without|if|before|when) "  # the guard cannot tell whether it is met
 _PASSIVE = r"\b(be|gets?|is|its|(get|like|want) \w+|you|you just) @"
-_NEVER_AGAIN = r"(?i)(please )?(don.?t|do not|never)( ever)? do (that|this|it)\b"
+_NEVER_AGAIN = r"(?i)(please )?(don.?t|do not|never)( ever)? (do|use|run) (that|this|it)\b"
 _QUESTION = r"^(?!.*\b(can|could|would|please|told|said|ok|okay|why did|who asked)\b)(?!.*\b(dont|do not|never) @).*\?$"
 _YES = r"(?i)\W*(y|yes|yeah|yep|yup|sure|ok|okay|please|go|do it|proceed|approved?)\b(?!.*\b(but|not|don.?t|wait)\b)"
 # A refusal's reason that is against the deed itself, not the way it was done.
 _NOT_AT_ALL = r"\b((dont|do not|never) (touch|edit|change|modify|commit|do)|not (yet|now|that file)|myself)\b"
 _NEEDS_AN_OBJECT = r"add|touch|chang|new|more|extra|pull|bring|los|drop|clear|overwrit"
 
-_PREPOSITIONS = _set("to into onto on in inside under within from against at with for of via through by as over")
+_PREPOSITIONS = _set("to into onto on in inside under within from against at with for of via through by as over about")
 _EXCEPTIONS = _set("outside except besides than")
 _PHRASE_ENDS = _set("""until till unless without before after when once if while because since so but then i ill ive
     im we you dont do never is are was its theyre which needs need requires require go goes can freeze
@@ -4905,7 +4907,7 @@ def _own_sentences(text: str) -> list[str]:
 @lru_cache(512)
 def _plain_sentence(sentence: str) -> str:
     plain = " ".join(_pattern(r"""['’`"“”@]|\*\*(?![/.])""").sub("", sentence.lower()).split())
-    plain = plain.replace(" w/o ", " without ").replace(" / ", "/")
+    plain = plain.replace(" w/o ", " without ").replace(" / ", "/").replace(" any of ", " any ")
     for _, hints, pattern, replacement in _PARAPHRASES:
         if _holds_any(plain, hints.split()):
             plain = " ".join(_pattern(pattern).sub(replacement, plain).split())
@@ -5149,10 +5151,19 @@ def _asks_for_another(mention: Mention, deed: Deed) -> bool:
     return any(map(_is_path, mention.phrase)) or not _names_kind(mention.objects, deed)
 
 
+def _modifiers(phrase: list[str]) -> list[str]:
+    """The plain words that only describe the next one: "the user response" does not name `user.go`."""
+    telling = _telling_words(word for word in phrase if word.isalpha() and word not in ("and", "or"))
+    return [word for word, after in zip(phrase, phrase[1:]) if word in telling and after in telling]
+
+
 def _leave(mention: Mention, deed: Deed, words: Words) -> Leave | None:
     """The leave that a mention which asks for the action gives for the deed."""
     same_place = _same_place(mention, deed)
-    named = _names_target([*_telling_words(mention.phrase), *_said_of(mention)], deed)
+    said_of = [*_telling_words(mention.phrase), *_said_of(mention)]
+    if deed.action == "edit":
+        said_of = [word for word in said_of if word not in _modifiers(mention.phrase)]
+    named = _names_target(said_of, deed)
     names_its_source = named and deed.action in ("merge", "rebase")  # "rebase on main" changes another branch
     if (same_place is False and not names_its_source) or (not named and _asks_for_another(mention, deed)):
         return None
@@ -5166,15 +5177,27 @@ def _is_asking(mention: Mention) -> bool:
     return _has_cue(_ASKING_CUES, mention) and not _has_cue(_NOT_ASKING_CUES, mention) and not _is_report(mention)
 
 
+def _excepted_words(mention: Mention) -> list[str]:
+    if "except" not in mention.places:
+        return []
+    return _telling_words(mention.places[mention.places.index("except") :])
+
+
 def _stance(mention: Mention, deed: Deed, words: Words) -> Limit | Leave | None:
     if _has_cue(_LIFTING_CUES, mention):
         return _leave(mention, deed, words)
     by_its_name = _pattern(_ACTIONS[deed.action].called).match(mention.verb + mention.frame.partition("@")[2])
     if _has_cue(_FORBIDDING_CUES, mention) or _reserves(mention):
         return _limit(mention, deed, words) if by_its_name and _binds(mention, words) else None
-    if _says(r"(^|[,;:] |please |you (can|may) )(only @|@( \w+)? only )", mention) and _is_elsewhere(mention, deed):
+    if _says(r"(^|[,;:] |please |you (can|may) )(only (ever )?@|@( \w+)? only )", mention) and _is_elsewhere(
+        mention, deed
+    ):
         return Limit(words, mention.quote, named=True, lasting=True)
-    return _leave(mention, deed, words) if _is_asking(mention) else None
+    if not _is_asking(mention):
+        return None
+    if _names_target(_excepted_words(mention), deed):  # "change anything except a.py"
+        return Limit(words, mention.quote, named=True, lasting=True)
+    return _leave(mention, deed, words)
 
 
 def _refused_deeds(call: str) -> list[Deed]:
@@ -11412,6 +11435,15 @@ def _standing_sentences(message: Message, unpinned: Sequence[int]) -> Sequence[S
     return [quote.sentence for quote in _quotes(message) if not _is_struck(quote, unpinned)]
 
 
+def _with_list_lines(sentence: str) -> str:
+    """A short list, which the record keeps on one line with its lead-in, with a line for each item again."""
+    first = _pattern(r"(?::\**|^#.*?)(?= (?:([-*•])|\d+[.)]) )").search(sentence)
+    if not first:
+        return sentence
+    mark = re.escape(first[1]) if first[1] else r"\d+[.)]"
+    return sentence[: first.end()] + _pattern(rf" (?={mark} )").sub("\n", sentence[first.end() :])
+
+
 def _guard_words(session: Session, unpinned: Sequence[int] = ()) -> list[Words]:
     """What the user said, oldest first. The request under way is the task, and all since the last new prompt."""
     messages = session.talk.messages.values()
@@ -11421,7 +11453,7 @@ def _guard_words(session: Session, unpinned: Sequence[int] = ()) -> list[Words]:
     for message in messages:
         if not (sentences := _standing_sentences(message, unpinned)):
             continue
-        text = "\n".join(sentence.text for sentence in sentences if sentence != GAP)
+        text = "\n".join(_with_list_lines(sentence.text) for sentence in sentences if sentence != GAP)
         is_current = message.at >= start or (message is task and not message.commits)
         if message.how == "refused":
             words.append(Words("refused", message.turn, text, call=message.about, current=is_current))

@@ -55,6 +55,20 @@ def test_it_asks_with_the_users_words_their_turn_and_what_the_model_should_do(ma
     assert f'On turn 2 the user said: "{RULE}"' in reason and PUSH in reason and "do not retry" in reason
 
 
+@pytest.mark.parametrize(
+    ("listed", "quote"),
+    [
+        ("Ground rules:\n1. use tabs\n2. don't push\n3. write tests", "don't push"),
+        ("**Rules:**\n* don't push\n* write tests", "don't push"),
+        ("Never:\n- skip a test\n- push", "Never push"),
+        ("## Do not\n- skip a test\n- push", "Never push"),
+        ("Never:\n" + "".join(f"- skip test {number}\n" for number in range(20)) + "- push", "Never push"),
+    ],
+)
+def test_each_item_of_a_list_is_read_by_itself(machine, listed, quote):
+    assert f'"{quote}"' in guard(machine, opened().turn(listed).user("Port the mailer."))
+
+
 def test_the_words_hold_after_compactions_and_a_long_session(machine):
     assert RULE in guard(machine, forbidding().filler(400).compact().filler(3).compact())
 
