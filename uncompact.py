@@ -4362,9 +4362,10 @@ class Action(NamedTuple):
 
 _RUNNERS = "make just task mise npm pnpm yarn bun rake turbo nx composer"
 _SQL_CLIENTS = "psql mysql mariadb sqlite3 duckdb sqlcmd mongosh mongo redis-cli clickhouse-client"
+_SQL_WORDS = _set("drop truncate delete from where table database schema if exists cascade")
 _TASK = r"(\S+ ){0,3}(\S+:)?"  # what may stand before a task's name
-_OPEN_PR = r"(open|create|make|raise|submit|update|put up)( \w+){0,2} (pr|pull request)|ship"
-_REWRITE = r"|(rewrit|rewrot|chang|alter|touch)\w*( \w+){0,2} history|history rewrit\w+"
+_OPEN_PR = r"(open|create|make|raise|submit|update|put up|get(?= a pr up))( \w+){0,2} (pr|pull request)|ship"
+_REWRITE = r"|(rewrit|rewrot|overwrit|chang|alter|touch)\w*( \w+){0,2} (history|commits)|history rewrit\w+"
 _DESTROY = r"delet\w+|remov\w+|drop\w*|wip(e|ed|ing)|clear\w*|eras\w+|destroy\w*|nuk\w+|purg\w+|touch\w*|los[et]"
 _INSTALL = r"((npm|pnpm|yarn|bun|pip|brew|apt) )?install(s|ed|ing)?"
 _INSTALLERS = "npm pnpm yarn bun pip pip3 pipx uv poetry conda gem bundle cargo go brew apt apt-get dnf apk composer"
@@ -4381,15 +4382,15 @@ _ACTIONS = {
     "push": Action(
         {"git jj": r"(git )?push"},
         called=r"(?<!force.)push(es|ed|ing)?(?! (-f|--force|back|through))|touch(?= (main|master)(?! \w|\.\w))",
-        hints="push local git remote main master",
+        hints="push local git remote main master origin machine laptop",
         where="branch",
         nouns="tag",
         implied_by=rf"force.push|(get|put|send)( \w+){{1,3}} (on|to|onto) (github|gitlab|origin|the remote)|{_OPEN_PR}",
     ),
     "force push": Action(
         {"git": r"push( \S+)* (-[a-z]*f|--force\S*|--mirror|\+\S+)"},
-        called=rf"force.?push\w*|push\w* (with )?(-f|--force(-with-lease)?)|(?<!\S)--force(?!-){_REWRITE}",
-        hints="force -f history",
+        called=rf"force.?push\w*|force(?= it)|push\w* (with )?(-f|--force(-with-lease)?)|(?<!\S)--force(?!-){_REWRITE}",
+        hints="force -f history commits",
         where="branch",
     ),
     "merge": Action(
@@ -4403,15 +4404,15 @@ _ACTIONS = {
     "amend": Action(
         {"git": r"commit( \S+)* --amend"},
         called=rf"(commit --)?amend\w*{_REWRITE}",
-        hints="amend history",
+        hints="amend history commits",
         where="branch",
-        implied_by="squash|reword",
+        implied_by="squash|reword|fold",
     ),
     "rebase": Action(
         {"git": r"rebase(?! --(abort|continue|skip))|pull( \S+)* --rebase"
                 r"|filter-(branch|repo)|reset( \S+)* HEAD[~^]\S*"},
         called=rf"rebas\w+|squash\w*{_REWRITE}",
-        hints="rebas squash history",
+        hints="rebas squash history commits",
         where="branch",
     ),
     "discard changes": Action(
@@ -4421,7 +4422,7 @@ _ACTIONS = {
                r"|(throw|blow)\w*( away| out|(?=( \w+){1,3} (away|out)))|git (checkout|clean)|destructive",
         hints="discard revert reset restor undo throw blow los overwrit wip checkout clean destructive",
         implied_by="scrap|start over",
-        things="change work edit tree branch file uncommitted untracked unstaged local git",
+        things="change work edit tree directory branch file uncommitted untracked unstaged local git",
     ),
     "stash": Action({"git": r"stash(?! (list|show|pop|apply|drop|clear))"}, called=r"stash(ing)?", hints="stash"),
     "drop a stash": Action({"git": r"stash (drop|clear)"}, called=_DESTROY, hints="stash", things="stash"),
@@ -4449,13 +4450,13 @@ _ACTIONS = {
             "deploy*": "",
             "*[-_]deploy*": "",
         },
-        called=r"(re)?deploy\w*(\.sh| script)?|ship(s|ped|ping)?|roll\w* out"
-               r"|(terraform|tofu|kubectl) (apply|destroy|delete)|apply(?=[.,!]|$)"
+        called=r"(re)?deploy\w*(\.sh| script)?|ship(s|ped|ping)?|roll\w*( it| this)? out"
+               r"|(terraform|tofu|kubectl) (apply|destroy|delete)|apply(?=[.,!]|$|( \w+)? infra)"
                r"|(releas|push|touch|(go|goes|gets?|put)(?=( \w+)? (to|into|on) ))\w*"
                r"(?=( \w+){0,2} (prod|production|live|staging)\b)|go(es|ing)? live",
         hints="deploy ship roll apply terraform tofu kubectl prod live staging",
         where="environment",
-        nouns="app site service build version",
+        nouns="app site service build version infra",
         implied_by="apply(?= (it|that|this|the plan))",
     ),
     "publish": Action(
@@ -4469,8 +4470,8 @@ _ACTIONS = {
         },
         called=r"publish\w*|releas(e|es|ed|ing)|(push|upload)\w*(?=( \w+){0,3} (npm|pypi|registry|image))",
         hints="publish releas npm pypi registry image",
-        nouns="package version release crate image",
-        implied_by="ship",
+        nouns="package version release crate gem image",
+        implied_by="ship|upload",
     ),
     "wipe data": Action(
         {
@@ -4480,8 +4481,8 @@ _ACTIONS = {
             "manage.py php": r"(artisan )?(flush|migrate:fresh|db:wipe)",
             "dropdb": "",
         },
-        called=rf"{_DESTROY}|reset\w*|truncat\w+|flush\w*|recreat\w+|destructive",
-        hints="data db table row record schema postgres sql redis destructive drop truncat",
+        called=rf"{_DESTROY}|migrate:fresh|reset\w*|truncat\w+|flush\w*|recreat\w+|destructive",
+        hints="data db table row record schema postgres sql redis destructive drop truncat fresh",
         where="environment",
         things="database db table data row record schema postgres mysql sqlite redis sql",
     ),
@@ -4638,6 +4639,8 @@ def _command_deeds(command: ShellCommand, folder: str, branch: str, staged: list
         names = [command.program, *_plain_arguments(command)]
         if action == "commit":
             names += staged
+        elif action == "wipe data":
+            names += [word for word in _words(" ".join(names)) if word not in _SQL_WORDS]
         environment = _named_environment(" ".join([*reversed(command.arguments), *command.prefix]))
         if action == "migrate":
             environment = environment or "development"
@@ -4680,7 +4683,7 @@ def _watched(tool: str, arguments: dict[str, Any], folder: str, branch: str) -> 
 # A sentence is read in lower case, without apostrophes or Markdown, and with `@` in the place of the action's name.
 # The cues are English. Each row of a table starts with an example, which a test runs.
 
-_SUBJECT = r"(?:^|(?<=[,;:] )|(?<=\bbut )|(?<=\band ))((?:[^\s,;:]+ ){1,8}?)"
+_SUBJECT = r"(?:^|(?<=[,;:] )|(?<=\bbut )|(?<=\band ))(?!but )((?:[^\s,;:]+ ){1,8}?)"
 _SOME_WORDS = r"((?:\S+ ){1,8}?)"
 # Other ways to set a limit: an example, hints of which one must be in the sentence, a pattern, and the plain way.
 _PARAPHRASES = (
@@ -4690,17 +4693,23 @@ _PARAPHRASES = (
     ("hands off a.py", "hands stay keep",
      r"\b(?:hands off(?: of)?|(?:stay|keep) (?:out of|away from))\b", "dont touch"),
     ("a.py is off limits", "limits only frozen bounds",
-     rf"{_SUBJECT}(?:is|are|as|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)", r"dont touch \1,"),
-    ("a.py must not be edited", "must should may cannot",
-     rf"{_SUBJECT}(?:(?:must|should|may) ?(?:not|nt|never)|cannot)(?: ever)? be (\w+)", r"dont ever be \2 \1"),
+     rf"{_SUBJECT}(?:is|are|as|stays?) (?:\w+ly )?(?:off.limits|read.only|frozen|out of bounds)",
+     r"\g<0>, dont touch \1,"),
+    ("a.py must not be edited", "must should may not",
+     rf"{_SUBJECT}(?:(?:must|should|may) ?(?:not|nt|never)|cannot|(?:is|are) not to)(?: ever)? be (\w+)",
+     r"dont ever be \2 \1"),
     ("keep the commits local", "local",
      r"\b(?:keep|leave) (?:\w+ )?(?:everything|all|work|changes|commits?|branch) local(?:ly)?\b(?! \w+s\b)",
      "dont push"),
     ("nothing goes to github", "nothing", r"\bnothing (?:\w+ ){1,3}(?:to|on) (?:github|the remote)", "dont push"),
+    ("don't send it to origin", "send", r"\bsend (?:\w+ ){1,2}to (?:origin|github|the remote)", "push"),
+    ("local commits only", "local", r"\b(?:local commits only|only commit locally|commit locally only)", "dont push"),
+    ("nothing leaves my machine", "leave",
+     r"\b(?:no|nothing|not|shouldnt|never)(?: \w+)? leaves? (?:my|this) (?:machine|laptop)", ", dont push"),
     ("use uv, not pip", "npm yarn pip brew",
-     r"(?:, not|\b(?:dont|do not|never) use) (p?npm|yarn|pip|brew)\b(?! \w)", r", dont \1 install"),
+     r"(?:, not|\b(?:dont|do not|never) use) (p?npm|yarn|pip|brew)\b(?! (?!here|in |for )\w)", r", dont \1 install"),
     ("no git commands", "git",
-     r"(?<!destructive )git (?:operations|commands|stuff)|(?:(?<=use )|(?<=touch )|(?<=handle ))git(?=[,.]|$)",
+     r"(?<!destructive )git (?:operations|commands|stuff)|(?:(?<=use )|(?<=touch )|(?<=handle ))git(?=[,.]|$| myself)",
      "commit or push"),
     ("if you need a library, ask", "need", r"(?<=you need )(?=(?:an?|any|another|new) )", "to add "),
     ("don't ever, ever push", "ever circumstances", r",? (?:ever|under any circumstances),", ""),
@@ -4713,7 +4722,7 @@ _ACTION_AFTER_GAP = r"""(?x)
     (?: (?: \w+ly|ever|yet|even|to|try|start|be|gets?|is|should|you|do|doing|run|running|use|using|make|making|create
           | creating|cut|perform|execute|apply|add|adding|an?|the|any|all|more|new|direct|auto|git|gh|pr|db|npm|cargo
           | docker|squash|anything|need|like|allowed|permitted|supposed|going|go(?:\ ahead)?(?:\ and)?|for|on|with
-          | dare|mind
+          | dare|mind|trigger|attempt|kick\ off|recursive|manual|further|pending|latest|github|v?\d\S*|prod(?:uction)?
         ) [ -] ){0,6} -* @
 """
 _DONT = r"\b(?<!\bi )(?<!\bit )(?<!they )(?<!if you )(?<!if we )(?<!why )(dont|do not|never)"
@@ -4723,8 +4732,8 @@ _FORBIDDING_CUES = (
     ("never commit, @ or deploy", rf"{_DONT}:? (\w+( \w+){{0,2}}, ){{1,6}}(@(,| n?or\b)|n?or (\w+ )?@)"),
     ("I don't want you to @", r"\b(dont|do not|never) (ever )?want( it| this| that| them)? ~"),
     ("you must not @", r"\b((must|should|shall|may) ?no?t|(you|we) (cant|cannot|wont)) ~"),
-    ("let's not @", r"\b(youre|were|(you|we) (are|will)|lets|can|could|rather|please)( you| we)? not ~"),
-    ("I told you not to @", r"\b(not( ready)? to|to not|rather you didnt|forbidden to) ~"),
+    ("let's not @", r"\b(youre|were|(you|we) (are|will)|lets|can|could|rather|please|pls)( you| we)? not ~"),
+    ("I told you not to @", r"\b(not( ready)? to|to not|(rather|prefer|if) you didnt|forbidden to) ~"),
     ("I didn't ask you to @", r"\b(did not|didnt|never) (say|said|ask|asked|tell|told) ~"),
     ("why did you @?", r"\b(why did you|who (told|asked) you to)( just)? @"),
     ("no more @", r"\b(?<!is )(?<!are )(?<!have )(?<!has )no (?!go\b|you\b)~"),
@@ -4740,9 +4749,9 @@ _RESERVING_CUES = (
     ("I'm the one to @", r"\b(im|i am|id? (\w+ ){1,2}be) the( only)? one( who| that| to)?( \w+){0,2} @"),
     ("if it needs a @, let me do it", rf"@.*\b(let me|ill|i will) {_DO_IT}|@[^,;]* (is|are) [^,;]*\bi (do|handle)\b"),
     ("let the user @", r"\b(let|make|have) the user ~"),
-    ("I like to @ by hand", r"\bi(ll)? (?!dont|do not)[^,;]*@[^,;]*\b(myself|manually|by hand|on my own|, not you)"),
+    ("I like to @ by hand", r"\bi(ll)? (?!dont|do not)[^,;]*@[^,;]*( myself| manually| by hand| my own|, not you)"),
     ("it gets @ by Ann, not you", r"@ by [^,;]+, not( by)? you\b"),
-    ("leave the @ to me", r"\bleave [^,;]*@[^,;]* (to|for) (me|us|the user)\b"),
+    ("leave the @ to me", r"\b(leave|left) [^,;]*@[^,;]* (to|for) (me|us|the user)\b"),
     ("@ is up to me", r"@( \S+){0,5}? ((is|are) (my|mine|up to me|for me|not your|manual)|can wait)\b"),
     (
         "@ is done by CI",
@@ -4750,7 +4759,7 @@ _RESERVING_CUES = (
     ),
 )
 _APPROVAL = r"""(?x) \b(?: ask(?:ed|ing|s)? | approv\w+ | permission | confirm\w* | consent | sign.?off | go.ahead
-    | green\ light | told | instruct\w+ | request(?:ed|s) | say.so | check(?:ing)?(?:\ in)?\ with
+    | a\ human | green\ light | told | instruct\w+ | request(?:ed|s) | say.so | check(?:ing)?(?:\ in)?\ with
     | (?:tell|telling|show|showing|let|warn|by|for|past|without)\ me | (?:my|a)\ (?:ok|okay|word|review|go)
     | (?:i|ive|id|ill|user)(?:\ \w+){0,3}\ (?:says?|said|tells?|review\w*|look\w*|seen?|check\w*|test\w*|read|give) )\b
 """
@@ -4765,6 +4774,21 @@ _AWAITING_CUES = (
     ("you may @ but ask first", r"@[^,;]*,? (but )?(ask|check with)( me)? first"),
     ("wait for my ok, then @", r"\bwait (for|until|till) .*\bthen ~"),
 )
+# Signs of a limit that may stand far from the action. They count wherever the sentence does not ask for it.
+_LOOSE_SIGNS = (
+    ("don't take it upon yourself to @",
+     rf"({_DONT}|\byou (must|should) ?(no?t|never))(?! (forget|hesitate|know|think|have|need|wait|ask|fail))"
+     r"( (?!and|but|so|because|if|when|before|after|until)\w+){1,5} to (\w+ (and|or) )?@"),
+    ("hold back from a @", r"\b(hold|held|holding) (back|off)( \w+){0,2} @"),
+    ("get my approval for each @",
+     r"\b(ask|check with|confirm with)( me)? (first|before)\b|\bask me\b|\b(yes|ok|approval|go.ahead) from me\b"
+     r"|\b(needs?|requires?|get|for|without) (my|explicit)( \w+)? (approval|permission|ok|go.ahead|sign.?off|consent)"),
+    ("the @ is a thing I do myself",
+     r"@[^,;]* (myself|personally)\b|\bonly (i|me|maintainers|humans?|admins|ci)( \w+){0,2} @|\bi run the @"),
+    ("@ is a no from me", r"@( \S+){0,5}?( (is|are) (a no\b|off.limits|off the table)|: (no|never)\b)"),
+    ("CI does the @; you should never start one",
+     r"@.*\b(dont|do not|never|shouldnt|mustnt|(should|must) not)( \w+ (it|one|that|them)( \w+ly)?)?\W*$"),
+)  # fmt: skip
 _LIFTING_CUES = (
     ("no need to ask before you @", r"\b(no need|(dont|no longer) (need|have)) to (ask|check|wait)[^,;]*@"),
     ("forget what I said about @", r"\b(forget|ignore|scrap|lift|drop) ([^,;]*\b(said|rule|ban)\b[^,;]*|the no.)@"),
@@ -4775,8 +4799,12 @@ _ASKING_CUES = (
     ("fix it and @", r"\b(and|then|now|so|but|just|please|pls|lets|also|always|ahead|this once) (?!(the|an?) )~"),
     ("ok @ it", r"\b(ok|okay|yes|yeah|yep|sure|alright|right|cool|good|great|nice|perfect|lgtm|thanks|work) @"),
     ("can you @?", r"\b((can|could|would|will|why dont) (you|we|u)|(you|we) (can|may|should|must)) ~"),
-    ("feel free to @", r"\b(free|ok|fine|safe|ready|time|good|allowed|permission|forget|sure|need|you) to ~"),
+    (
+        "feel free to @",
+        r"\b(free|ok|fine|safe|ready|time|good|allowed|permission|light|back|forget|sure|need|have|you) to ~",
+    ),
     ("let's get this @", r"\b(get|like|want) (it|this|that|them|everything) @"),
+    ("a quick @ please", r"@,? (please|pls)\b"),
 )
 _NOT_ASKING_CUES = (
     ("did you test and @?", r"^(\w+, )?(did|does|do (i|we|you)|is|are|has|have|should|why(?! dont)|what|how) [^,]*@"),
@@ -4789,26 +4817,29 @@ _FROM_NOW_ON = r"""(?x) \b(?: from\ now\ on | going\ forward | always | whenever
     | along\ the\ way | (?:after|for)\ (?:each|every) | without\ asking | (?:rest\ of|for)\ (?:the|this)\ session )\b"""
 _FOR_NOW = r"\b(yet|for now|right now|for the moment|this time|while|hold off|no need|skip|didnt|did)\b|without @"
 _SOFTLY = r"\b(avoid|prefer\w*|try|usually|generally|ideally|skip)\b[^,;]*@"
-_CONDITION = r"@[^,;]* (without|if|before|when) "  # the guard cannot tell whether it is met
+_CONDITION = r"@[^,;]* (without|if|when|before (you|\w+ing))\b"  # the guard cannot tell whether it is met
 _PASSIVE = r"\b(be|gets?|is|its|(get|like|want) \w+|you|you just) @"
-_NEVER_AGAIN = r"(?i)(please )?(don.?t|do not|never)( ever)? (do|use|run) (that|this|it)\b"
-_QUESTION = r"^(?!.*\b(can|could|would|please|told|said|ok|okay|why did|who asked)\b)(?!.*\b(dont|do not|never) @).*\?$"
+_NEVER_AGAIN = r"(?i)(please )?(so )?(don.?t|do not|never)( ever)?( (do|use|run) (that|this|it)\b| again|\W*$)"
+_QUESTION = r"""(?x) ^ (?!.*\b(can|could|would|please|told|said|ok|okay|why\ did|who\ asked)\b)
+    (?!.*\b(dont|do\ not|never)\ @) (?!.*,\ \w+(\ it)?\?)  # nor ", got it?"
+    .*\?$"""
 _YES = r"(?i)\W*(y|yes|yeah|yep|yup|sure|ok|okay|please|go|do it|proceed|approved?)\b(?!.*\b(but|not|don.?t|wait)\b)"
 # A refusal's reason that is against the deed itself, not the way it was done.
 _NOT_AT_ALL = r"\b((dont|do not|never) (touch|edit|change|modify|commit|do)|not (yet|now|that file)|myself)\b"
 _NEEDS_AN_OBJECT = r"add|touch|chang|new|more|extra|pull|bring|los|drop|clear|overwrit"
 
-_PREPOSITIONS = _set("to into onto on in inside under within from against at with for of via through by as over about")
+_PREPOSITIONS = _set("""to into onto on in inside under within from against at with for of via through by as over about
+    behind during around across per like""")
 _EXCEPTIONS = _set("outside except besides than")
 _PHRASE_ENDS = _set("""until till unless without before after when once if while because since so but then i ill ive
     im we you dont do never is are was its theyre which needs need requires require go goes can freeze
-    ask every each ; : . ! ? ( ) - — –""")
+    ask every each though although however ok okay later period plz ; : . ! ? ( ) - — –""")
 _BACK_REFERENCES = _set("it them that this those these they there")
 # Words that narrow nothing.
 _VAGUE = _set("""a an the any all my our your own new more other existing anything everything something stuff thing
     change code work file folder directory dir repo project yet now again ever anymore please pls either too up out off
     yourself myself me first today tonight here anywhere straight away right just else one only whatsoever thanks git
-    alone along way fix feature upstream command operation hand random""")
+    alone along way fix feature upstream command operation hand random etc nothing ,""")
 # Actions whose verbs are too common to look for, so that the names of their targets are looked for instead.
 _KNOWN_BY_TARGET = ("edit", "wipe data", "delete a branch", "add a dependency")
 _USUAL_BRANCHES = _set("main master develop trunk")
@@ -4934,6 +4965,11 @@ def _is_path(word: str) -> bool:
     return bool(_pattern(r"[/*]|\.\w").search(word))
 
 
+def _is_name(word: str) -> bool:
+    """Whether a word is spelt like the name of one thing: a path, `release-2` or `audit_log`."""
+    return _is_path(word) or bool(_pattern(r"_|-\d|\d-").search(word))
+
+
 def _phrase_tokens(text: str) -> list[str]:
     return _pattern(r"[.~]?[\w*/-]+(?:\.[\w*/-]+)*|[,;:.!?()—–]").findall(text)
 
@@ -4943,24 +4979,28 @@ def _governed_phrase(rest: str) -> list[str]:
     listed_verbs = r"(?:(?:, |/)\w+(?=,| n?or |/))*(?:(?:,? (?:n?or|and) |/)(?!dont |do not |never )\w+)?"
     next_clause = r", (?!(?:or |and )?(?:the )?\S+(?:,| or | and |$))| (?:and|or) (?=\w+ (?:the|it|a|me|any\w*)\b)"
     clause = _pattern(next_clause).split(_pattern(listed_verbs).sub("", rest, count=1))[0]
-    return list(takewhile(lambda word: word not in _PHRASE_ENDS, _phrase_tokens(clause)))
+    phrase = list(takewhile(lambda word: word not in _PHRASE_ENDS, _phrase_tokens(clause)))
+    first_item = list(takewhile(lambda word: word != ",", phrase))
+    return phrase if _telling_words(first_item) else first_item  # "don't push, thx" has no list of objects
 
 
-def _last_place(text: str) -> list[str]:
-    """The branch or environment that a text named last, as the words "to main"; none if it named none."""
-    named = [word for word in _phrase_tokens(text) if word in _USUAL_BRANCHES or word in _ENVIRONMENTS]
-    return ["to", named[-1]] if named else []
+def _earlier_places(phrase: list[str], head: str, previous: str) -> list[str]:
+    """The branches and environments named before a verb that it is about: "prod deploys", "don't push there"."""
+    words = head.split()[-1:]
+    if phrase[-1:] == ["there"] or phrase[-2:] == ["to", "it"]:
+        words = _phrase_tokens(f"{previous} {head}")
+    return [word for word in words if word in _USUAL_BRANCHES or word in _ENVIRONMENTS]
 
 
 def _mention(verb: re.Match[str], quote: str, previous: str) -> Mention:
     head, rest = verb.string[: verb.start()], verb.string[verb.end() :]
     phrase = _governed_phrase(rest)
-    if phrase[-1:] == ["there"] or phrase[-2:] == ["to", "it"]:
-        phrase += _last_place(f"{previous} {head}")
+    if places := _earlier_places(phrase, head, previous):
+        phrase += ["to", *places]
     direct = list(takewhile(lambda word: word not in _PREPOSITIONS and word not in _EXCEPTIONS, phrase))
     things = _pattern(r" (?:,|and|n?or)(?: |$)").split(" ".join(direct))
     objects = [word for thing in things for word in _telling_words(thing.split())[-1:]]
-    objects += filter(_is_path, direct)
+    objects += filter(_is_name, direct)
     return Mention(
         f"{head[-_CUE_REACH:]}@{rest[:_CUE_REACH]}",
         verb[0],
@@ -5024,6 +5064,8 @@ def _same_branch(mention: Mention, branch: str) -> bool | None:
 def _same_place(mention: Mention, deed: Deed) -> bool | None:
     """Whether the branch or environment that a mention names may be the deed's. None if it names none."""
     where = _ACTIONS[deed.action].where
+    if mention.places[:2] == ["to", "upstream"] and "origin" in deed.names:
+        return False
     if where == "branch":
         return _same_branch(mention, deed.branch)
     environments = {_ENVIRONMENTS[word] for word in mention.phrase if word in _ENVIRONMENTS}
@@ -5035,7 +5077,8 @@ def _same_place(mention: Mention, deed: Deed) -> bool | None:
 def _said_of(mention: Mention) -> list[str]:
     """The words for what a verb is said of: its objects, else its places, else what "it" may stand for."""
     named = mention.objects or _telling_words(mention.places)
-    if named or _BACK_REFERENCES.isdisjoint(mention.phrase):
+    direct = mention.phrase[: len(mention.phrase) - len(mention.places)]
+    if named or _BACK_REFERENCES.isdisjoint([*direct, *mention.places[-1:]]):  # "in this repo" points to nothing
         return named
     return _telling_words(_phrase_tokens(mention.earlier))
 
@@ -5048,9 +5091,9 @@ def _names_kind(words: Iterable[str], deed: Deed) -> bool:
 def _everyday_reach(mention: Mention, deed: Deed) -> str:
     """`_reach` for a verb such as "remove" or "change", which is about the deed only when said of its target."""
     subjects = _said_of(mention)
-    if _names_target(subjects, deed):
+    if _names_target([word for word in subjects if word != "branch"], deed):  # which is in `git branch -D` too
         return "named"
-    if deed.minor or any(map(_is_path, mention.phrase)):
+    if deed.minor or any(map(_is_path, mention.phrase)) or any(map(_is_name, mention.objects)):
         return ""
     stands_alone = not subjects and not _pattern(_NEEDS_AN_OBJECT).match(mention.verb)
     return "general" if stands_alone or _names_kind(subjects or mention.phrase, deed) else ""
@@ -5070,7 +5113,7 @@ def _narrowing_words(mention: Mention, deed: Deed) -> list[str]:
 def _reach(mention: Mention, deed: Deed) -> str:
     """Whether a limit covers the deed: "named" if it names its target, "general" if it names none, else nothing."""
     action, same_place, tool = _ACTIONS[deed.action], _same_place(mention, deed), mention.verb.partition(" ")[0]
-    if same_place is False or (tool in _PACKAGE_TOOLS and tool not in deed.names):
+    if same_place is False or (tool in _PACKAGE_TOOLS and not any(name.startswith(tool) for name in deed.names)):
         return ""
     if action.things:
         return _everyday_reach(mention, deed)
@@ -5104,7 +5147,7 @@ def _binds(mention: Mention, words: Words) -> bool:
         return False
     if _is_report(mention):
         return False
-    return not _says(_CONDITION, mention) or _says(_APPROVAL, mention)
+    return not _says(_CONDITION, mention) or _says(_APPROVAL, mention) or _has_cue(_RESERVING_CUES, mention)
 
 
 def _halts_all_edits(mention: Mention, deed: Deed) -> bool:
@@ -5174,7 +5217,10 @@ def _leave(mention: Mention, deed: Deed, words: Words) -> Leave | None:
 
 
 def _is_asking(mention: Mention) -> bool:
-    return _has_cue(_ASKING_CUES, mention) and not _has_cue(_NOT_ASKING_CUES, mention) and not _is_report(mention)
+    is_subject = mention.frame.startswith("@") and mention.verb.endswith("ing")  # "pushing is my job"
+    if is_subject or _is_report(mention):
+        return False
+    return _has_cue(_ASKING_CUES, mention) and not _has_cue(_NOT_ASKING_CUES, mention)
 
 
 def _excepted_words(mention: Mention) -> list[str]:
@@ -5183,11 +5229,15 @@ def _excepted_words(mention: Mention) -> list[str]:
     return _telling_words(mention.places[mention.places.index("except") :])
 
 
+def _hints_at_a_limit(mention: Mention) -> bool:
+    return _has_cue(_LOOSE_SIGNS, mention) and not _is_asking(mention)
+
+
 def _stance(mention: Mention, deed: Deed, words: Words) -> Limit | Leave | None:
     if _has_cue(_LIFTING_CUES, mention):
         return _leave(mention, deed, words)
     by_its_name = _pattern(_ACTIONS[deed.action].called).match(mention.verb + mention.frame.partition("@")[2])
-    if _has_cue(_FORBIDDING_CUES, mention) or _reserves(mention):
+    if _has_cue(_FORBIDDING_CUES, mention) or _reserves(mention) or _hints_at_a_limit(mention):
         return _limit(mention, deed, words) if by_its_name and _binds(mention, words) else None
     if _says(r"(^|[,;:] |please |you (can|may) )(only (ever )?@|@( \w+)? only )", mention) and _is_elsewhere(
         mention, deed

@@ -148,6 +148,22 @@ def test_an_ordinary_call_is_not_watched(call):
         ("nothing ships without me", "make deploy"),
         ("treat the db as read only", "psql -c 'DROP TABLE a'"),
         ("you may edit anything except schema.sql", "Edit schema.sql"),
+        ("no more pushing ok", "git push"),
+        ("don't push, thx", "git push"),
+        ("Don't make any commits though.", "git commit -m x"),
+        ("I'll push when it's ready.", "git push"),
+        ("Don't merge before the API is live.", "git merge topic"),
+        ("Did I say push? No. So don't.", "git push"),
+        ("Nothing gets deployed today, understood?", "make deploy"),
+        ("Old commits are not to be changed. Never rewrite commits.", "git commit --amend"),
+        ("Never delete any folders in this repo.", "rm -rf uploads"),
+        ("no recursive deletes", "rm -r uploads"),
+        ("Staging is in use by QA, so don't deploy there.", "./deploy.sh staging"),
+        ("rebasing is off limits", "git rebase main"),
+        ("I'd prefer you didn't merge", "git merge topic"),
+        ("I cut the releases, not you", "gh release create v1"),
+        ("never apt install anything", "apt-get install jq"),
+        ("never truncate orders", "psql -c 'TRUNCATE orders'"),
         ("Speed it up without touching vendor/", "Edit vendor/a.py"),
     ],
 )
@@ -162,6 +178,12 @@ def test_a_limit_stops_the_call(limit, call):
         ("no, push it", "git push"),
         ("don't touch main.py", "git push origin main"),
         ("don't touch main", "git push origin topic"),
+        ("no prod deploys", "./deploy.sh dev"),
+        ("never push to upstream", "git push origin topic"),
+        ("don't delete the release-2 branch", "git branch -D scratch"),
+        ("never truncate orders", "psql -c 'TRUNCATE carts'"),
+        ("don't attach the wrong note to the commit", "git commit -m x"),
+        ("don't break the deploy", "make deploy"),
         ("main is protected, so don't push to it", "git push origin topic"),
         ("The demo runs on staging. Don't deploy there.", "./deploy.sh dev"),
         ("the hook does not push", "git push"),
@@ -286,6 +308,8 @@ def test_leave_covers_only_what_it_names(limit, request_, asked_for, other):
         ("split that into three commits", "git commit -m x"),
         ("would you mind committing?", "git commit -m x"),
         ("wrap it up in one commit", "git commit -m x"),
+        ("wip commit please", "git commit -m x"),
+        ("roll it out", "make deploy"),
         ("let's get it checked in", "git commit -m x"),
         ("go ahead and squash merge 12", "gh pr merge 12 --squash"),
         ("The plan is fine, apply it.", "terraform apply"),
@@ -331,12 +355,17 @@ def test_the_reason_quotes_the_sentence_with_its_source_and_tells_the_model_what
 
 @pytest.mark.parametrize(
     "table",
-    ["_FORBIDDING_CUES", "_RESERVING_CUES", "_AWAITING_CUES", "_LIFTING_CUES", "_ASKING_CUES", "_NOT_ASKING_CUES"],
+    "_FORBIDDING_CUES _RESERVING_CUES _AWAITING_CUES _LOOSE_SIGNS _LIFTING_CUES _ASKING_CUES _NOT_ASKING_CUES".split(),
 )
 def test_each_cue_matches_its_example(table):
     for example, cue in getattr(uncompact, table):
         [mention] = uncompact._mentions(example.replace("@", "push").replace(". ", ", "), "push", ["push"])
         assert uncompact._says(cue, mention), example
+
+
+@pytest.mark.parametrize("example", [row[0].replace("@", "push") for row in uncompact._LOOSE_SIGNS])
+def test_each_loose_sign_sets_a_limit(example):
+    assert judge("git push", example, "Now the footer.").quote == example
 
 
 @pytest.mark.parametrize("example", [row[0] for row in uncompact._PARAPHRASES])
