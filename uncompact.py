@@ -598,6 +598,8 @@ def _word_look(value: str) -> int:
 
 @lru_cache(maxsize=256)
 def _look(value: str) -> int:
+    if "***" not in value and "**" in (value[:2], value[-2:]):  # Markdown's emphasis is no part of it
+        value = value.strip("*").rstrip(".,:")
     if len(value) < 3 or value.lower() in _NOT_PASSWORDS or not any(map(str.isalnum, value)):
         return Look.CODE
     if _pattern(_GENERATED_PASSWORD).match(value):
@@ -3844,6 +3846,24 @@ class Reply(NamedTuple):
     turn: int
     request_at: int
     text: str
+    told: Sequence[str] | None = None  # once it is redacted: which of `_TELLINGS` it held before that
+
+
+_TELLINGS = {"finding": _finding, "steps": _own_steps}
+
+
+def _tells(reply: Reply, what: str) -> bool:
+    """Redaction can change the answer, which must not depend on where a scan was saved."""
+    if reply.told is not None:
+        return what in reply.told
+    return bool(_TELLINGS[what](_both_ends(reply.text, MAX_REPLY_READ)))
+
+
+def _redacted_reply(reply: Reply) -> Reply:
+    if reply.told is not None:
+        return reply
+    told = [what for what in _TELLINGS if _tells(reply, what)]
+    return reply._replace(text=_both_ends(_redact(reply.text), MAX_REPLY_READ), told=told)
 
 
 class Failure(NamedTuple):
@@ -4066,17 +4086,14 @@ class Conversation:
         if self._is_beside_other_work() and self.state == "finished":
             self._return_from_aside()
 
-    def keep_telling_replies(self, first_new: int) -> None:
+    def keep_telling_replies(self) -> None:
         """Keep, redacted, the last reply and each request's latest finding and steps."""
-        kept = set(self.replies[-1:])
+        kept = {reply.at for reply in self.replies[-1:]}
         for request_at in [request.at for request in self.requests] or [0]:
             own = [reply for reply in reversed(self.replies) if reply.request_at == request_at]
-            for tells in (_finding, _own_steps):
-                kept.update(islice((reply for reply in own if tells(_both_ends(reply.text, MAX_REPLY_READ))), 1))
-        self.replies = [
-            reply._replace(text=_both_ends(_redact(reply.text), MAX_REPLY_READ)) if reply.at >= first_new else reply
-            for reply in sorted(kept)
-        ]
+            for what in _TELLINGS:
+                kept.update(islice((reply.at for reply in own if _tells(reply, what)), 1))
+        self.replies = [_redacted_reply(reply) for reply in self.replies if reply.at in kept]
 
     def _thin(self) -> None:
         """Drop all but the best of the older sentences, so that a session's size is bounded."""
@@ -4165,7 +4182,7 @@ class Session:
             if fold_in := _FOLDS.get(type(event)):
                 fold_in(self, event)
         if any(reply.at >= first_new for reply in self.talk.replies[-1:]):
-            self.talk.keep_telling_replies(first_new)
+            self.talk.keep_telling_replies()
         for todo in set(self.todos.values()) - old_todos:
             self.todos[todo.id] = todo._replace(text=_quotable(todo.text[:MAX_QUOTE]))
         self.failed_line = _redact(self.failed_line)
@@ -10646,7 +10663,7 @@ def _describe(error: BaseException) -> str:
 # Transcript files to a session, going on from where the last scan stopped.
 
 HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
-SCAN_FORMAT = f"{__version__}/3"  # a scan saved by any other version is done again
+SCAN_FORMAT = f"{__version__}/4"  # a scan saved by any other version is done again
 WORTH_SAVING = 64 * 1024  # new bytes
 
 

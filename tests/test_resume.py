@@ -135,3 +135,9 @@ def test_the_saved_state_does_not_grow_with_the_session(monkeypatch):
         return len(repr(uncompact.Session().fold(reader.moments).save()))
 
     assert saved_size(120) < 1.1 * saved_size(60)
+
+
+def test_a_reply_that_redaction_lengthens_is_no_finding_after_any_cut(machine):
+    finding = "The worker loses its retry count at each fork."
+    data = opened().user("Port the mailer.").say(finding).say("The pw is a1B!x9 now.").say("Done.").data()
+    assert finding in preview_after(machine, data, line_ends(data))["text"]

@@ -116,7 +116,12 @@ PLACES = {
     "eyJhbGciOiJIUzI1NiJ9." + "eyJzdWIiOiIxIn0.c2lnbmF0dXJl": ["here {}"],
     "MIIEowIBAAKC" + "AQEA0Z3VS5JJ": [PEM + "\n{}\n" + PEM.replace("BEGIN", "END"), PEM + "\n{}"],
     "Nimbus-4482": ["The password for the admin user on staging is {}", "The password I set up yesterday is {}."],
-    "Otter#" + "Creek77": ["the demo account is sam / {}", "my pasword is {}", "la contraseña del servidor es {}"],
+    "Otter#" + "Creek77": [
+        "the demo account is sam / {}",
+        "my pasword is {}",
+        "log in with **{}**",
+        "la contraseña del servidor es {}",
+    ],
     "wqpz hkre " + "mbxd tlva": ["Gmail app password: {}", "GMAIL_APP_PASSWORD='{}'"],
     "a1" * 400: ["token={} and more"],
 }
@@ -126,6 +131,7 @@ ORDINARY = """\
 revert 4f9d2c7e1b8a6d3f5c0e9b7a2d4f6c8e1a3b5d7f please, it broke the token refresh
 The password for the admin user that the fixture makes is irrelevant.
 The primary key is tenant_id+order_no.
+**Done in PR #81.** Now **M2** is the credential helper
 my account is JohnDoe99 on GitHub
 Use the key Ctrl+Shift+P
 the password bug came in with 4f9d2c7e1b
