@@ -523,6 +523,7 @@ _NOT_A_VALUE = r"""(?x)
     | [&*]?[A-Za-z_][\w.:!?]*(?: [(\[{] | <[A-Za-z] )  # a call, an index or a generic type
     | (?i: argon|sha|md|base|utf|oauth|auth|pbkdf|aes|rsa|[her]s|ed|x|u?int|[uif]|float|ipv|ntlmv|v )-?\d+[a-z]{0,2}$
     | \d{1,4}(?:-[a-z]+|[a-z]{1,5})$  # a quantity
+    | \#\d{1,5}$  # an issue or a pull request
 """
 # What follows a name: a mark that ties it to a value, if there is one, and the value.
 _TIE = r"""(?x)
