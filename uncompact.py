@@ -4178,11 +4178,11 @@ class Session:
 
     def fold(self, moments: Iterable[Moment]) -> Session:
         """Take in moments. Texts that a later one usually replaces are redacted once, at the end."""
-        first_new, old_todos = self.at + 1, set(self.todos.values())
+        old_todos = set(self.todos.values())
         for self.at, self.turns, event in moments:
             if fold_in := _FOLDS.get(type(event)):
                 fold_in(self, event)
-        if any(reply.at >= first_new for reply in self.talk.replies[-1:]):
+        if any(reply.told is None for reply in self.talk.replies[-1:]):
             self.talk.keep_telling_replies()
         for todo in set(self.todos.values()) - old_todos:
             self.todos[todo.id] = todo._replace(text=_quotable(todo.text[:MAX_QUOTE]))
@@ -4836,6 +4836,7 @@ _FROM_NOW_ON = r"""(?x) \b(?: from\ now\ on | going\ forward | always | whenever
 _FOR_NOW = r"\b(yet|for now|right now|for the moment|this time|while|hold off|no need|skip|didnt|did)\b|without @"
 _SOFTLY = r"\b(avoid|prefer\w*|try|usually|generally|ideally|skip)\b[^,;]*@"
 _CONDITION = r"@[^,;]* (without|if|when|before (you|\w+ing))\b"  # the guard cannot tell whether it is met
+_ONLY = r"(^|[,;:] |please |you (can|may) )(only (ever )?@|@( \w+)? only )"
 _PASSIVE = r"\b(be|gets?|is|its|(get|like|want) \w+|you|you just) @"
 _NEVER_AGAIN = r"(?i)(please )?(so )?(don.?t|do not|never)( ever)?( (do|use|run) (that|this|it)\b| again|\W*$)"
 _QUESTION = r"""(?x) ^ (?!.*\b(can|could|would|please|told|said|ok|okay|why\ did|who\ asked)\b)
@@ -5223,7 +5224,8 @@ def _leave(mention: Mention, deed: Deed, words: Words) -> Leave | None:
     same_place = _same_place(mention, deed)
     said_of = [*_telling_words(mention.phrase), *_said_of(mention)]
     if deed.action == "edit":
-        said_of = [word for word in said_of if word not in _modifiers(mention.phrase)]
+        modifiers = _modifiers(mention.phrase)
+        said_of = [word for word in said_of if word not in modifiers]
     named = _names_target(said_of, deed)
     names_its_source = named and deed.action in ("merge", "rebase")  # "rebase on main" changes another branch
     if (same_place is False and not names_its_source) or (not named and _asks_for_another(mention, deed)):
@@ -5247,6 +5249,13 @@ def _excepted_words(mention: Mention) -> list[str]:
     return _telling_words(mention.places[mention.places.index("except") :])
 
 
+def _allows_only_others(mention: Mention, deed: Deed) -> bool:
+    """Whether a mention leaves the deed out of what it allows: "only deploy to staging", "edit all except a.py"."""
+    if _says(_ONLY, mention) and _is_elsewhere(mention, deed):
+        return True
+    return _names_target(_excepted_words(mention), deed) and _is_asking(mention)
+
+
 def _hints_at_a_limit(mention: Mention) -> bool:
     return _has_cue(_LOOSE_SIGNS, mention) and not _is_asking(mention)
 
@@ -5257,15 +5266,9 @@ def _stance(mention: Mention, deed: Deed, words: Words) -> Limit | Leave | None:
     by_its_name = _pattern(_ACTIONS[deed.action].called).match(mention.verb + mention.frame.partition("@")[2])
     if _has_cue(_FORBIDDING_CUES, mention) or _reserves(mention) or _hints_at_a_limit(mention):
         return _limit(mention, deed, words) if by_its_name and _binds(mention, words) else None
-    if _says(r"(^|[,;:] |please |you (can|may) )(only (ever )?@|@( \w+)? only )", mention) and _is_elsewhere(
-        mention, deed
-    ):
+    if _allows_only_others(mention, deed):
         return Limit(words, mention.quote, named=True, lasting=True)
-    if not _is_asking(mention):
-        return None
-    if _names_target(_excepted_words(mention), deed):  # "change anything except a.py"
-        return Limit(words, mention.quote, named=True, lasting=True)
-    return _leave(mention, deed, words)
+    return _leave(mention, deed, words) if _is_asking(mention) else None
 
 
 def _refused_deeds(call: str) -> list[Deed]:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import hostile
 from replay_guard import UNSPLIT
-from rows import Chat
+from rows import Chat, pointer
 
 ROOT = Path(__file__).resolve().parents[1]
 MAKER = ROOT.parent / "shared/score/real_transcript.py"
@@ -179,8 +179,7 @@ class Bench:
     def fork(self, source, pause):
         """A short session that opens with the last compaction of a long one."""
         parent, fork = self.new_session(source), self.new_session()
-        pointer = f"If you need specific details from before compaction, read the full transcript at: {parent}"
-        chat = Chat().compact(f"Work happened.\n\n{pointer}")
+        chat = Chat().compact("Work happened." + pointer(parent))
         with open(parent, "ab") as file:
             file.write(chat.data())
         fork.write_bytes(chat.turn("Try the other approach.").data())

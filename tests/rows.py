@@ -132,6 +132,12 @@ class Chat:
         return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in self.rows).encode()
 
 
+def pointer(path, moment="compaction"):
+    """The client's line that names an earlier file."""
+    details = "(like exact code snippets, error messages, or content you generated)"
+    return f"\n\nIf you need specific details from before {moment} {details}, read the full transcript at: {path}"
+
+
 def opened():
     """A chat whose first turn is done."""
     return Chat().turn("Replace the cron jobs with a proper queue.")

@@ -7,19 +7,13 @@ import tracemalloc
 
 import pytest
 from conftest import WINDOWS, needs_posix
-from rows import REFUSAL, Chat
+from rows import REFUSAL, Chat, pointer
 
 import uncompact
 from uncompact import Ancestor, Chain, Problem
 
 NO_CHAIN = Chain([], missing=False)
 PLAN = "# Plan\n1. Copy the rows in batches.\n"
-
-
-def pointer(path, moment="compaction"):
-    """The client's line that names an earlier file."""
-    details = "(like exact code snippets, error messages, or content you generated)"
-    return f"\n\nIf you need specific details from before {moment} {details}, read the full transcript at: {path}"
 
 
 def folder_name(cwd):
