@@ -523,7 +523,6 @@ _NOT_A_VALUE = r"""(?x)
     | [&*]?[A-Za-z_][\w.:!?]*(?: [(\[{] | <[A-Za-z] )  # a call, an index or a generic type
     | (?i: argon|sha|md|base|utf|oauth|auth|pbkdf|aes|rsa|[her]s|ed|x|u?int|[uif]|float|ipv|ntlmv|v )-?\d+[a-z]{0,2}$
     | \d{1,4}(?:-[a-z]+|[a-z]{1,5})$  # a quantity
-    | \#\d{1,5}$  # an issue or a pull request
 """
 # What follows a name: a mark that ties it to a value, if there is one, and the value.
 _TIE = r"""(?x)
@@ -807,14 +806,17 @@ def _loose_secrets(text: str, start: int, end: int, least: int) -> Iterator[Secr
 
 
 def _secrets_near(text: str, name: SecretName) -> Iterator[Secret]:
-    """Secrets in the sentence around a name, as in "log in as bob with Hunter2024!". Hashes and UUIDs stay."""
+    """Secrets in the sentence around a name, as in "log in as bob with Hunter2024!".
+
+    Hashes, UUIDs and the numbers of issues stay.
+    """
     stops = _pattern(r"\n|[.?;] |\[redacted\]")
     before = stops.split(text[max(0, name.start - _NAME_REACH // 2) : name.start])[-1]
     after = stops.split(text[name.end : name.end + _NAME_REACH])[0]
-    hash_or_uuid = _pattern(r"(?i)[0-9a-f]{7,12}|[0-9a-f]{40}|[0-9a-f]{8}-[0-9a-f-]{27}")
+    reference = _pattern(r"(?i)[0-9a-f]{7,12}|[0-9a-f]{40}|[0-9a-f]{8}-[0-9a-f-]{27}|(?:\*\*)?#\d{1,5}(?:[.,:]?\*\*)?")
     for secret in _loose_secrets(text, name.start - len(before), name.end + len(after), name.needs.near):
         is_name = secret.start <= name.start < secret.end
-        if not is_name and not hash_or_uuid.fullmatch(text, secret.start, secret.end):
+        if not is_name and not reference.fullmatch(text, secret.start, secret.end):
             yield secret
 
 

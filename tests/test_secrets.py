@@ -123,6 +123,7 @@ PLACES = {
         "la contraseña del servidor es {}",
     ],
     "wqpz hkre " + "mbxd tlva": ["Gmail app password: {}", "GMAIL_APP_PASSWORD='{}'"],
+    "#48213": ["DB_PASSWORD={}", "the password is {}", 'password: "{}"'],
     "a1" * 400: ["token={} and more"],
 }
 SECRETS = [(place, secret) for secret, places in PLACES.items() for place in places]
