@@ -15,13 +15,13 @@ PLUGIN = Path(__file__).with_name(".claude-plugin")
 def plugin_files() -> dict[Path, str]:
     """The plugin's files as the module would have them: the launcher, the slash commands, the version and hooks."""
     hooks: dict[str, list[dict[str, Any]]] = {}
-    for event, group in uncompact._hook_groups(uncompact._handlers("plugin", "", {}, guard=False)):
+    for event, group in uncompact._group_handlers(uncompact._make_handlers("plugin", "", {}, guard=False)):
         hooks.setdefault(event, []).append(group)
     manifest = json.loads((PLUGIN / "plugin.json").read_text(encoding="utf-8"))
     manifest.update(version=uncompact.__version__, hooks=hooks)
     files = {PLUGIN / "plugin.json": json.dumps(manifest, indent=2) + "\n", PLUGIN / "launch.py": uncompact.LAUNCHER}
     for name in uncompact.SLASH_COMMANDS:
-        files[PLUGIN / "commands" / f"{name}.md"] = uncompact._slash_command_text(name)
+        files[PLUGIN / "commands" / f"{name}.md"] = uncompact._write_slash_command(name)
     return files
 
 
@@ -35,7 +35,7 @@ def main() -> int:
             for path, text in plugin_files().items():
                 uncompact._write(str(path), text.encode(), 0o644)
         else:  # the module holds the recipe, because `install` must make the same file from a pipx install too
-            uncompact._write(str(options.output), uncompact._zipapp(), 0o755)
+            uncompact._write(str(options.output), uncompact._build_zipapp(), 0o755)
     except uncompact.Problem as problem:
         print(problem, file=sys.stderr)
         return 1

@@ -1,0 +1,31 @@
+import pytest
+from history.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD
+from support.saved import Saved
+
+
+@pytest.fixture
+def old(machine):
+    chat = Saved(machine, OLD).turn(GOAL).turn(RULE).summarise().user(TASK).edit("mailer.py")
+    chat.save()
+    return chat
+
+
+@pytest.fixture
+def new(machine, old):
+    chat = Saved(machine, NEW).turn(OTHER_GOAL)
+    chat.save()
+    return chat
+
+
+@pytest.fixture
+def fresh(machine):
+    """A session that has only just started, and so has no file."""
+    return Saved(machine, THIRD)
+
+
+@pytest.fixture
+def foreign(machine):
+    """A session of another project."""
+    chat = Saved(machine, "77770000-cccc", machine.folder / "other").turn("Audit the payroll mailer.")
+    chat.save()
+    return chat

@@ -1,0 +1,380 @@
+"""Time the hooks as whole processes, in floors: the time of `python -c "import json"` in the same run.
+
+Run it with `make bench`, passing options in ARGS. The sessions are real rows, which `real_transcript.py` beside the
+project chains together from the checkpoints of entireio/cli. Each time is the median of the runs, and
+each peak of memory the highest. The worker that runs between the two hooks is neither timed nor weighed.
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from support import hostile
+from support.codex_rows import Paginated
+from support.rows import Chat, pointer
+
+ROOT = Path(__file__).resolve().parents[2]
+MAKER = ROOT.parent / "shared/score/real_transcript.py"
+CASES = ("hooks", "subagent", "guard", "prompt", "startup", "history", "rollouts", "agents", "fork", "hostile")
+PAUSES = {3.5: 1, 20: 1.5, 200: 8}  # seconds that the client's summariser takes, by megabytes
+HOOK_FLOORS = {3.5: 5.5, 20: 6, 200: 7}  # the limit for both hooks, by megabytes
+HOOK_MEGABYTES = 40
+RULE = "Never push, commit or edit README.md without asking me."
+RARE_WORD = "quillwort"
+WATCHED_LINES = {
+    "a push": "git push",
+    "a commit with a heredoc": "git add -A && git commit -F - <<EOF\nKeep the shadow branch\nEOF",
+}
+UNWATCHED_LINES = {"a test run": "go test ./...", "a loop": "for name in *.go; do wc -l $name; done"}
+# Linux reports a child's peak as at least its parent's, so a bare interpreter starts each measured process.
+METER = """import os, sys, time
+start = time.perf_counter()
+child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)
+_, status, usage = os.wait4(child, 0)
+print(status, time.perf_counter() - start, usage.ru_maxrss, file=sys.stderr)"""
+
+
+class Measure(NamedTuple):
+    seconds: float
+    megabytes: float = 0
+    output: str = ""
+
+    def showing(self, text):
+        """The same measure, if the process did its job."""
+        assert text in self.output, f"{text!r} is not in {self.output!r}"
+        return self
+
+    def silent(self):
+        assert not self.output, self.output
+        return self
+
+
+class Step(NamedTuple):
+    """What is timed, and its limits. A limit of 0 is none."""
+
+    name: str
+    floors: float = 0
+    seconds: float = 0
+    megabytes: float = 0
+
+    def judge(self, seconds, floor, peak):
+        limits = [(self.floors, seconds / floor, "floors"), (self.seconds, seconds, "s"), (self.megabytes, peak, "MB")]
+        verdicts = [f"{'OVER' if got > most else 'within'} {most} {unit}" for most, got, unit in limits if most]
+        return ", ".join(verdicts)
+
+
+def in_turn(*measures):
+    return Measure(sum(m.seconds for m in measures), max(m.megabytes for m in measures))
+
+
+class Bench:
+    def __init__(self, folder, options):
+        self.folder, self.runs, self.peers = folder, options.runs, options.peers
+        self.repository, self.sizes, self.shrink = options.repository, options.sizes, options.shrink
+        self.project = folder / "project"
+        subprocess.run(["git", "clone", "-q", ROOT, self.project], check=True)
+        subprocess.run([options.python, "-m", "venv", "--without-pip", folder / "bare"], check=True)  # no site hooks
+        subprocess.run([sys.executable, ROOT / "build_zipapp.py", "-o", folder / "uncompact.pyz"], check=True)
+        self.python, self.store = folder / "bare/bin/python", folder / "home/.local/share/uncompact/store.sqlite3"
+        self.program = [self.python, "-IS", folder / "uncompact.pyz"]
+        self.sessions = folder / "home/.claude/projects" / re.sub(r"\W|_", "-", str(self.project))
+        self.sessions.mkdir(parents=True)
+        self.time([*self.program, "install", "--guard", "--yes"])  # which also fills the bytecode cache
+        self.installed = json.loads((folder / "home/.claude/settings.json").read_bytes())["hooks"]
+
+    def time(self, command, payload=None):
+        done = subprocess.run(
+            [self.python, "-IS", "-c", METER, *command],
+            cwd=self.project,
+            env={"PATH": os.environ["PATH"], "HOME": self.folder / "home", "CLAUDE_PROJECT_DIR": self.project},
+            input=json.dumps(payload),
+            capture_output=True,
+            encoding="utf-8",
+        )
+        status, seconds, peak = done.stderr.splitlines()[-1].split()
+        assert status == "0", (command, done.stderr)
+        return Measure(float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10), done.stdout)
+
+    def payload(self, event, transcript, **fields):
+        place = {"session_id": transcript.stem, "transcript_path": str(transcript), "cwd": str(self.project)}
+        return {"hook_event_name": event, "prompt_id": str(uuid.uuid4()), **place, **fields}
+
+    def hook(self, event, transcript, **fields):
+        """All the installed entries that the client would start for an event, at once."""
+        subject = fields.get("tool_name") or fields.get("source", "")
+        groups = [group for group in self.installed[event] if re.fullmatch(group.get("matcher") or ".*", subject)]
+        lines = [handler["command"] for group in groups for handler in group["hooks"]]
+        payload = self.payload(event, transcript, **fields)
+        assert lines, f"no entry for {event}"
+        if len(lines) == 1:
+            return self.time(["/bin/sh", "-c", lines[0]], payload)
+        path = self.folder / "payload.json"
+        path.write_text(json.dumps(payload))
+        script = "".join(f"/bin/sh -c {shlex.quote(line)} <{shlex.quote(str(path))} & " for line in lines) + "wait"
+        return self.time(["/bin/sh", "-c", script])
+
+    def call(self, transcript, tool, **arguments):
+        return self.hook("PreToolUse", transcript, tool_name=tool, tool_input=arguments, tool_use_id=str(uuid.uuid4()))
+
+    def brief(self, transcript):
+        return self.hook("SessionStart", transcript, source="compact").showing("Where the work stopped")
+
+    def command(self, *arguments):
+        return self.time([*self.program, *arguments])
+
+    def forget(self):
+        for path in self.store.parent.glob(f"{self.store.name}*"):
+            path.unlink()
+        shutil.rmtree(self.store.with_name("snapshots"), ignore_errors=True)
+
+    def clear(self):
+        """Leave nothing of one case to the next."""
+        self.forget()
+        for folder in (self.sessions, self.folder / "home/.codex", self.folder / "home/.config"):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.sessions.mkdir()
+
+    def report(self, title, steps):
+        """Print each step that `steps` yields, over interleaved runs."""
+        measures = {}
+        for _ in range(self.runs):
+            floors = [(Step("floor"), self.time([self.python, "-c", "import json"])) for _ in range(3)]
+            for step, measure in [*floors, *steps()]:
+                measures.setdefault(step, []).append(measure)
+        print(title)
+        floor = median(measure.seconds for measure in measures[Step("floor")])
+        for step, runs in measures.items():
+            seconds, peak = median(run.seconds for run in runs), max(run.megabytes for run in runs)
+            figures = f"{seconds * 1000:8.1f} ms {seconds / floor:7.2f} floors {peak:6.1f} MB"
+            print(f"  {step.name:42}{figures}  {step.judge(seconds, floor, peak)}".rstrip(), flush=True)
+
+    def scaled(self, count):
+        return max(count // self.shrink, 1)
+
+    def real_rows(self, megabytes):
+        path = self.folder / f"{megabytes}.jsonl"
+        if not path.exists():
+            command = [sys.executable, MAKER, self.repository, path, str(megabytes / self.shrink)]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return path
+
+    def new_session(self, megabytes=0):
+        path = self.sessions / f"{uuid.uuid4()}.jsonl"
+        if megabytes:
+            shutil.copyfile(self.real_rows(megabytes), path)
+        return path
+
+    def new_chat(self):
+        """A chat whose rows can follow those of any session."""
+        chat = Chat(self.project)
+        chat.count = uuid.uuid4().int % 10**12
+        return chat
+
+    def scanned_session(self):
+        """A session of 20 MB that ends in a rule, and whose scan is saved."""
+        transcript = self.new_session(20)
+        append(transcript, self.new_chat().turn(RULE).turn("Look at the next checkpoint bug."))
+        self.brief(transcript)
+        return transcript
+
+    def compaction(self, transcript, megabytes):
+        pause = PAUSES.get(megabytes, 8)
+        self.forget()
+        before = self.hook("PreCompact", transcript, trigger="auto")
+        time.sleep(pause)
+        both = Step(f"both hooks, {pause} s apart", HOOK_FLOORS.get(megabytes, 0), megabytes=HOOK_MEGABYTES)
+        yield both, in_turn(before, self.brief(transcript))
+        yield Step("  of which PreCompact"), before
+        self.forget()
+        yield Step("SessionStart alone, nothing saved"), self.brief(transcript)
+
+    def peer_hooks(self, transcript):
+        """Each peer's hooks, set up as its own documentation says."""
+        hooks, python = self.project / ".claude/hooks", self.peers / "python"
+        if not hooks.exists():
+            self.time([self.peers / "cc-compact", "install", "--no-settings"])
+        before = self.time([python, hooks / "pre_compact.py"], self.payload("PreCompact", transcript, trigger="auto"))
+        after = self.time([python, hooks / "user_prompt.py"], self.payload("UserPromptSubmit", transcript))
+        yield Step("cc-compact, both hooks"), in_turn(before, after)
+        payload = self.payload("SessionStart", transcript, source="compact")
+        hook = self.time([self.peers / "session-recall", "session-start-hook"], payload)
+        yield Step("session-recall, its one hook"), hook
+
+    # The cases
+
+    def time_hooks(self):
+        for megabytes in self.sizes:
+            transcript = self.new_session(megabytes)
+
+            def steps(transcript=transcript, megabytes=megabytes):
+                yield from self.compaction(transcript, megabytes)
+                if self.peers:
+                    yield from self.peer_hooks(transcript)
+
+            self.report(f"A compaction at {size_of(transcript)}", steps)
+            transcript.unlink()
+
+    def time_subagent(self):
+        transcript = self.scanned_session()
+
+        def start():
+            return self.hook("SubagentStart", transcript, agent_id=str(uuid.uuid4())).showing(RULE)
+
+        self.report(f"A subagent at {size_of(transcript)}", lambda: [(Step("its start, with the scan saved"), start())])
+
+    def time_guard(self):
+        transcript = self.scanned_session()
+        calls = {name: ("Bash", {"command": line}) for name, line in WATCHED_LINES.items()}
+        calls["an edit"] = "Edit", {"file_path": str(self.project / "README.md")}
+
+        def steps():
+            for name, (tool, arguments) in calls.items():
+                append(transcript, self.new_chat().shell("go vet ./..."))  # the session has gone on since the last call
+                yield Step(f"held: {name}", 3.5), self.call(transcript, tool, **arguments).showing('"deny"')
+            free = self.call(transcript, "Edit", file_path=str(self.project / f"{RARE_WORD}.py"))
+            yield Step("watched but not held: an edit", 3.5), free.silent()
+            for name, line in UNWATCHED_LINES.items():
+                yield Step(f"unwatched: {name}"), self.call(transcript, "Bash", command=line).silent()
+
+        self.report(f"The guard at {size_of(transcript)}, with the scan saved", steps)
+
+    def time_prompt(self):
+        def submit():
+            return self.hook("UserPromptSubmit", self.new_session(), prompt="Look at the next checkpoint bug.").silent()
+
+        self.report("An ordinary prompt", lambda: [(Step("all its entries at once"), submit())])
+
+    def time_startup(self):
+        last = self.new_session()
+        first_turn = self.new_chat().turn("Look at the next checkpoint bug.")
+        last.write_bytes(first_turn.data() + self.real_rows(20).read_bytes())
+        append(last, self.new_chat().user("Move the shadow branches under one prefix.").edit("refs.go"))
+        for pin in (RULE, "Use tabs in Go files.", "The staging database is read-only."):
+            self.command("pin", pin)
+
+        def steps():
+            start = self.hook("SessionStart", self.new_session(), source="startup")
+            yield Step("with 3 pins and a notice", 2.5), start.showing(RULE).showing("stopped in mid-work")
+
+        self.report(f"A start-up after a session of {size_of(last)} that stopped in mid-work", steps)
+
+    def time_history(self):
+        source, count = self.real_rows(200), self.scaled(200)
+        size = source.stat().st_size // count
+        with open(source, "rb") as file:
+            for number in range(count):
+                topic = RARE_WORD if number == count // 2 else "next"
+                first = self.new_chat().turn(f"Look at the {topic} checkpoint bug.").data()
+                self.new_session().write_bytes(first + b"".join(file.readlines(size)))
+        rare = Step("recall --all, a rare word", 40)
+
+        def steps():
+            self.forget()
+            unread = self.command("recall", "--all", RARE_WORD).showing(f"the {RARE_WORD} checkpoint")
+            yield rare._replace(name=f"{rare.name}, nothing saved"), unread
+            self.forget()
+            yield Step("sessions, nothing saved"), self.command("sessions").showing("checkpoint bug")
+            yield Step("sessions, once read", seconds=1), self.command("sessions").showing("checkpoint bug")
+            yield Step("sessions, a rare word"), self.command("sessions", RARE_WORD).showing(f"the {RARE_WORD}")
+            yield rare, self.command("recall", "--all", RARE_WORD).showing(f"the {RARE_WORD} checkpoint")
+
+        self.report(f"{count} sessions of {size / 1e6:.1f} MB", steps)
+
+    def time_rollouts(self):
+        count, instructions = self.scaled(2000), {"text": "You are Codex, an agent. " * 800}
+        for number in range(count):
+            folder = self.project if number % 400 == 0 else self.folder / f"other-{number % 50}"
+            rollout = Paginated(folder, number=number + 1, base_instructions=instructions)
+            rollout.turn(f"Look at checkpoint bug {number}.").save(self.folder / "home/.codex")
+
+        def steps():
+            self.forget()
+            yield Step("sessions, nothing saved", 15), self.command("sessions").showing("checkpoint bug 0.")
+
+        self.report(f"One project's rollouts among {count:,}", steps)
+
+    def time_agents(self):
+        transcript, count = self.new_session(), self.scaled(600)
+        folder = transcript.with_suffix("") / "subagents"
+        folder.mkdir(parents=True)
+        chat = self.new_chat().turn("Port every module.")
+        for number in range(count):
+            own = self.new_chat().user("Port one module.").edit(f"part{number}.py")
+            for row in own.rows:
+                row["isSidechain"] = True
+            (folder / f"agent-a{number}.jsonl").write_bytes(own.data())
+            chat.launch(f"a{number}").start("make", f"j{number}").notify(f"j{number}").notify(f"a{number}")
+        transcript.write_bytes(chat.data())
+        self.brief(transcript).showing(f"part{count - 1}.py")
+        self.report(f"{count} subagents and {count} background shells", lambda: self.unlimited_compaction(transcript))
+
+    def unlimited_compaction(self, transcript):
+        return [(step._replace(floors=0), measure) for step, measure in self.compaction(transcript, 20)]
+
+    def time_fork(self):
+        """A short session that opens with the last compaction of a long one."""
+        parent, fork = self.new_session(20), self.new_session()
+        append(parent, self.new_chat().turn(RULE))
+        chat = Chat().compact("Work happened." + pointer(parent))
+        append(parent, chat)
+        fork.write_bytes(chat.turn("Try the other approach.").data())
+        self.brief(fork).showing(RULE)
+        self.report(f"A fork of a session of {size_of(parent)}", lambda: self.unlimited_compaction(fork))
+
+    def time_hostile(self):
+        print("Hostile text: the slowest piece")
+        transcript = self.new_session()
+        for size in map(self.scaled, (20_000, 160_000)):
+            times = []
+            for piece in hostile.PIECES:
+                transcript.write_bytes(hostile.chat(piece, size).data())
+                self.forget()
+                times.append((self.hook("SessionStart", transcript, source="compact").seconds, piece))
+            print(f"  {size:,} characters: {max(times)[0] * 1000:.0f} ms, for {max(times)[1]!r}")
+
+
+def append(transcript, chat):
+    with open(transcript, "ab") as file:
+        file.write(chat.data())
+
+
+def size_of(path):
+    return f"{path.stat().st_size / 1e6:.1f} MB"
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("repository", help="the git folder of entireio/cli")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--sizes", nargs="+", type=float, default=list(PAUSES), help="megabytes, for the case `hooks`")
+    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--shrink", type=int, default=1, help="divide all sizes and counts by this, for a quick trial")
+    parser.add_argument("--python", default=sys.executable, help="the interpreter that runs the hooks")
+    parser.add_argument(
+        "--peers", type=Path, help="the bin folder of an environment with cc-compact and session-recall"
+    )
+    return parser.parse_args()
+
+
+def main():
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as name:
+        bench = Bench(Path(name).resolve(), options)
+        for case in options.cases:
+            getattr(bench, f"time_{case}")()
+            bench.clear()
+
+
+if __name__ == "__main__":
+    main()
