@@ -2741,6 +2741,12 @@ class FileDeleted(NamedTuple):
     path: str
 
 
+class PathRemoved(NamedTuple):
+    """A shell command removed a file or a folder."""
+
+    path: str
+
+
 class Ran(NamedTuple):
     """A shell line ended."""
 
@@ -3035,6 +3041,8 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
     yield Output(line, output)
     picked = _pick_output(output, run.failed)
     yield Ran(line[:MAX_COMMAND], run.failed, run.status, picked, run.runner, _pick_last_line(output))
+    if not run.failed and "rm " in line:
+        yield from _find_removed_paths(line, folder)
     if "not found" in output:
         yield from _find_missing_programs(line, output[-_SEARCHED_OUTPUT_SIZE:])
     if "https://" in output and not run.failed and ("gh " in line or "glab " in line):
@@ -3052,6 +3060,19 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
             yield from _find_switches(output)
     if "gh pr checkout" in line:
         yield from _find_switches(output)
+
+
+def _find_removed_paths(line: str, folder: str) -> Iterator[PathRemoved]:
+    """The paths that a line removed on this machine."""
+    for command in _parse_shell_line(line):
+        words = _skip_git_options(command) if command.program == "git" else (command.program, *command.arguments)
+        is_remote = any(name.startswith(("ssh", "docker", "kubectl")) for name in command.prefix)
+        if words[:1] != ("rm",) or is_remote or not {"--cached", "--dry-run", "-n"}.isdisjoint(words):
+            continue
+        place = _make_absolute(command.folder, folder) if command.folder else folder
+        for word in words[1:]:
+            if word.strip("/") and not word.startswith("-"):
+                yield PathRemoved(_make_absolute(word.rstrip("/"), place))
 
 
 def _find_switches(output: str) -> list[BranchSeen]:
@@ -3736,13 +3757,16 @@ _RESULT_READERS: dict[str, Callable[[Result], Iterable[Any]]] = {  # for a call 
 }
 
 
+_SHARED_WITH_PARENT = (PathRemoved, StashChanged, Published, Refused, Answered, Output, JobEnded)
+
+
 def _keep_for_parent(facts: Iterable[Any]) -> Iterator[Any]:
     """What a subagent did that belongs to the session's own state. Its commands and its TodoWrite list do not."""
     for fact in facts:
         is_shared_todo = isinstance(fact, TodosChanged) and not fact.whole_list
         if isinstance(fact, (FileEdited, Committed)):
             yield fact._replace(by_another=True)
-        elif is_shared_todo or isinstance(fact, (StashChanged, Published, Refused, Answered, Output, JobEnded)):
+        elif is_shared_todo or isinstance(fact, _SHARED_WITH_PARENT):
             yield fact
 
 
@@ -5179,6 +5203,7 @@ _MACHINE_LINE = r"""(?x)
   | .{0,200} [^\s.!?,:] [ ]{2,40} \S .{0,200} [^\s.!?,:] [ ]{2,40} \S  # in columns
 """
 _FENCE = "```"
+_SHELL_PROMPTS = ("$ ", "❯ ", "➜ ")
 _LEAST_PROSE_SHARE = 0.7  # of a line's words are letters alone, in prose
 _LEAST_SENTENCE_SHARE = 0.5  # the same, for a line that starts with a capital and ends as a sentence does
 _SHOWN_PASTE_LINES = 5  # a paste with more lines or more characters than these becomes a pointer
@@ -5245,6 +5270,21 @@ def _unwrap_list_items(lines: Iterable[str]) -> list[str]:
 
 
 def _split_unfenced(lines: list[str]) -> Iterator[Passage]:
+    """The passages of lines outside fences. A shell's prompt starts a paste, which a blank line ends.
+
+    With no blank line the paste leaves out the last line, which the user may have typed right after it.
+    """
+    start = 0
+    for place, line in enumerate(lines):
+        if place >= start and line.lstrip().startswith(_SHELL_PROMPTS):
+            end = next((later for later in range(place, len(lines)) if not lines[later].strip()), len(lines) - 1)
+            yield from _split_by_form(lines[start:place])
+            start = max(end, place + 1)
+            yield Passage(True, lines[place:start])
+    yield from _split_by_form(lines[start:])
+
+
+def _split_by_form(lines: list[str]) -> Iterator[Passage]:
     """A long run of lines that are not prose is a paste. In a short run, only a line with a machine's form is."""
     lines = _unwrap_list_items(lines)
     if len(lines) <= _SHOWN_PASTE_LINES:
@@ -6274,7 +6314,7 @@ MAX_EDITS, MAX_TODOS, MAX_JOBS, MAX_READS, MAX_COMMITS = 500, 200, 50, 40, 30  #
 MAX_LINKS, MAX_MISSING_PROGRAMS, MAX_COUNTED_COMMANDS, MAX_INSTRUCTION_ROWS = 10, 5, 300, 30
 KEPT_SENTENCES, THIN_EVERY = 500, 300  # after this many new sentences, only that many older ones stay for the brief
 WHOLE_MESSAGES = 30  # the newest are never thinned
-KEPT_REPLIES, KEPT_RUNS = 8, 6  # of the request under way
+KEPT_REPLIES, KEPT_RUNS, KEPT_EDITS = 8, 6, 60  # of the request under way
 MAX_REPLY_KEPT = 6_000  # characters; of a longer reply both ends are kept
 HABIT_FROM = 3  # times that a command has worked
 _LONGEST_HABIT = 200  # characters
@@ -6304,10 +6344,18 @@ class Run(NamedTuple):
     runner: str
 
 
+class Edit(NamedTuple):
+    """An edit of the request under way."""
+
+    at: int
+    path: str
+
+
 class Habit(NamedTuple):
     """How often a shell line has worked since it last failed."""
 
     times: int
+    turn: int = 0  # in which it last ran
     line: str = ""  # once it has worked often enough, and is worth quoting
 
 
@@ -6494,6 +6542,7 @@ class Steps:
         self.reply_before: Reply | None = None  # the last before the newest prompt
         self.replies: list[Reply] = []
         self.runs: list[Run] = []
+        self.edits: list[Edit] = []
         self.report: Reply | None = None  # a subagent's
         self.settled_at = 0  # all up to here is redacted
         self.new_runs: list[Event] = []
@@ -6508,6 +6557,7 @@ class Steps:
         steps.report = saved["report"] and Reply._make(saved["report"])
         steps.replies = list(map(Reply._make, saved["replies"]))
         steps.runs = list(map(Run._make, saved["runs"]))
+        steps.edits = list(map(Edit._make, saved["edits"]))
         steps.settled_at = saved["settled_at"]
         return steps
 
@@ -6523,7 +6573,7 @@ class Steps:
         self.reply_before = self.replies[-1] if self.replies else None
         self.replies, self.report = [], None
         if not goes_on:
-            self.runs, self.new_runs = [], []
+            self.runs, self.new_runs, self.edits = [], [], []
 
     def settle(self, at: int) -> None:
         self.reply_before = self.reply_before and self.redact(self.reply_before)
@@ -6532,6 +6582,7 @@ class Steps:
         acting = (event for event in reversed(self.new_runs) if not _line_only_reads(event.fact.line))
         newest = [_make_run(event) for event in islice(acting, KEPT_RUNS)]
         self.runs = [*self.runs, *reversed(newest)][-KEPT_RUNS:]
+        self.edits = self.edits[-KEPT_EDITS:]
         self.settled_at, self.new_runs = at, []
 
 
@@ -6573,6 +6624,7 @@ class Session:
         self.todos_turn = 0
         self.edits: dict[str, int] = {}  # path: `at`, oldest first; so are reads
         self.reads: dict[str, int] = {}
+        self.removed: dict[str, int] = {}  # the edited files that a command has removed
         self.changed: list[str] = []  # what git shows as changed besides; no event tells this
         self.jobs: dict[str, Job] = {}
         self.early_ends: dict[str, str] = {}  # a job's id: its status, if that came before the row that starts it
@@ -6723,7 +6775,10 @@ class Session:
     # The work
 
     def on_file_edited(self, fact: FileEdited) -> None:
-        _put_last(self.edits, _redact_names(fact.path), self.at, MAX_EDITS)
+        path = _redact_names(fact.path)
+        _put_last(self.edits, path, self.at, MAX_EDITS)
+        self.removed.pop(path, None)
+        self.steps.edits.append(Edit(self.at, path))
         if not fact.by_another:
             self.talk.credit(edited=True)
 
@@ -6731,8 +6786,16 @@ class Session:
         self.edits.pop(_redact_names(fact.path), None)
         self.talk.credit(edited=True)
 
+    def on_path_removed(self, fact: PathRemoved) -> None:
+        gone = _redact_names(fact.path)
+        for path in self.edits:
+            if path == gone or path.startswith(gone + "/"):
+                _put_last(self.removed, path, self.at, MAX_EDITS)
+
     def on_ran(self, fact: Ran) -> None:
         self.steps.new_runs.append(Event(self.at, self.turns, fact))
+        if self.jobs:
+            self._forget_shell_jobs(fact.line)
         self.shell_wrote = self.shell_wrote or not _line_only_reads(fact.line)
         if not fact.failed and any(name in fact.line for name in self.missing_programs):
             for word in _pattern(r"[\w.+-]+").findall(fact.line):  # it ran, or was installed
@@ -6744,10 +6807,10 @@ class Session:
 
     def _count_habit(self, ran: Ran) -> None:
         key = str(_fingerprint(ran.line))
-        habit = self.habits.pop(key, None) or Habit(0, "")
+        habit = self.habits.pop(key, None) or Habit(0)
         if ran.status != 0:
             return
-        habit = Habit(habit.times + 1, habit.line)
+        habit = Habit(habit.times + 1, self.turns, habit.line)
         if habit.times == HABIT_FROM and _exit_zero_proves_success(ran.line) and not _is_routine(ran.line):
             habit = habit._replace(line=_make_quotable(ran.line))
         self.habits[key] = habit
@@ -6789,9 +6852,14 @@ class Session:
 
     def on_job_started(self, fact: JobStarted) -> None:
         job = Job(fact.id, fact.kind, _redact(fact.what[:MAX_COMMAND]), self.turns)
+        self._forget_shell_jobs(job.what)
         _put_last(self.jobs, fact.id, job, MAX_JOBS)
         if fact.kind == "shell" and fact.id in self.early_ends:  # other kinds can be started again under one id
             self.on_job_ended(JobEnded(fact.id, self.early_ends.pop(fact.id)))
+
+    def _forget_shell_jobs(self, line: str) -> None:
+        """A shell line is run again, so an earlier run of it is no longer what the model waits for."""
+        self.jobs = {name: job for name, job in self.jobs.items() if job.kind != "shell" or job.what != line}
 
     def on_job_ended(self, fact: JobEnded) -> None:
         if fact.id == TEAM:
@@ -6851,6 +6919,7 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
     FileRead: lambda session, fact: _put_last(session.reads, _redact_names(fact.path), session.at, MAX_READS),
     FileEdited: Session.on_file_edited,
     FileDeleted: Session.on_file_deleted,
+    PathRemoved: Session.on_path_removed,
     Ran: Session.on_ran,
     ProgramMissing: lambda session, fact: _put_last(
         session.missing_programs, _redact_names(fact.name), session.turns, MAX_MISSING_PROGRAMS
@@ -7104,7 +7173,7 @@ def _put_alike_last(ranked: Sequence[Quote]) -> list[Quote]:
 # Transcript files to a session, going on from where the last scan stopped.
 
 HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
-SCAN_FORMAT = f"{__version__}/7"  # what any other version saved of a transcript is made again
+SCAN_FORMAT = f"{__version__}/8"  # what any other version saved of a transcript is made again
 WORTH_SAVING = 64 * 1024  # new bytes
 _SAMPLES, _SAMPLE_SIZE = 16, 4096  # of a file, for telling whether it has changed
 
@@ -8875,8 +8944,10 @@ class Chunk(NamedTuple):
     is_last: bool
 
 
-class NewestEdit(NamedTuple):
-    path: str
+class EditedFiles(NamedTuple):
+    """The files that were edited between one command and the next."""
+
+    paths: Sequence[str]
 
 
 class ListedTodo(NamedTuple):
@@ -9066,21 +9137,30 @@ def _offer_chunks(part: str, reply: Reply | None) -> list[Item]:
     return [Item(part, (reply.at, chunk.place), chunk) for chunk in chunks[-1:] + chunks[:-1]]
 
 
+def _offer_runs(session: Session) -> list[Item]:
+    """The commands and the edits after each. They come newest first, so that no command lacks what followed it."""
+    items, next_run_at = [], NEVER
+    for run in reversed(session.steps.runs):
+        edits = [edit for edit in session.steps.edits if run.at < edit.at < next_run_at]
+        if edits:
+            paths = dict.fromkeys(_make_inert(_make_relative(edit.path, session.folder)) for edit in edits)
+            items.append(Item("step", (edits[-1].at, 0), EditedFiles(list(paths))))
+        items.append(Item("step", (run.at, 0), run))
+        next_run_at = run.at
+    return items
+
+
 def _offer_steps(session: Session) -> Offers:
-    """What was written and run around the newest prompt. Commands come newest first, so that none lacks its sequel."""
+    """What was written and run around the newest prompt."""
     steps, prompt = session.steps, session.talk.prompt
     longest = sorted(steps.replies[:-1], key=lambda reply: -len(reply.text))[:2]
-    runs = [Item("step", (run.at, 0), run) for run in reversed(steps.runs)]
-    path, edited_at = next(reversed(session.edits.items()), ("", 0))
-    if steps.runs and edited_at > steps.runs[0].at:
-        runs.append(Item("step", (edited_at, 0), NewestEdit(_make_inert(_make_relative(path, session.folder)))))
     is_answered = prompt is not None and _says_little(prompt, _LEANING_PROMPT_WORDS)
     return {
         "reply answered" if is_answered else "reply before": _offer_chunks("reply before", steps.reply_before),
         "last reply": _offer_chunks("step", steps.replies[-1] if steps.replies else None),
         "earlier reply": [item for reply in longest for item in _offer_chunks("step", reply)],
         "report": _offer_chunks("step", steps.report),
-        "run": sorted(runs, key=lambda item: item.order, reverse=True),
+        "run": _offer_runs(session),
     }
 
 
@@ -9113,7 +9193,9 @@ def _offer_work(session: Session, record: Record, layout: Layout) -> Offers:
         "commit": reversed(session.commits[session.past_commits :]),
         "read": name(reversed(reads)),
         "change": name(session.changed),
-        "edit": name(path for path in reversed(session.edits) if path != session.plan.path),
+        "edit": name(
+            path for path in reversed(session.edits) if path != session.plan.path and path not in session.removed
+        ),
     }
     offers = {part: _make_items(part, listed) for part, listed in facts.items()}
     offers["todo"].sort(key=lambda item: item.fact.todo.status != "in_progress")
@@ -9208,9 +9290,14 @@ _STATES = {
     WRITING: "Your newest step in {} is a reply; no row shows that the turn ended.",
     STOPPED: "You had ended your turn on {}.",
 }
-_PLAN_STATES = {"approved": "approved", "draft": "no approval on file", "rejected": "sent back by the user"}
+_PLAN_STATES = {
+    "approved": "approved; may be done",
+    "draft": "no approval on file",
+    "rejected": "sent back by the user",
+}
 _RUNNER_LABELS = {"model": "", "user": "the user ran ", "background": "ended in the background: "}
 _COMMAND_TOKENS, _OUTPUT_TOKENS = 50, 80
+_EDITS_IN_A_STEP = 2  # that are named
 
 
 class Style(NamedTuple):
@@ -9330,6 +9417,11 @@ def _word_run(run: Run, folder: str) -> str:
     return words
 
 
+def _word_edited_files(edited: EditedFiles) -> str:
+    named, others = edited.paths[-_EDITS_IN_A_STEP:], edited.paths[:-_EDITS_IN_A_STEP]
+    return f"edited {', '.join(named)}" + (" and others" if others else "")
+
+
 def _word_steps(facts: Sequence[Any], style: Style) -> str:
     lines = ["Your latest steps, in order, with some left out:"]
     for reply, group in groupby(facts, lambda fact: fact.reply if isinstance(fact, Chunk) else None):
@@ -9339,7 +9431,8 @@ def _word_steps(facts: Sequence[Any], style: Style) -> str:
             lines.append(f"- you wrote: {_word_chunks(list(group))}")
         else:
             for fact in group:
-                lines.append(f"- {_word_run(fact, style.folder)}" if isinstance(fact, Run) else f"- edited {fact.path}")
+                step = _word_run(fact, style.folder) if isinstance(fact, Run) else _word_edited_files(fact)
+                lines.append(f"- {step}")
     return "\n".join(lines)
 
 
@@ -9435,11 +9528,11 @@ _PARTS = {  # in the order shown
     "todo": Part("work", _word_todos, "todo"),
     "job": Part("work", _join_facts("In the background, no end seen: ", "; ", _word_job), "background job"),
     "link": Part("work", _join_facts("Links: ", "; ", _word_link)),
-    "habit": Part("work", _join_facts("Kept working: ", "; ", "`{0.line}` ({0.times} times)".format)),
+    "habit": Part("work", _join_facts("Worked: ", "; ", "`{0.line}` ({0.times} times, last in t{0.turn})".format)),
     "missing": Part("work", _join_facts("Command not found: ", word="{0[0]} (t{0[1]})".format)),
     "place": Part("work", _word_each(_word_place)),
     "stash": Part("work", _word_each(_word_stashes)),
-    "commit": Part("work", _word_commits),
+    "commit": Part("work", _word_commits, "commit"),
     "read": Part("work", _join_facts("Read for this task: ")),
     "edit": Part("work", _word_edits, "edited file"),
     "change": Part("work", _join_facts("Also changed since the session began, as git shows: "), "changed file"),

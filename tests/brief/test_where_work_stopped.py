@@ -129,12 +129,12 @@ def after_runs(machine, command, statuses):
     chat = opened()
     for status in statuses:
         chat.user("Put the newest change live.").shell(command, "", status).say("Tried.")
-    return after("Kept working: ", machine.brief(chat.filler(2)))
+    return after("Worked: ", machine.brief(chat.filler(2)))
 
 
 @pytest.mark.parametrize(("statuses", "times"), [([0, 0, 0], 3), ([0] * 6, 6), ([0, 1, 0, 0, 0], 3)])
 def test_a_command_that_worked_three_times_in_a_row_is_kept(machine, statuses, times):
-    assert after_runs(machine, DEPLOY, statuses) == f"`{DEPLOY}` ({times} times)"
+    assert after_runs(machine, DEPLOY, statuses) == f"`{DEPLOY}` ({times} times, last in t{len(statuses) + 1})"
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_the_count_goes_on_across_compactions(machine):
     chat = porting()
     for _ in range(4):
         brief = machine.hook("SessionStart", machine.transcript(chat.shell(DEPLOY).compact())).context
-    assert after("Kept working: ", brief) == f"`{DEPLOY}` (4 times)"
+    assert after("Worked: ", brief) == f"`{DEPLOY}` (4 times, last in t2)"
 
 
 @pytest.mark.parametrize("output", ["bash: cargo: command not found", "zsh: command not found: cargo"])

@@ -109,3 +109,14 @@ def test_half_a_wrapped_line_is_no_constraint(machine):
 def test_words_that_the_user_passes_on_are_quoted_with_their_lead_in_and_are_no_constraints(machine, text):
     preview = machine.preview(opened().turn(text).turn("Now fix the mailer."))
     assert preview["constraints"] == [] and " ".join(text.split()) in preview["text"]
+
+
+@pytest.mark.parametrize("prompt", ["$ ", "❯ "])
+@pytest.mark.parametrize("gap", ["\n", "\n\n"], ids=["typed right after it", "after a blank line"])
+def test_what_a_command_printed_under_a_shells_prompt_is_not_the_users(machine, prompt, gap):
+    terminal = f"{prompt}shop migrate\nYou must always back up first.\nNever run this twice."
+    assert rules(machine.preview(opened().turn(f"{QUESTION}\n{terminal}{gap}{RULE}"))) == [RULE]
+
+
+def test_a_shells_prompt_on_the_last_line_is_kept(machine):
+    assert machine.preview(opened().turn(f"{QUESTION}\n$ make bench"))["task"] == f"{QUESTION} $ make bench"

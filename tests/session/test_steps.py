@@ -5,7 +5,7 @@ from support.briefs import after, record, work
 from support.rows import opened
 
 FOUND = "The worker drops the lock before it acknowledges the job."
-BEFORE, HABITS, MISSING = "Before the user's newest prompt you wrote: ", "Kept working: ", "Command not found: "
+BEFORE, HABITS, MISSING = "Before the user's newest prompt you wrote: ", "Worked: ", "Command not found: "
 RED = '`pytest` exit 1; of its output: "FAILED a.py::test_lock"'
 PULL = "https://example.org/acme/shop/pull/58"
 
@@ -25,7 +25,7 @@ def steps(brief):
 # Replies
 
 
-def test_replies_commands_and_the_newest_edit_are_in_order(machine):
+def test_replies_commands_and_edits_are_in_order(machine):
     chat = red().say(FOUND).edit("worker.py").shell("pytest", "....\n== 4 passed in 1s ==").say("It holds now.")
     assert steps(machine.brief(chat)) == [
         RED,
@@ -33,6 +33,16 @@ def test_replies_commands_and_the_newest_edit_are_in_order(machine):
         "edited worker.py",
         '`pytest` exit 0; of its output: "4 passed in 1s"',
         'you wrote: "It holds now."',
+    ]
+
+
+def test_the_edits_between_a_failed_run_and_a_passed_one_are_shown_though_the_files_change_again(machine):
+    chat = red().edit("a.py").edit("b.py").edit("worker.py").edit("b.py").shell("pytest").edit("worker.py")
+    assert steps(machine.brief(chat)) == [
+        RED,
+        "edited b.py, worker.py and others",
+        "`pytest` exit 0",
+        "edited worker.py",
     ]
 
 
@@ -139,8 +149,8 @@ def test_what_was_opened_is_linked(machine, run, links):
 @pytest.mark.parametrize(
     ("line", "statuses", "habit"),
     [
-        ("make seed DB=copy", [0, 0, 0, 0], "`make seed DB=copy` (4 times)"),
-        ("make seed", [1, 0, 0, 0], "`make seed` (3 times)"),
+        ("make seed DB=copy", [0, 0, 0, 0], "`make seed DB=copy` (4 times, last in t1)"),
+        ("make seed", [1, 0, 0, 0], "`make seed` (3 times, last in t1)"),
         ("make seed", [0, 0], ""),
         ("make seed", [0, 0, 0, 1], ""),
         ("make seed | tail", [0, 0, 0], ""),

@@ -83,7 +83,9 @@ def test_a_plan_handed_over_is_the_goal_but_not_the_users_rules(machine, hand_ov
     preview = machine.preview(hand_over(opened().call("EnterPlanMode", {})))
     assert preview["goal"] == preview["task"] == "Split the parser: Never lex twice. 1. Extract the lexer 2. Add spans"
     assert (preview["rules"], preview["state"]) == ([], "working") and "plan mode" not in preview["text"]
-    assert "Newest plan (t2, approved): Split the parser; 1. Extract the lexer; 2. Add spans" in work(preview["text"])
+    assert "Newest plan (t2, approved; may be done): Split the parser; 1. Extract the lexer; 2. Add spans" in work(
+        preview["text"]
+    )
     assert "Approved plan (t2, may be done)" in machine.brief(hand_over(opened()).turn(PORT))
 
 

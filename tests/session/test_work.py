@@ -70,7 +70,7 @@ def test_a_past_plan_takes_no_room(machine, then):
 def test_only_the_newest_plan_is_shown_and_never_as_finished(machine):
     chat = opened().plan("1. Use carrier pigeons", "/plans/old.md").turn("Think again about the transport.")
     brief = machine.brief(chat.plan("# Broker\n1. Install Redis\n2. Move the jobs").say("All done!"))
-    assert after("Newest plan ", brief) == "(t2, approved): Broker; 1. Install Redis; 2. Move the jobs"
+    assert after("Newest plan ", brief) == "(t2, approved; may be done): Broker; 1. Install Redis; 2. Move the jobs"
     assert "pigeons" not in brief
 
 
@@ -84,7 +84,7 @@ def test_only_the_newest_plan_is_shown_and_never_as_finished(machine):
     ],
 )
 def test_a_plan_is_shown_by_its_steps(machine, plan, steps):
-    assert after("Newest plan (t1, approved): ", machine.brief(opened().plan(plan))) == steps
+    assert after("Newest plan (t1, approved; may be done): ", machine.brief(opened().plan(plan))) == steps
 
 
 def test_a_plan_is_marked_as_a_draft_until_it_is_approved(machine):
@@ -97,13 +97,13 @@ def test_a_plan_is_marked_as_a_draft_until_it_is_approved(machine):
     assert after("Newest plan ", brief) == f"(t2, sent back by the user): {path}"
     assert 't2 sent the plan back: "too many steps"' in record(brief)
     brief = machine.brief(chat.plan("1. Move them all", path))
-    assert after("Newest plan ", brief) == f"(t2, approved): {path}: 1. Move them all"
+    assert after("Newest plan ", brief) == f"(t2, approved; may be done): {path}: 1. Move them all"
 
 
 def test_an_edit_to_an_approved_plans_file_leaves_it_approved(machine):
     path = "/home/u/.claude/plans/calm-fox.md"
     chat = opened().plan("1. Move them all", path).user("Tick off the first step.").call("Edit", {"file_path": path})
-    assert after("Newest plan ", machine.brief(chat)).startswith("(t1, approved)")
+    assert after("Newest plan ", machine.brief(chat)).startswith("(t1, approved; may be done)")
 
 
 def test_a_plan_refused_without_a_word_is_not_called_sent_back(machine):
@@ -415,3 +415,44 @@ def test_a_completed_background_command_failed_only_if_its_exit_code_says_so(mac
         .call("TaskOutput", {"task_id": "j1"}, result=report)
     )
     assert ("failed" in "".join(work(machine.brief(chat)))) == bool(status)
+
+
+@pytest.mark.parametrize("again", [lambda chat: chat.start("make docs", "j2"), lambda chat: chat.shell("make docs")])
+def test_a_background_command_gives_way_to_a_later_run_of_it(machine, again):
+    jobs = after(JOBS, machine.brief(again(opened().start("make docs", "j1").start("make site", "j3"))))
+    assert "j3" in jobs and "j1" not in jobs
+
+
+# Files that were edited and then removed
+
+
+def edited_after(machine, line, status=0):
+    chat = opened().edit("lib/old.py").edit("library.py").shell(line, "", status)
+    return after(EDITS, machine.brief(chat))
+
+
+@pytest.mark.parametrize(
+    "line", ["rm lib/old.py", "git rm -q ./lib/old.py", "rm -rf lib/", "cd lib && rm old.py", "rm /srv/shop/lib/old.py"]
+)
+def test_a_file_that_a_command_removed_is_not_listed_as_edited(machine, line):
+    assert edited_after(machine, line) == "library.py"
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("rm lib/old.py", 1), ("git rm --cached lib/old.py", 0), ("ssh box rm lib/old.py", 0), ("echo rm lib", 0)],
+)
+def test_a_file_that_is_still_there_stays_listed(machine, line, status):
+    assert edited_after(machine, line, status) == "library.py, lib/old.py"
+
+
+def test_a_removed_file_that_is_written_again_is_listed(machine):
+    assert after(EDITS, machine.brief(opened().edit("a.py").shell("rm a.py").edit("a.py"))) == "a.py"
+
+
+def test_commits_that_are_not_shown_are_counted(machine):
+    chat = opened()
+    for number in range(5):
+        chat.committed(f"1a2b3c{number}", f"Move job {number}")
+    brief = machine.brief(chat)
+    assert after(COMMITS, brief).count("Move job") + left_out(brief)["commit"] == 5
