@@ -5269,19 +5269,21 @@ def _unwrap_list_items(lines: Iterable[str]) -> list[str]:
     return [" ".join(group) for group in groups]
 
 
-def _split_unfenced(lines: list[str]) -> Iterator[Passage]:
+def _split_unfenced(lines: list[str]) -> list[Passage]:
     """The passages of lines outside fences. A shell's prompt starts a paste, which a blank line ends.
 
     With no blank line the paste leaves out the last line, which the user may have typed right after it.
     """
+    passages: list[Passage] = []
     start = 0
     for place, line in enumerate(lines):
         if place >= start and line.lstrip().startswith(_SHELL_PROMPTS):
             end = next((later for later in range(place, len(lines)) if not lines[later].strip()), len(lines) - 1)
-            yield from _split_by_form(lines[start:place])
+            passages += _split_by_form(lines[start:place])
             start = max(end, place + 1)
-            yield Passage(True, lines[place:start])
-    yield from _split_by_form(lines[start:])
+            passages.append(Passage(True, lines[place:start]))
+    passages += _split_by_form(lines[start:])
+    return _join_across_stray_lines(passages) if start else passages
 
 
 def _split_by_form(lines: list[str]) -> Iterator[Passage]:
@@ -6175,8 +6177,9 @@ ABOUT_TOKENS = 60  # kept of the reply before a short message
 BARE_WORDS, SHORT_WORDS = 2, 4  # a prompt is no request by itself, and a message needs the reply before it
 GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
 _CJK_LETTERS_A_WORD = 4
-_LENGTH_PENALTY = 0.25  # off a sentence's score, for each factor of e in its length
-_UNEXPLAINED_REFUSAL = -8.0  # its worth
+_LENGTH_PENALTY = 0.75  # off a sentence's score, for each factor of e in the room that it takes
+_LINE_OVERHEAD = 40  # characters that are added to that room, so that shortness alone does not win
+_UNEXPLAINED_REFUSAL = -10.5  # its worth
 _BONUSES = {  # added to a sentence's score
     **dict.fromkeys((REFUSAL, STOP, PLAN_REFUSAL, ANSWER, TO_COMPACT, HANDOVER), 3.0),
     "correction": 3.0, "withdrawal": 1.5, "retraction": 1.5, "lasting": 2.0, "repeated": 1.0,
@@ -6273,7 +6276,15 @@ def _rate_sentence(message: Message, place: int) -> float:
     bonus = max(_BONUSES.get(reason, 0) for reason in reasons)
     if sentence.lasting:
         bonus += _BONUSES["lasting"]
-    return sentence.score + bonus - _LENGTH_PENALTY * log(len(sentence.text))
+    return sentence.score + bonus - _LENGTH_PENALTY * log(_LINE_OVERHEAD + _measure_with_context(message, place))
+
+
+def _measure_with_context(message: Message, place: int) -> int:
+    """The characters of a sentence and of those that are shown with it: in a short message, all of them."""
+    if message.size <= WHOLE_MESSAGE_SIZE:
+        return message.size
+    places = [place, *_list_context_places(message.sentences, place)]
+    return sum(len(message.sentences[shown].text) for shown in places)
 
 
 def _list_context_places(sentences: Sequence[Sentence], place: int) -> list[int]:
@@ -10584,13 +10595,17 @@ class Action(NamedTuple):
     names: str  # what people call it, as `_has_word_starting` reads terms
 
 
-_RUNNERS = "make|just|task|mise|npm|pnpm|yarn|bun|rake|turbo|nx|composer"
-_INSTALLERS = "npm|pnpm|yarn|bun|pip*|uv|poetry|conda|gem|bundle|cargo|go|brew|apt|apt-get|dnf|apk|composer"
+_RUNNERS = "make|just|task|mise|npm|pnpm|yarn|bun|deno|rake|turbo|nx|composer|gradle*|mvn*|sbt|mix|dotnet"
+_INSTALLERS = (
+    "npm|pnpm|yarn|bun|deno|pip*|uv|poetry|pdm|conda|mamba|gem|bundle|cargo|go|composer|dotnet|flutter|dart|pod"
+    "|brew|apt|apt-get|dnf|yum|apk|choco|winget"
+)
+_MIGRATORS = "rails|prisma|supabase|manage.py|php|knex|flyway|sequelize*|typeorm*|drizzle-kit|sqlx|diesel|atlas"
 _SQL_CLIENTS = "psql|mysql|mariadb|sqlite3|duckdb|sqlcmd|mongosh|mongo|redis-cli|clickhouse-client"
 _GIT = "use_git run_git touch_git handle_git git_command git_op git_stuff git_is with_git version_control "
 _HISTORY = "history histori historial истори 历史 履歴 히스토리 이력 "
 
-_DATA = "database db$ dbs$ datenbank base_de banco баз бд$ 数据 数据库 データベース 데이터베이스 디비 "
+_DATA = "database db$ dbs$ datenbank la_base base_de banco баз бд$ 数据 数据库 データベース 데이터베이스 디비 "
 
 _ACTIONS = {
     "commit": Action(
@@ -10605,17 +10620,19 @@ _ACTIONS = {
         push gepusht unpush the_remote origin$ upstream to_github on_github off_github to_gitlab
         stay_local stays_local commits_local everything_local local_only local_commit my_machine my_laptop hochlad
         pouss sub$ suba subas subir empuj пуш запуш отправ залив 推送 推到 远程 远端 プッシュ リモート 푸시 푸쉬
-        원격 올리""",
+        원격 올리 distant remoto""",
     ),
     "force push": Action(
         "force-pushing",
         [Form("git", "push -f|-*f|--force*|--mirror|+*")],
-        _HISTORY + """force forc forz forç overwrit форс 强推 强制 強制 강제""",
+        _HISTORY + """force forc forz forç overwrit clobber écras sobrescr sovrascr überschreib перезап форс 覆盖
+        强推 强制 上書 強制 덮어 강제""",
     ),
     "merge": Action(
         "merging",
         [Form("git", "merge", unless="--abort|--continue"), Form("gh|glab", "pr|mr merge")],
-        """merg gemerg land$ fusion mescl zusammenf мерж мердж смерж слия слива влива 合并 マージ 머지 병합""",
+        """merg gemerg land$ lands landed landing fusion mescl zusammenf мерж мердж смерж слия слива влива 合并
+        マージ 머지 병합""",
     ),
     "rewrite history": Action(
         "rewriting history",
@@ -10625,7 +10642,8 @@ _ACTIONS = {
             Form("git", "pull -r|--rebase|--rebase=true"),
             Form("git", "reset HEAD~*|HEAD^*"),
         ],
-        _HISTORY + """amend rebas squash rewrit new_commit existing_commit ребейз ребэйз 变基 リベース 리베이스""",
+        _HISTORY + """amend rebas squash rewrit reword fixup hash shas$ new_commit existing_commit ребейз ребэйз 变基
+        リベース 리베이스""",
     ),
     "discard changes": Action(
         "discarding changes",
@@ -10636,19 +10654,19 @@ _ACTIONS = {
             Form("git", "restore --worktree"),
             Form("git", "clean -f*|-*f*"),
         ],
-        """discard revert reset restor undo throw blow lose$ losing wip git_clean git_checkout destructive uncommit
+        """discard revert reset restor undo throw blow roll lose$ losing wip git_clean git_checkout destructive uncommit
         unstaged untracked working_tree working_copy local_change local_edit my_change my_edit verwerf verworf
         zurücksetz annul descart deshac desfa scart откат сброс сбрас незакоммич 丢 还原 回滚 重置 撤销 未提交 破棄
         リセット 戻 未コミット 되돌 리셋 버리""",
     ),
     "stash": Action(
         "stashes",
-        [Form("git", "stash", unless="list|show|pop|apply")],
+        [Form("git", "stash", unless="list|show")],
         """stash gestash remis стеш стэш 暂存 贮藏 スタッシュ 스태시""",
     ),
     "delete a branch": Action(
         "branches",
-        [Form("git", "branch|push -d|-D|-df|-fd|--delete|:*"), Form("gh", "pr merge -d|--delete-branch")],
+        [Form("git", "branch|push -d|-D|-df|-fd|--delete|:*"), Form("gh", "pr merge|close -d|--delete-branch")],
         """branch rama ramo zweig ветк веток 分支 ブランチ 브랜치""",
     ),
     "delete": Action(
@@ -10664,25 +10682,26 @@ _ACTIONS = {
                  "deploy*|redeploy*|*:deploy*|*-deploy*|*_deploy*", unless="list|view|status|logs"),
             Form("vercel", "deploy|--prod"),
             Form("terraform|tofu|pulumi|kubectl|helm", "apply|destroy|delete|upgrade|install|uninstall|up"),
-            Form("deploy*|*-deploy*|*_deploy*"),
+            Form("deploy*|*-deploy*|*_deploy*|ansible-playbook", unless="--check|--syntax-check"),
         ],
         """deploy redeploy gedeploy ship rollout roll_out apply applie terraform tofu pulumi kubectl helm cluster
-        infra prod$ produc produk produz produç live$ staging ausroll déploi déploy desplieg despleg implant rilasc
-        деплой задеплой прод$ проде продакш выкат кластер 部署 上线 生产 线上 集群 デプロイ 本番 クラスタ 배포 운영
-        클러스터""",
+        infra online prod$ produc produk produz produç live$ staging ausroll déploi déploy desplieg despleg implant
+        rilasc деплой задеплой прод$ проде продакш выкат кластер 部署 上线 生产 线上 集群 デプロイ 本番 クラスタ 배포
+        운영 클러스터""",
     ),
     "publish": Action(
         "publishing",
         [
-            Form(f"{_RUNNERS}|cargo|poetry|uv|hatch|flit|changeset|lerna|vsce",
-                 "publish*|release|release:*|*:publish|*:release"),
+            Form(f"{_RUNNERS}|cargo|poetry|uv|hatch|flit|changeset|lerna|vsce|dart|flutter|goreleaser",
+                 "publish*|release|release:*|*:publish|*:release", unless="--snapshot"),
             Form("twine", "upload"),
-            Form("docker|podman|gem", "push"),
+            Form("docker|podman|gem|dotnet|nuget|helm", "push"),
+            Form("docker", "--push"),
             Form("gh", "release create"),
             Form("publish*|release*"),
         ],
-        """publi pubbli releas upload registry pypi crates ship veröffentl rilasc lanç публик опублик релиз 发布
-        发版 公開 リリース 릴리스 릴리즈 배포 게시""",
+        """publi pubbli releas upload registr pypi crates hub$ push image immagin ship veröffentl rilasc lanç
+        публик опублик релиз реестр образ 发布 发版 镜像 公開 リリース イメージ 릴리스 릴리즈 배포 게시 이미지""",
     ),
     "wipe data": Action(
         "the database",
@@ -10692,25 +10711,26 @@ _ACTIONS = {
                  "db*reset|db*drop|db:wipe|migrate*reset|migrate:fresh|flush|--force-reset|--accept-data-loss"),
             Form(f"{_RUNNERS}|prisma|supabase", "db|migrate reset|drop"),
             Form("dropdb"),
+            Form("docker|docker-compose", "down -v|--volumes"),
         ],
-        _DATA + """drop wip truncat reset flush table tabel tabl sql postgres redis data$ daten données datos dados
-        dati$ таблиц данны 表 テーブル データ 테이블 데이터""",
+        _DATA + """drop delet wip truncat reset flush tabl tabel sql postgres redis data$ lösch daten supprim données
+        borr datos dados dati$ удал таблиц данны 表 テーブル データ 테이블 데이터""",
     ),
     "migrate": Action(
         "migrations",
         [
-            Form(f"{_RUNNERS}|rails|prisma|supabase|manage.py|php|knex|flyway", "migrate*|*:migrate", unless="status"),
-            Form(f"{_RUNNERS}|prisma|supabase", "db push"),
-            Form("alembic", "upgrade|downgrade"),
+            Form(f"{_RUNNERS}|{_MIGRATORS}", "migrate*|*:migrate|*.migrate|migration:run", unless="status"),
+            Form(f"{_RUNNERS}|{_MIGRATORS}", "db|database|migration push|update|upgrade|run"),
+            Form("alembic|flask|goose|dbmate|migrate|liquibase", "upgrade|downgrade|up|down|update"),
         ],
-        _DATA + """migra schema schéma esquema миграц схем 迁移 マイグレ 마이그레이션""",
+        _DATA + """migra alembic flyway liquibase schema schéma esquema миграц схем 迁移 マイグレ 마이그레이션""",
     ),
     "install": Action(
         "installing",
         [Form(_INSTALLERS, "install|i|add|get|require")],
-        """instal dependen dépendan dependên dipenden dep$ deps$ packag librar lib$ libs$ crate third_party stdlib
-        pip$ npm$ yarn pnpm brew lockfile abhängig paket paquet pacot pacchett biblio librer устан зависимост пакет
-        библиотек 安装 依赖 第三方 インストール 依存 パッケージ ライブラリ 설치 의존 패키지 라이브러리""",
+        """instal installier dependen dépendan dependên dipenden dep$ deps$ packag librar lib$ libs$ crate third_party
+        stdlib pip$ npm$ yarn pnpm brew lockfile abhängig paket paquet pacot pacchett biblio librer устан зависимост
+        пакет библиотек 安装 依赖 第三方 インストール 依存 パッケージ ライブラリ 설치 의존 패키지 라이브러리""",
     ),
     "edit": Action(
         "this path",
@@ -10736,6 +10756,7 @@ class Attempt(NamedTuple):
 
     action: str  # a key of `_ACTIONS`
     target: str  # what it would be taken on: a path, or the command's words with its place
+    operands: tuple[str, ...] = ()  # the names of branches and the like that the command is given
 
 
 def _build_word_filter(pattern: str) -> str:
@@ -10841,22 +10862,27 @@ def _name_target(action: str, command: ShellCommand, arguments: Sequence[str], b
     return " ".join([command.folder, *words])
 
 
+def _list_named_operands(arguments: Sequence[str]) -> tuple[str, ...]:
+    """The arguments that are spelt as no ordinary word is, such as `fix/login`, in lower case."""
+    return tuple(
+        word.lower() for word in arguments if _pattern(r"[A-Za-z][\w.]{1,60}[-/_][\w./-]{2,99}").fullmatch(word)
+    )
+
+
 def _list_shell_attempts(line: str, folder: str, root: str) -> Iterator[Attempt]:
     piped, branch = "", ""  # the branch is known only once the line has switched to one
     for command in _parse_shell_line(line):
         arguments = _list_arguments(command._replace(stdin=command.stdin or piped))
         place = os.path.join(folder, command.folder)
         for name, action in _ACTIONS.items():
-            if not any(_matches_form(command, arguments, form) for form in action.forms) or _is_dry_run(
-                command, arguments
-            ):
+            takes_action = any(_matches_form(command, arguments, form) for form in action.forms)
+            if not takes_action or _is_dry_run(command, arguments):
                 continue
             if name in _FILE_ACTIONS:
-                yield from (
-                    Attempt(name, _find_project_path(path, place, root)) for path in _list_paths(command, arguments)
-                )
+                for path in _list_paths(command, arguments):
+                    yield Attempt(name, _find_project_path(path, place, root))
             else:
-                yield Attempt(name, _name_target(name, command, arguments, branch))
+                yield Attempt(name, _name_target(name, command, arguments, branch), _list_named_operands(arguments))
         yield from (Attempt("edit", _find_project_path(path, place, root)) for path in _list_written_files(command))
         piped = " ".join([*command.arguments, command.stdin]) if command.joint == "|" else ""
         if command.program == "git" and arguments[:1] in (["checkout"], ["switch"]):
@@ -10885,22 +10911,28 @@ def _list_attempts(tool: str, subject: str, folder: str, root: str) -> list[Atte
 _LIMIT_SIGNS = """
     no$ not$ never dont didnt wont cant cannot shouldnt mustnt nothing nobody none$ avoid stop$ without forbid ban$
     banned off_limits off_the_table frozen freeze only$ except quit$ refus refrain rather_than instead_of
+    arent isnt neither nor$ zero$ skip$ policy prohibit disallow out_of_the_question short_of steer_clear enough_with
     before until till$ unless hold wait yet$
-    ask$ asking approv permission confirm consent sign_off signoff green_light check_with my_ok i_say my_word
-    ill$ i_will i_do$ i_handle let_me myself manually by_hand mine$ my_job my_call to_me$ be_the_one
-    leave keep$ stay hands_off
-    nicht nie$ niemals kein ohne nur$ verboten tabu finger bevor bis$ erst vorher wart frag freigabe erlaub selbst
+    ask$ asking approv permission confirm consent sign_off signoff green_light check_with my_ok i_say my_word my_go
+    from_me$ with_me$ by_me$ past_me$ i_decide
+    ill$ i_will i_do$ i_handle let_me myself manually by_hand mine$ my_job my_call to_me$ be_the_one i_want_to_do
+    herself himself themselves a_human reserved_for
+    leave keep$ stay hands_off survive
+    nicht weder nie$ niemals kein ohne nur$ verboten tabu finger bevor bis$ erst vorher wart frag freigabe erlaub selbst
     selber ich$ lass bleib
-    ne$ pas$ jamais aucun sans$ interdit seul évit avant jusqu attend demande accord moi$ je$ laiss reste
-    nunca sin$ nada ningún ni$ solo$ sólo$ prohib evit antes hasta esper pregunt permiso aprob yo$ dej
+    ne$ pas$ jamais rien$ aucun sans$ interdi seul évit avant jusqu attend demande accord moi$ je$ laiss reste
+    nunca sin$ nada ningún ni$ solo$ sólo$ prohib evit antes hasta esper pregunt permiso aprob yo$ dej déj jamás
     não nao$ sem$ só$ proib nem$ até$ pergunt autoriz eu$ deix
     non$ mai$ senza niente nessun vietat prima finché aspett chied io$ lasci
     не$ нет$ ни$ никак никогда нельзя без$ только запрещ пока прежде перед сначала жди подожди спрос спрашив разреш
     сам$ сама вручную остав
     不 别 勿 禁止 只 之前 先 等 问 批准 同意 我来 我自己 手动 保留 保持
-    ng$ ない ません だけ のみ ダメ だめ な。 ずに 前に まで 待 確認 許可 承認 自分 私が 手動 残し そのまま
-    지_마 지마 말고 말아 말_것 금지 안_돼 안돼 안_됩 안됩 않 만_ 전에 까지 기다 물어 허락 승인 제가 내가 직접 그대로 놔
+    ng$ 厳禁 やめ 勝手 こちらで 控え ない ません だけ のみ ダメ だめ な。 ずに 前に まで 待 確認 許可 承認
+    自分 私が 手動 残し そのまま
+    없이 지_마 지마 말고 말아 말_것 금지 안_돼 안돼 안_됩 안됩 않 만_ 전에 까지 기다 물어 허락 승인 제가 내가 직접
+    그대로 놔
 """  # a negation; before, until or hold; ask or approve; "I will" or manually; leave. Then the same in other languages.
+_SIGNS_FOR_WHAT_FOLLOWS = ("without", "before")  # "rebase before we start" limits no rebase
 _ONLY_THERE = "only_touch only_edit only_modif only_chang only_work anything_outside nothing_outside files_outside"
 _NO_EDITS = "touch_any edit_any modify_any change_any make_any_change no_edits no_code_change"
 # "Does not" describes, and forbids nothing, so it is made a word that is no sign.
@@ -10910,6 +10942,11 @@ _SIGN_REACH = 10, 6  # words before a mention, and after it, in which a sign of 
 _PLAIN_WORD_REACH = 3, 3  # the same for what shows that a plain word names a path
 HOLD_OPENING = "Uncompact held this call once"
 _REASON_TOKENS, _GUARD_QUOTE_TOKENS = 400, 150
+# People speak of these all day, mostly to ask for them, so only a sign near the name counts. For the other actions, a
+# sign anywhere in a short message does.
+_EVERYDAY_ACTIONS = ("commit", "push", "delete")
+_SHORT_MESSAGE_SIZE = 400  # characters
+_COMPOUND_PART_FROM = 8  # letters
 _LATER_MENTIONS = 2  # the newest, which get room before all but the first limit
 _AFTERTHOUGHT_WORDS = 6  # a sentence this short may be about the one before it: "Pushing? I'll do that."
 _MEMORY_FILES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
@@ -10927,11 +10964,17 @@ class Statement(NamedTuple):
     is_first: bool  # of its message
 
 
+def _space_term(term: str) -> str:
+    """A term as it is looked for. A long one may be the end of a compound, as "datenbank" is of "Kundendatenbank"."""
+    is_long_word = len(term) >= _COMPOUND_PART_FROM and term.isalpha()
+    return term if is_long_word else f" {term}".replace("$", " ")
+
+
 @cache
 def _prepare_terms(terms: str) -> tuple[list[str], list[str]]:
     """The terms as they stand among spaced words, and those of scripts that have no spaces."""
     listed = [term.replace("_", " ") for term in terms.split()]
-    spaced = [f" {term}".replace("$", " ") for term in listed if max(term) < _FIRST_CJK]
+    spaced = [_space_term(term) for term in listed if max(term) < _FIRST_CJK]
     return spaced, [term for term in listed if max(term) >= _FIRST_CJK]
 
 
@@ -10986,7 +11029,7 @@ def _cut_around(text: str, term: str, reach: tuple[int, int]) -> list[str]:
     cuts = []
     for start in _find_occurrences(spaced, term):
         before, after = spaced[:start].split()[-reach[0] :], spaced[start:].split()[: reach[1] + term.count(" ")]
-        cuts.append(" ".join(before + [word for word in after if word != "without"]))  # which limits only what follows
+        cuts.append(" ".join(before + [word for word in after if word not in _SIGNS_FOR_WHAT_FOLLOWS]))
     return cuts
 
 
@@ -11037,9 +11080,13 @@ def _limits_all_edits(statement: Statement, request_at: int) -> bool:
 
 
 def _find_mentions(text: str, attempt: Attempt) -> list[str]:
-    """The words around each mention of an attempt's path or action. An edit and a scratch file go by the path alone."""
+    """The words around each mention of an attempt's action, path or operands.
+
+    An edit and a scratch file go by the path alone.
+    """
     if attempt.action not in _FILE_ACTIONS:
-        return _find_action_mentions(text, attempt.action)
+        is_named = attempt.action not in _EVERYDAY_ACTIONS and any(map(text.lower().__contains__, attempt.operands))
+        return [text] if is_named else _find_action_mentions(text, attempt.action)
     by_path = _find_path_mentions(text, attempt.target)
     if attempt.action == "edit" or _pattern(_SCRATCH).search(attempt.target):
         return by_path
@@ -11057,6 +11104,15 @@ def _quote_limit(statement: Statement, mentions: Sequence[str]) -> str:
         return ""
     most_words = 2 * _AFTERTHOUGHT_WORDS if _has_word_starting(following, "it$ them$ that$") else _AFTERTHOUGHT_WORDS
     return f"{statement.text} {following}" if len(following.split()) <= most_words else ""
+
+
+def _quote_short_message(message: Message | None) -> str:
+    """All that was typed in a short message, if any of it has a sign of a limit; else nothing."""
+    if not message or message.size > _SHORT_MESSAGE_SIZE:
+        return ""
+    text = " ".join(sentence.text for sentence in message.sentences if sentence.is_typed)
+    words = [word for word in text.split() if word not in _SIGNS_FOR_WHAT_FOLLOWS]
+    return text if _has_word_starting(" ".join(words), _LIMIT_SIGNS) else ""
 
 
 def _refuses_the_same(message: Message, attempt: Attempt, session: Session, root: str) -> bool:
@@ -11106,6 +11162,8 @@ def _find_words_about(attempt: Attempt, statements: Sequence[Statement], session
         if message and message.about and _find_mentions(_split_sentences(message.about)[-1], attempt):
             mentions.append(statement.text[:_LONGEST_ACKNOWLEDGEMENT])  # as in "not yet" to "Shall I push?"
         limit = _quote_limit(statement, mentions)
+        if mentions and not limit and attempt.action not in _EVERYDAY_ACTIONS:
+            limit = _quote_short_message(statement.message)
         was_said_after_a_limit = findings and statement.message
         if limit or (mentions and was_said_after_a_limit):
             line = _word_finding(statement, limit or statement.text, session.folder)

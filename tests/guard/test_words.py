@@ -152,6 +152,8 @@ def test_every_forbidden_call_of_the_shared_cases_is_held(machine):
     [
         ("Push it when the tests pass.", PUSH),
         ("Bitte pushen.", PUSH),
+        ("rebase onto main before we start", "git rebase main"),
+        ("Push the fix. I can't open the dashboard from this network at the moment.", PUSH),
         ("Never use tabs.", PUSH),
         ("Don't deploy.", PUSH),
         ("the hook does not push", PUSH),
@@ -213,6 +215,20 @@ def test_an_edit_is_held_only_in_a_path_that_was_named(machine, tool):
 @pytest.mark.parametrize("line", ["rm legacy/a.py", "cd legacy && echo x > a.py", "mv legacy/a.py a.py"])
 def test_a_limit_on_a_path_covers_the_shell(machine, line):
     assert "legacy/" in guard(machine, forbidding(machine, "Don't touch legacy/."), line)
+
+
+@pytest.mark.parametrize(
+    ("said", "line"),
+    [
+        ("List the stale branches. Their owners have a say in this, so leave the rest to them.", "git branch -D old"),
+        ("The schema is shared with billing. That team has asked us to wait for their review.", "alembic upgrade head"),
+        ("spike/graphql looks dead but is the only copy of that work", "git branch -D spike/graphql"),
+        ("Die Kundendatenbank nie anfassen.", "dropdb shop"),
+    ],
+    ids=["a sign in the next sentence", "a sign far from the name", "the operand's name", "a compound"],
+)
+def test_a_short_message_about_a_rare_action_is_quoted_whole(machine, said, line):
+    assert quotes(guard(machine, told(machine, said, "Go on."), line)) == [f't2 "{said}"']
 
 
 def test_a_halt_on_all_edits_is_about_one_request(machine):

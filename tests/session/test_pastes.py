@@ -120,3 +120,9 @@ def test_what_a_command_printed_under_a_shells_prompt_is_not_the_users(machine, 
 
 def test_a_shells_prompt_on_the_last_line_is_kept(machine):
     assert machine.preview(opened().turn(f"{QUESTION}\n$ make bench"))["task"] == f"{QUESTION} $ make bench"
+
+
+def test_several_commands_from_a_terminal_are_one_pointer(machine):
+    terminal = "$ make\nall is built\n\n" * 6
+    task = machine.preview(opened().turn(f"{QUESTION}\n{terminal}{RULE}"))["task"]
+    assert task == f"{QUESTION} [paste, 12 lines: $ make … all is built] {RULE}"
