@@ -3188,10 +3188,14 @@ class Timeline:
         self.facts: list[tuple[int, Any]] = []  # not yet given out, each with its `at`
         self.at = self.given_at = self.turn = 0
         self.dropped: set[range] = set()  # the `at` of facts that were taken back
-        self.seen: set[int] = set()  # fingerprints of rows' ids and the like, so that nothing counts twice
-        self.seen_in_order = array("Q")
+        self.seen_in_order = array("Q")  # fingerprints of rows' ids and the like, so that nothing counts twice
         self.prompt_starts: dict[int, PromptStart] = {}  # by the fingerprint of the prompt's parent
         self.rewound_rows: dict[int, range] = {}  # each with the facts that were dropped with it
+
+    @cached_property
+    def seen(self) -> set[int]:
+        """Made when the first new row comes. After a compaction there is usually none."""
+        return set(self.seen_in_order)
 
     def save(self) -> tuple[dict[str, Any], bytes]:
         rewound = [row for row, span in self.rewound_rows.items() if span in self.dropped]
@@ -3200,7 +3204,6 @@ class Timeline:
     def resume(self, saved: dict[str, Any], seen: bytes) -> None:
         self.at, self.given_at, self.turn = saved["at"], saved["at"], saved["turn"]
         self.seen_in_order.frombytes(seen)
-        self.seen = set(self.seen_in_order)
         self.dropped = {range(0)}  # stands for all that was dropped before
         self.rewound_rows = dict.fromkeys(saved["rewound"], range(0))
 
@@ -6959,6 +6962,7 @@ MAX_REVISIONS = 4  # later sentences that one sentence brings along; the newest
 _WITHDRAWING = ("withdrawal", "retraction")
 _ALIKE_SHARE = 0.75  # of their words, for two requests to be nearly the same
 _ALIKE_COMPARISONS = 10
+_MOST_IN_A_BRIEF = 250  # sentences; the client's cap leaves room for fewer
 _RARE_STEM_USES = 3  # a stem in no more sentences than this names their subject
 _CHANGE_SHARE = 0.25  # of the shorter one's stems, for one sentence to be about the same as another
 _POINTING_WORDS = _word_set("it them both")
@@ -7166,7 +7170,9 @@ def _put_alike_last(ranked: Sequence[Quote]) -> list[Quote]:
     """Ranked sentences, with each request that nearly repeats a better one moved behind all other typed ones."""
     kept: dict[str, list[set[str]]] = {}  # the words of the better ones, by their first word
     different, alike, pasted = [], [], []
-    for quote in ranked:
+    for place, quote in enumerate(ranked):
+        if len(different) >= _MOST_IN_A_BRIEF:
+            return [*different, *ranked[place:], *alike, *pasted]
         words = quote.sentence.text.lower().split() or [""]
         own, others = set(words), kept.setdefault(words[0], [])
         compared = others[:_ALIKE_COMPARISONS]
@@ -9213,29 +9219,36 @@ def _offer_work(session: Session, record: Record, layout: Layout) -> Offers:
     return {**offers, **_offer_steps(session), "prompt state": _offer_prompt_state(session, record, layout)}
 
 
-def _list_protected_names(record: Record, pins: Sequence[str]) -> set[str]:
-    """What may be the names of files and folders that the user said to leave alone, in lower case."""
-    rules = [rule.sentence for rule in record.rules if not record.find_revisions(rule)]
-    names: set[str] = set()
-    for sentence in (*rules, *(sentence for pin in pins for sentence in _score_message(pin) if sentence.kind)):
-        text = sentence.text.lower()
-        words = [word.removeprefix("./").rstrip(".*") for word in _pattern(r"(?a)[\w./*-]+").findall(text)]
-        if _pattern(r"(?:(?:n.?t|not|never) (?:touch|edit|modify|change)|leave|off.limits|out of)\b").search(text):
-            names.update(word.strip("/") for word in words)
-        elif sentence.kind == "prohibition":
-            names.update(word.strip("/") for word in words if "/" in word or not text.isascii())
-    return names
+def _list_protected_names(rule: Sentence) -> set[str]:
+    """What may be the names of files and folders that a rule says to leave alone, in lower case."""
+    text = rule.text.lower()
+    words = (word.removeprefix("./").rstrip(".*") for word in _pattern(r"(?a)[\w./*-]+").findall(text))
+    if _pattern(r"(?:(?:n.?t|not|never) (?:touch|edit|modify|change)|leave|off.limits|out of)\b").search(text):
+        return {word.strip("/") for word in words}
+    if rule.kind == "prohibition":
+        return {word.strip("/") for word in words if "/" in word or not text.isascii()}
+    return set()
 
 
 def _drop_protected_files(project: ProjectMap, session: Session, layout: Layout) -> ProjectMap:
     """A map that calls nothing "likely needed next" which the user said to leave alone, unless it is being edited."""
     if not project.related:
         return project
-    edited = [f"/{_make_relative(path, session.folder).lower()}/" for path in session.edits]
-    names = [f"/{name}/" for name in _list_protected_names(Record(session.talk, layout.struck), layout.pins)]
-    names = [name for name in names if name.strip("/") and not any(name in path for path in edited[-MAX_EDITED:])]
-    related = [path for path in project.related if not any(name in f"/{path.lower()}/" for name in names)]
-    return project._replace(related=related)
+    record = Record(session.talk, layout.struck)
+    edited = [f"/{_make_relative(path, session.folder).lower()}/" for path in list(session.edits)[-MAX_EDITED:]]
+
+    def find_protected(rule: Sentence) -> set[str]:
+        names = [f"/{name}/" for name in _list_protected_names(rule) if name]
+        named = [(name, path) for name in names for path in project.related if name in f"/{path.lower()}/"]
+        return {path for name, path in named if not any(name in other for other in edited)}
+
+    protected: set[str] = set()
+    for sentence in (sentence for pin in layout.pins for sentence in _score_message(pin) if sentence.kind):
+        protected |= find_protected(sentence)
+    for rule in record.rules:
+        if (paths := find_protected(rule.sentence)) and not record.find_revisions(rule):
+            protected |= paths
+    return project._replace(related=[path for path in project.related if path not in protected])
 
 
 def _offer_project(project: ProjectMap, edited: Iterable[str]) -> Offers:

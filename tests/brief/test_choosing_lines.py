@@ -228,13 +228,13 @@ def test_older_edited_files_of_one_folder_share_its_name():
     assert ": a/1, a/2, a/{3, 4}, b/5, 6, 7, c/d/{8, 9}" in text(FIRST, *map(FileEdited, reversed(paths)))
 
 
-def test_the_newest_edit_is_a_step_only_if_it_followed_a_command():
+def test_the_edits_between_commands_are_steps():
     def steps(*facts):
-        return [getattr(step, "line", None) or step.path for step in shown("step", FIRST, *facts)]
+        return [getattr(step, "line", None) or step.paths for step in shown("step", FIRST, *facts)]
 
     one, two = Ran("one", False, 0), Ran("two", False, 0)
-    assert steps(one, FileEdited("a"), FileEdited("b"), two) == ["one", "b", "two"]
-    assert steps(FileEdited("a"), one) == ["one"] and steps(FileEdited("a")) == []
+    assert steps(one, FileEdited("a"), FileEdited("b"), two) == ["one", ["a", "b"], "two"]
+    assert steps(FileEdited("a"), one) == ["one"]
 
 
 def test_the_last_reply_and_the_two_longest_before_it_are_quoted_in_order():
