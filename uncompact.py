@@ -2758,6 +2758,13 @@ class Ran(NamedTuple):
     last_line: str | None = None  # of its output: empty if it printed nothing, None if that is not fit to quote
 
 
+class ServerCalled(NamedTuple):
+    """A tool of an MCP server's did more than read, and reported no error."""
+
+    tool: str
+    subject: str  # the title, name or address that it was given
+
+
 class ProgramMissing(NamedTuple):
     name: str
 
@@ -2779,6 +2786,12 @@ class Committed(NamedTuple):
 
 class HistoryRewritten(NamedTuple):
     """The commits so far may be gone, or have other ids."""
+
+
+class LogShown(NamedTuple):
+    """`git log` listed the newest commits of the branch."""
+
+    ids: Sequence[str]
 
 
 class StashChanged(NamedTuple):
@@ -3006,12 +3019,14 @@ _LONGEST_LAST_LINE = 160  # characters
 _RESULT_LINE = r"FAIL(?:ED)?\b|\b\d+ (?:tests? )?(?:pass|fail)(?:ed|ing|ures?)?\b"
 _NOT_FOUND = r"(?m)(?:command not found: ([\w.+-]{1,60})|([\w.+-]{1,60}): (?:command )?not found)\s*$"
 _COMMIT_REPORT = r"(?m)^\[([^\]\n]{1,200}?)(?: \(root-commit\))? ([0-9a-f]{7,40})\] (.*)"  # [main 3f9c2ab] Add receipts
+_PLAIN_LOG = r"log(?: (?:--oneline|--decorate|-n|-?\d+))*"  # which starts at the branch's newest commit and skips none
+_LOGGED_COMMIT = r"(?m)^(?:commit )?([0-9a-f]{7,40})\b"
 _SWITCH_REPORT = r"(?m)^Switched to (?:a new |and reset )?branch '(.{1,200})'"
 _PUBLISHING_COMMAND = r"\b(?:gh|glab) (?:pr|mr|issue|release) (?:create|comment|note)\b"
 _PUBLISHED_ADDRESS = (
     r"""https://[\w.-]{1,99}/[\w./-]{1,200}/(?:pull|issues?|merge_requests|releases/tag)/[\w.#-]{1,99}"""
 )
-_TELLING_GIT_COMMANDS = ("commit", "stash", "checkout", "switch", "revert", "cherry", "reset", "rebase")
+_TELLING_GIT_COMMANDS = ("commit", "stash", "checkout", "switch", "revert", "cherry", "reset", "rebase", " log")
 _TEMPORARY_FOLDER = r"(?:/private)?/(?:tmp|var/folders)\b|\$\{?(?i:te?mp)|\$\(mktemp"
 
 
@@ -3053,11 +3068,14 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
             yield HistoryRewritten()
         commits = _find_commits(commands, output)
         yield from (commit._replace(by_another=run.runner == "user") for commit in commits)
-        if commits and all(_find_git_folder(command) in ("", folder) for command in _list_git_commands(line)):
+        is_here = all(_find_git_folder(command) in ("", folder) for command in _list_git_commands(line))
+        if commits and is_here:
             yield BranchSeen(commits[-1].branch)  # the client goes on noting that of the folder where it began
         yield from _find_stash_changes(commands, output, run.failed)
         if any(command[0] in ("checkout", "switch") for command in commands):  # the client's own note lags behind
             yield from _find_switches(output)
+        elif is_here and not commits and any(_pattern(_PLAIN_LOG).fullmatch(" ".join(words)) for words in commands):
+            yield LogShown(_pattern(_LOGGED_COMMIT).findall(output[:_SEARCHED_OUTPUT_SIZE]))
     if "gh pr checkout" in line:
         yield from _find_switches(output)
 
@@ -3521,6 +3539,7 @@ PLAN_TOOLS = _word_set("ExitPlanMode exit_plan_mode")
 _JOB_READERS = _word_set("BashOutput TaskOutput AgentOutputTool")
 _JOB_ENDERS = _word_set("KillShell KillBash TaskStop CronDelete")
 _MCP_EDIT_TOOL = r"(?:write|edit|create|move|replace|insert|patch|append)\w*(?:file|block|symbol|symbol_body|lines?)$"
+_MCP_READING_TOOL = r"(?:^|[_-])(?:get|list|search|read|fetch|find|query)"
 _REFUSALS = (
     "The user doesn't want to proceed with this tool use",
     "The user doesn't want to take this action",
@@ -3634,17 +3653,19 @@ def _read_mcp(result: Result) -> Iterator[Any]:
             yield from (Answered(*pair, _text(result.row.get("uuid"))) for pair in zip(questions, answers))
     elif path and not is_elsewhere and _pattern(_MCP_EDIT_TOOL).match(name):
         yield FileEdited(path)
-    elif name.startswith(("create", "add")) and (address := _pattern(_PUBLISHED_ADDRESS).search(result.output)):
-        yield Published(address[0], name)
+    elif not _pattern(_MCP_READING_TOOL).search(name):
+        yield ServerCalled(result.tool, result.argument("title", "name", "url", "id")[:MAX_COMMAND])
+        if name.startswith(("create", "add")) and (address := _pattern(_PUBLISHED_ADDRESS).search(result.output)):
+            yield Published(address[0], name)
 
 
 def _read_agent(result: Result) -> Iterator[Any]:
     details, what = result.details, result.argument("description")
     if details.get("status") == "teammate_spawned":
         yield JobStarted(result.argument("name") or _first_text(details, "name", "teammate_id"), "teammate", what)
-    elif details.get("isAsync") or details.get("status") == "async_launched":
-        yield JobStarted(_text(details.get("agentId")), "agent", what)
-    else:
+        return
+    yield JobStarted(_text(details.get("agentId")), "agent", what)
+    if not details.get("isAsync") and details.get("status") != "async_launched":
         yield JobEnded(_text(details.get("agentId")), "completed")
         yield Reported(what, _join_texts(details.get("content")) or result.output)
 
@@ -6355,7 +6376,7 @@ class Run(NamedTuple):
     line: str
     outcome: str  # such as "exit 1"; empty if the rows prove none
     output: str
-    runner: str
+    runner: str  # as in `Ran`, or server
 
 
 class Edit(NamedTuple):
@@ -6642,9 +6663,10 @@ class Session:
         self.changed: list[str] = []  # what git shows as changed besides; no event tells this
         self.jobs: dict[str, Job] = {}
         self.early_ends: dict[str, str] = {}  # a job's id: its status, if that came before the row that starts it
+        self.past_jobs: dict[str, int] = {}  # the id of each that has started and ended: its turn
         self.commits: list[Commit] = []
         self.committed_at = 0  # the newest `git commit` that worked, even if it was quiet
-        self.past_commits = 0  # how many of them a reset or a rebase has followed
+        self.past_commits = 0  # how many of them may be off the branch, as after a reset or a rebase
         self.stashes: list[int] = []  # the turn of each that is not popped
         self.links: dict[str, Link] = {}  # by address
         self.habits: dict[str, Habit] = {}  # by the fingerprint of the line
@@ -6831,6 +6853,10 @@ class Session:
         if len(self.habits) > MAX_COUNTED_COMMANDS:  # the oldest goes, and one that is quoted last
             del self.habits[next((key for key, old in self.habits.items() if not old.line), next(iter(self.habits)))]
 
+    def on_server_called(self, fact: ServerCalled) -> None:
+        ran = Ran(f"{fact.tool} {fact.subject}".strip(), False, None, runner="server")
+        self.steps.new_runs.append(Event(self.at, self.turns, ran))
+
     def on_published(self, fact: Published) -> None:
         address = _make_quotable(fact.address[:MAX_COMMAND])
         if fact.how or address not in self.links:
@@ -6845,6 +6871,14 @@ class Session:
         self.past_commits = max(0, min(self.past_commits, len(earlier)) - (len(earlier) + 1 - len(self.commits)))
         if not fact.by_another:
             self.talk.credit(commit=fact.id)
+
+    def on_log_shown(self, fact: LogShown) -> None:
+        """If the newest commit is not in its branch's log, the history has moved on where no row shows it."""
+        if not fact.ids or not self.commits:
+            return
+        newest = self.commits[-1]
+        if newest.branch == self.branch and newest.id[:7] not in (listed[:7] for listed in fact.ids):
+            self.past_commits = len(self.commits)
 
     def on_stash_changed(self, fact: StashChanged) -> None:
         if fact.change == "pushed":
@@ -6868,7 +6902,7 @@ class Session:
         job = Job(fact.id, fact.kind, _redact(fact.what[:MAX_COMMAND]), self.turns)
         self._forget_shell_jobs(job.what)
         _put_last(self.jobs, fact.id, job, MAX_JOBS)
-        if fact.kind == "shell" and fact.id in self.early_ends:  # other kinds can be started again under one id
+        if fact.id in self.early_ends and fact.kind in ("shell", "agent"):  # the others may share an id or a name
             self.on_job_ended(JobEnded(fact.id, self.early_ends.pop(fact.id)))
 
     def _forget_shell_jobs(self, line: str) -> None:
@@ -6880,8 +6914,11 @@ class Session:
             self.jobs = {name: job for name, job in self.jobs.items() if job.kind != "teammate"}
         job = self.jobs.pop(fact.id, None)
         if not job:
-            _put_last(self.early_ends, fact.id, fact.status, MAX_JOBS)
-        elif job.kind == "shell" and fact.status in ("completed", "failed"):
+            if fact.id not in self.past_jobs:  # one end is often told twice, and an agent can be started again
+                _put_last(self.early_ends, fact.id, fact.status, MAX_JOBS)
+            return
+        _put_last(self.past_jobs, fact.id, self.turns, MAX_JOBS)
+        if job.kind == "shell" and fact.status in ("completed", "failed"):
             ran = Ran(job.what, fact.status == "failed", None, fact.output, runner="background")
             self.steps.new_runs.append(Event(self.at, self.turns, ran))
 
@@ -6938,9 +6975,11 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
     ProgramMissing: lambda session, fact: _put_last(
         session.missing_programs, _redact_names(fact.name), session.turns, MAX_MISSING_PROGRAMS
     ),
+    ServerCalled: Session.on_server_called,
     Published: Session.on_published,
     Committed: Session.on_committed,
     HistoryRewritten: lambda session, fact: setattr(session, "past_commits", len(session.commits)),
+    LogShown: Session.on_log_shown,
     StashChanged: Session.on_stash_changed,
     TodosChanged: Session.on_todos_changed,
     JobStarted: Session.on_job_started,
@@ -7169,7 +7208,9 @@ def _join_with_reason(quote: Quote) -> str:
 def _put_alike_last(ranked: Sequence[Quote]) -> list[Quote]:
     """Ranked sentences, with each request that nearly repeats a better one moved behind all other typed ones."""
     kept: dict[str, list[set[str]]] = {}  # the words of the better ones, by their first word
-    different, alike, pasted = [], [], []
+    different: list[Quote] = []
+    alike: list[Quote] = []
+    pasted: list[Quote] = []
     for place, quote in enumerate(ranked):
         if len(different) >= _MOST_IN_A_BRIEF:
             return [*different, *ranked[place:], *alike, *pasted]
@@ -7190,7 +7231,7 @@ def _put_alike_last(ranked: Sequence[Quote]) -> list[Quote]:
 # Transcript files to a session, going on from where the last scan stopped.
 
 HOOK_SECONDS, FOLD_SECONDS = 10, 5  # a hook stops reading, then taking in what it read, and gives what it has
-SCAN_FORMAT = f"{__version__}/8"  # what any other version saved of a transcript is made again
+SCAN_FORMAT = f"{__version__}/9"  # what any other version saved of a transcript is made again
 WORTH_SAVING = 64 * 1024  # new bytes
 _SAMPLES, _SAMPLE_SIZE = 16, 4096  # of a file, for telling whether it has changed
 
@@ -9156,14 +9197,18 @@ def _offer_chunks(part: str, reply: Reply | None) -> list[Item]:
 
 def _offer_runs(session: Session) -> list[Item]:
     """The commands and the edits after each. They come newest first, so that no command lacks what followed it."""
+
+    def offer_edits(after: int, before: float) -> list[Item]:
+        edits = [edit for edit in session.steps.edits if after < edit.at < before]
+        paths = dict.fromkeys(_make_inert(_make_relative(edit.path, session.folder)) for edit in edits)
+        return [Item("step", (edits[-1].at, 0), EditedFiles(list(paths)))] if edits else []
+
     items, next_run_at = [], NEVER
     for run in reversed(session.steps.runs):
-        edits = [edit for edit in session.steps.edits if run.at < edit.at < next_run_at]
-        if edits:
-            paths = dict.fromkeys(_make_inert(_make_relative(edit.path, session.folder)) for edit in edits)
-            items.append(Item("step", (edits[-1].at, 0), EditedFiles(list(paths))))
-        items.append(Item("step", (run.at, 0), run))
+        items += [*offer_edits(run.at, next_run_at), Item("step", (run.at, 0), run)]
         next_run_at = run.at
+    if not items and session.steps.replies:  # or "Let me fix that" would read as still to do
+        return offer_edits(session.steps.replies[-1].at, NEVER)
     return items
 
 
@@ -9319,7 +9364,12 @@ _PLAN_STATES = {
     "draft": "no approval on file",
     "rejected": "sent back by the user",
 }
-_RUNNER_LABELS = {"model": "", "user": "the user ran ", "background": "ended in the background: "}
+_RUNNER_LABELS = {
+    "model": "",
+    "user": "the user ran ",
+    "background": "ended in the background: ",
+    "server": "called, with no error: ",
+}
 _COMMAND_TOKENS, _OUTPUT_TOKENS = 50, 80
 _EDITS_IN_A_STEP = 2  # that are named
 
@@ -9377,6 +9427,8 @@ def _word_outcome(message: Message) -> str:
     done = ["edited"] if message.edited else []
     if message.commit:
         done.append(f"committed {message.commit}")
+    if message.interrupted:
+        done.append("were interrupted")
     return "→ " + ", ".join(done) if done else ""
 
 
@@ -9489,7 +9541,10 @@ def _word_commits(commits: Sequence[Commit], style: Style) -> str:
 
 
 def _word_edits(paths: Sequence[str], style: Style) -> str:
-    """The newest files by their paths; older neighbours in one folder share its name."""
+    """The newest files by their paths; older neighbours in one folder share its name.
+
+    The order is rough, since the client may write a subagent's rows long after it acted.
+    """
     words = list(paths[:2])
     for folder, neighbours in groupby(paths[2:], lambda path: path[: path.rfind("/") + 1]):
         names = [path.removeprefix(folder) for path in neighbours]
@@ -9497,7 +9552,7 @@ def _word_edits(paths: Sequence[str], style: Style) -> str:
             words.append(f"{folder}{{{', '.join(names)}}}")
         else:
             words += [folder + name for name in names]
-    return "Edited in any turn, newest first: " + ", ".join(words)
+    return "Edited in any turn, roughly newest first: " + ", ".join(words)
 
 
 def _word_project(project: ProjectMap, style: Style) -> str:

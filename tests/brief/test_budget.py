@@ -36,7 +36,7 @@ def test_the_parts_stand_in_order_between_a_header_and_the_way_to_search(machine
         "In the middle of t2.",
         'Before the user\'s newest prompt you wrote: "Finished."',
         "In /srv/shop on branch main",
-        "Edited in any turn, newest first: a.py",
+        "Edited in any turn, roughly newest first: a.py",
         "## Project",
     ]
     assert body[11].startswith("project: A small web shop. ") and body[11].endswith(" files.")
@@ -193,7 +193,7 @@ def test_only_the_ten_newest_edited_files_are_named_however_much_room_there_is(m
     for number in range(25):
         chat.edit(f"part{number}.py")
     brief = machine.brief(chat, "--max-tokens", 9000)
-    assert after("Edited in any turn, newest first: ", brief).split(", ") == [
+    assert after("Edited in any turn, roughly newest first: ", brief).split(", ") == [
         f"part{number}.py" for number in range(24, 14, -1)
     ]
     assert left_out(brief) == {"edited file": 15}

@@ -234,7 +234,16 @@ def test_the_edits_between_commands_are_steps():
 
     one, two = Ran("one", False, 0), Ran("two", False, 0)
     assert steps(one, FileEdited("a"), FileEdited("b"), two) == ["one", ["a", "b"], "two"]
-    assert steps(FileEdited("a"), one) == ["one"]
+    assert steps(FileEdited("a"), one) == ["one"] and steps(FileEdited("a")) == []
+
+
+def test_with_no_command_the_edits_after_the_last_reply_are_a_step():
+    facts = FIRST, FileEdited("a"), Replied("Let me fix b.", False), FileEdited("b")
+    assert '- you wrote: "Let me fix b."\n- edited b\n' in text(*facts)
+
+
+def test_a_prompt_that_the_user_interrupted_is_marked():
+    assert '"Commit this." → were interrupted\n' in text(FIRST, DONE, "Commit this.", Interrupted(), SECOND)
 
 
 def test_the_last_reply_and_the_two_longest_before_it_are_quoted_in_order():

@@ -97,7 +97,7 @@ def test_the_real_codex_gets_its_place_back_in_mid_turn(machine, trusting, name)
     brief = brief_in(codex.resumed[0])
     assert GOAL in brief and "In the middle of t2" in brief
     assert steps(brief) == ['you wrote: "The total is off."', f'`{FAILING}` exit 3; of its output: "FAILED test_total"']
-    assert "Edited in any turn, newest first: ledger.py" in brief
+    assert "Edited in any turn, roughly newest first: ledger.py" in brief
     (notice,) = codex.warnings
     assert notice.startswith("Uncompact restored")
 

@@ -57,7 +57,7 @@ def test_work_that_does_not_fit_is_listed_too(machine):
     chat = opened().user("Port the mailer to the queue.")
     for number in range(12):
         chat.edit(f"part{number}.py")
-    assert printed(machine, chat) == ["t2 Edited in any turn, newest first: part1.py, part0.py"]
+    assert printed(machine, chat) == ["t2 Edited in any turn, roughly newest first: part1.py, part0.py"]
 
 
 def test_what_a_very_long_session_no_longer_has_at_hand_is_listed(machine):

@@ -391,9 +391,9 @@ def test_a_shell_job_that_ends_with_a_result_becomes_a_step():
     assert after("shell", "stopped") == after("agent", "completed") == []
 
 
-def test_only_a_shell_job_can_have_ended_before_its_start_is_recorded():
-    started = [JobStarted("a", "shell", "make"), JobStarted("b", "agent", "port"), JobStarted("c", "shell", "make")]
-    assert list(fold(JobEnded("a", "completed"), JobEnded("b", "completed"), *started).jobs) == ["b", "c"]
+def test_a_shell_job_or_an_agent_can_have_ended_before_its_start_is_recorded():
+    started = [JobStarted("a", "shell", "make"), JobStarted("b", "agent", "port"), JobStarted("c", "teammate", "")]
+    assert list(fold(*(JobEnded(job.id, "completed") for job in started), *started).jobs) == ["c"]
 
 
 def test_the_end_of_a_team_ends_only_teammates_and_a_prompt_only_the_wake_up():

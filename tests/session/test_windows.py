@@ -15,4 +15,4 @@ def test_a_windows_command_is_quoted_as_it_was_written(machine, tool, line):
 @pytest.mark.parametrize("path", [r"c:\a\src\b.py", r"C:\A\src\b.py", "C:/a/src/b.py"])
 def test_a_path_under_a_drive_is_made_relative_in_any_spelling(machine, path):
     chat = Chat(cwd=r"C:\a").turn("Paint the shed.").call("Edit", {"file_path": path})
-    assert after("Edited in any turn, newest first: ", machine.brief(chat)) == "src/b.py"
+    assert after("Edited in any turn, roughly newest first: ", machine.brief(chat)) == "src/b.py"

@@ -1,13 +1,13 @@
 """Where the work stopped: todos, plans, files, git and background work."""
 
 import pytest
-from support.briefs import after, left_out, record, work
+from support.briefs import after, left_out, record, steps, work
 from support.rows import Chat, opened
 
 import uncompact
 
 JOBS, TODOS = "In the background, no end seen: ", "Your todo list, as you last set it "
-COMMITS, EDITS = "Commits that git reported, newest first: ", "Edited in any turn, newest first: "
+COMMITS, EDITS = "Commits that git reported, newest first: ", "Edited in any turn, roughly newest first: "
 
 
 # Todos and plans
@@ -285,7 +285,7 @@ def test_the_place_follows_the_session(machine):
     chat.cwd, chat.branch = "/srv/trees/queue", "feature/queue"
     assert work(machine.brief(chat.edit("worker.py")))[-2:] == [
         "In /srv/trees/queue on branch feature/queue",
-        "Edited in any turn, newest first: worker.py",
+        "Edited in any turn, roughly newest first: worker.py",
     ]
     chat.branch = "HEAD"
     assert "In /srv/trees/queue" in work(machine.brief(chat.say("Detached.")))
@@ -456,3 +456,39 @@ def test_commits_that_are_not_shown_are_counted(machine):
         chat.committed(f"1a2b3c{number}", f"Move job {number}")
     brief = machine.brief(chat)
     assert after(COMMITS, brief).count("Move job") + left_out(brief)["commit"] == 5
+
+
+def test_an_agent_whose_end_is_written_before_its_launch_has_ended(machine):
+    assert after(JOBS, machine.brief(opened().notify("a1").launch("a1"))) == ""
+
+
+def test_an_agent_that_is_started_again_has_not_ended(machine):
+    told_twice = opened().launch("a1").notify("a1").notify("a1").launch("a1")
+    waited_for = opened().call("Agent", {"description": "survey"}, "Found it.", {"agentId": "a1"}).launch("a1")
+    for chat in (told_twice, waited_for):
+        assert after(JOBS, machine.brief(chat)).startswith("agent a1 ")
+
+
+@pytest.mark.parametrize(
+    ("line", "output", "is_listed"),
+    [
+        ("git status && git log --oneline -3", "On branch main\n619f25f Add receipts\n48e7f29 Start", False),
+        ("git log -n 1", f"commit {'c0' * 20}\nAuthor: A", False),
+        ("git log -n 1", f"commit 5130448{'0' * 33}\nAuthor: A", True),
+        ("git log --oneline", "c01185d Tidy up\n5130448 Add receipts", True),
+        ("git log --oneline origin/main", "48e7f29 Start", True),
+        ("git log --oneline -- docs", "48e7f29 Start", True),
+        ("git -C ../other log --oneline", "48e7f29 Start", True),
+        ("git log --oneline | wc -l", "12", True),
+    ],
+)
+def test_a_commit_that_a_later_log_of_its_branch_lacks_is_not_listed(machine, line, output, is_listed):
+    chat = opened().committed("5130448", "Add receipts").shell(line, output)
+    assert ("5130448" in after(COMMITS, machine.brief(chat))) == is_listed
+
+
+def test_a_servers_tool_that_did_more_than_read_is_a_step(machine):
+    chat = opened().user("Log a bug for that.").refuse("mcp__linear__create_issue", {}, "It belongs to Troy.")
+    chat.call("mcp__linear__list_projects", {}).call("mcp__linear__create_issue", {"title": "Wrong author"})
+    chat.call("mcp__linear__update_issue", {"id": "ENT-1"}, "No such issue", error=True)
+    assert steps(machine.brief(chat)) == ["called, with no error: `mcp__linear__create_issue Wrong author`"]

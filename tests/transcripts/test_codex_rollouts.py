@@ -7,7 +7,7 @@ from support.conversation import GOAL, OTHER_GOAL, RULE
 from support.rows import Chat
 
 CHORE = "Make the ledger tests pass."
-EDITED = "Edited in any turn, newest first: "
+EDITED = "Edited in any turn, roughly newest first: "
 
 
 def brief_of(machine, rollout, *earlier):

@@ -459,4 +459,4 @@ def test_calls_that_never_got_a_result_crowd_out_only_each_other(machine):
     chat = opened()
     for _ in range(uncompact.MAX_OPEN_CALLS + 5):
         chat.begin_call("Glob", {})
-    assert after("Edited in any turn, newest first: ", machine.brief(chat.edit("a.py"))) == "a.py"
+    assert after("Edited in any turn, roughly newest first: ", machine.brief(chat.edit("a.py"))) == "a.py"
