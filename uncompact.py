@@ -19,10 +19,11 @@ Ten parts follow, each under a `# ====` banner, and each uses only the parts abo
 
 To add:
 - a config key: `Config` and `_CONFIG_PARSERS`, for a flag `_FLAGS` (Basics), and then `_COMMANDS` (Entry points)
-- a row shape: `take_row` of `ClaudeReader` or `CodexReader`, and for a tool `_RESULT_READERS` (Transcripts)
+- a row shape: `take_row` of `ClaudeReader` or `CodexReader`, if their `skip_line` lets the row by, and for a tool
+  `_RESULT_READERS` (Transcripts); for a search to find it, `_SPEECH` (History)
 - something to remember: a fact (Transcripts), then `Session` and `_FOLDS`, and raise `SCAN_FORMAT` (Session)
-- a line of the brief: `_offer_work`, `_PARTS` and `_BUDGET_ORDER` (Brief)
-- a watched command: a `Form` in `_ACTIONS` (Guard)
+- a line of the brief: `_offer_work` or `_offer_project`, `_PARTS` and `_BUDGET_ORDER` (Brief)
+- a watched command: a `Form` in `_ACTIONS` (Guard); users get it when they install again
 - a hook or a command: `_list_hook_entries` (Install), `_HOOKS` and `_COMMANDS` (Entry points)
 
 A hook runs in tens of milliseconds, so costly modules are imported, and patterns compiled, where they are used.
@@ -127,7 +128,7 @@ class Problem(Exception):
 
 
 class Config(NamedTuple):
-    """The config file's keys and their defaults."""
+    """The config file's keys and their defaults. `false` and 0 are read as not set, so every switch is off at first."""
 
     api_key: str = ""
     base_url: str = "https://api.supermodeltools.com"
@@ -2721,6 +2722,8 @@ class Replied(NamedTuple):
 class TurnEnded(NamedTuple):
     """The model has stopped, and waits for the user."""
 
+    by_model: bool = False  # the row proves that it chose to, and that no error or limit cut it short
+
 
 class Called(NamedTuple):
     """The model called a tool, which may put a question to the user."""
@@ -3545,6 +3548,7 @@ _REFUSALS = (
     "The user doesn't want to take this action",
     "Permission for this tool use was denied",
 )
+_FOLDER_RESET = "\nShell cwd was reset to "  # the client's own line, after a command's output
 _WISH_TO_CLARIFY = "The user wants to clarify these questions"  # the client's words, given as the user's reason
 
 
@@ -3625,7 +3629,8 @@ def _read_shell(result: Result) -> Iterator[Any]:
     elif not (details.get("interrupted") or result.arguments.get("run_in_background")):
         hides_failure = bool(details.get("hiddenRunFailure"))
         status = None if hides_failure or details.get("returnCodeInterpretation") else 0
-        yield from _read_shell_run(Ran(line, hides_failure, status, result.output), _text(result.row.get("cwd")))
+        output = f"\n{result.output}".partition(_FOLDER_RESET)[0][1:]
+        yield from _read_shell_run(Ran(line, hides_failure, status, output), _text(result.row.get("cwd")))
 
 
 def _is_plan_file(path: str) -> bool:
@@ -4286,7 +4291,7 @@ class ClaudeReader(Reader):
         elif subtype == "local_command":
             self._take_untyped_text(row, text)
         elif subtype in ("turn_duration", "stop_hook_summary"):
-            self.timeline.note(TurnEnded())
+            self.timeline.note(TurnEnded(by_model=subtype == "stop_hook_summary"))
         elif _object(row.get("promptSubmitEnding")).get("promptKept") is False:
             self._forget_queued(text.partition("\nOriginal prompt: ")[2])
 
@@ -6800,7 +6805,7 @@ class Session:
         self.talk.note_answer(is_call=True)
 
     def on_turn_ended(self, fact: TurnEnded) -> None:
-        if self.activity == WRITING:
+        if self.activity == WRITING or (self.activity == CALLING and fact.by_model):
             self.activity = STOPPED
 
     def on_reported(self, fact: Reported) -> None:
@@ -8943,6 +8948,7 @@ CHUNK_SIZE = 150  # characters; a reply is quoted in chunks of about this size
 _LEANING_PROMPT_WORDS = 12  # a prompt of no more words is likely to need the reply before it
 _FACT_SCORE, _FACT_BESIDE_RULE_SCORE = -1.5, -4.0  # from these scores on, a subagent is given a sentence
 _FILES_NAMED = 12  # of one list in the map
+_MAY_BE_PASTED = "long; may hold pasted text"
 
 
 class Layout(NamedTuple):
@@ -9055,14 +9061,15 @@ def _offer_goal(session: Session, record: Record, layout: Layout) -> tuple[Offer
     if not goal or not (quotes := record.of(goal)):
         return {}, []
     share_of_budget = layout.budget // (2 if len(layout.sections) == 1 else 3)
-    room = min(GOAL_REQUEST, share_of_budget) - GOAL_LABEL
+    label = GOAL_LABEL + (_measure_tokens(f", {_MAY_BE_PASTED}") if goal.size > LONG_MESSAGE_SIZE else 0)
+    room = int(min(GOAL_REQUEST, share_of_budget) - label)
     shown = sorted(_take_within(_order_for_quoting(quotes), room), key=lambda quote: quote.key)
     text = _join_quotes(shown)
     if not shown or (len(shown) < len(quotes) and _measure_tokens(text) < room / 4):
         shown, text = [], _clip(_join_quotes(quotes), max(room, 8))
     elif shown[-1] != quotes[-1]:
         text += " …"
-    room_for_rules = min(GOAL_RULES, GOAL_BLOCK - GOAL_FRAME - GOAL_LABEL - _measure_tokens(text))
+    room_for_rules = min(GOAL_RULES, GOAL_BLOCK - GOAL_FRAME - label - _measure_tokens(text))
     constraints = _choose_constraints(
         (quote for quote in record.find_constraints() if quote not in shown), room_for_rules
     )
@@ -9438,7 +9445,7 @@ def _word_message(quotes: Sequence[Quote], style: Style) -> str:
     if not text:
         return label.removesuffix(":")
     if message.size > LONG_MESSAGE_SIZE:
-        label += " (long; may hold pasted text)"
+        label += f" ({_MAY_BE_PASTED})"
     if quotes[0].place:
         text = f"{GAP.text} {text}"
     if quotes[-1].place < len(message.sentences) - 1:
@@ -9460,6 +9467,8 @@ def _word_opening(opening: Opening, style: Style) -> str:
         notes.append("which the user interrupted")
     elif not opening.is_task:
         notes.append("may be done")
+    if message.size > LONG_MESSAGE_SIZE:
+        notes.append(_MAY_BE_PASTED)
     return f'{label} ({", ".join(notes)}): "{opening.text}"'
 
 
@@ -10654,13 +10663,13 @@ class Form(NamedTuple):
 
     programs: str  # a pattern
     words: str = ""  # patterns for arguments that must come in this order; for git the first is the subcommand
-    unless: str = ""  # a pattern for an argument with which the command does something else
+    unless: str = ""  # a pattern for an option or a subcommand with which the command does something else
 
 
 class Action(NamedTuple):
     doing: str  # as in "the user has spoken of pushing"
     forms: Sequence[Form]
-    names: str  # what people call it, as `_has_word_starting` reads terms
+    names: str  # what people call it, as the starts of words; `_` is a space, and `$` ends the word
 
 
 _RUNNERS = "make|just|task|mise|npm|pnpm|yarn|bun|deno|rake|turbo|nx|composer|gradle*|mvn*|sbt|mix|dotnet"
@@ -10670,21 +10679,20 @@ _INSTALLERS = (
 )
 _MIGRATORS = "rails|prisma|supabase|manage.py|php|knex|flyway|sequelize*|typeorm*|drizzle-kit|sqlx|diesel|atlas"
 _SQL_CLIENTS = "psql|mysql|mariadb|sqlite3|duckdb|sqlcmd|mongosh|mongo|redis-cli|clickhouse-client"
-_GIT = "use_git run_git touch_git handle_git git_command git_op git_stuff git_is with_git version_control "
-_HISTORY = "history histori historial истори 历史 履歴 히스토리 이력 "
-
-_DATA = "database db$ dbs$ datenbank la_base base_de banco баз бд$ 数据 数据库 データベース 데이터베이스 디비 "
+_GIT_TERMS = "use_git run_git touch_git handle_git git_command git_op git_stuff git_is with_git version_control "
+_HISTORY_TERMS = "history histori historial истори 历史 履歴 히스토리 이력 "
+_DATA_TERMS = "database db$ dbs$ datenbank la_base base_de banco баз бд$ 数据 数据库 データベース 데이터베이스 디비 "
 
 _ACTIONS = {
     "commit": Action(
         "committing",
         [Form("git|jj", "commit|cherry-pick", unless="--abort")],
-        _GIT + """commit comit uncommit einchec eingechec check_in коммит комит закоммит 提交 コミット 커밋""",
+        _GIT_TERMS + """commit comit uncommit einchec eingechec check_in коммит комит закоммит 提交 コミット 커밋""",
     ),
     "push": Action(
         "pushing",
         [Form("git|jj", "push")],
-        _GIT + """main_is master_is
+        _GIT_TERMS + """main_is master_is
         push gepusht unpush the_remote origin$ upstream to_github on_github off_github to_gitlab
         stay_local stays_local commits_local everything_local local_only local_commit my_machine my_laptop hochlad
         pouss sub$ suba subas subir empuj пуш запуш отправ залив 推送 推到 远程 远端 プッシュ リモート 푸시 푸쉬
@@ -10692,8 +10700,8 @@ _ACTIONS = {
     ),
     "force push": Action(
         "force-pushing",
-        [Form("git", "push -f|-*f|--force*|--mirror|+*")],
-        _HISTORY + """force forc forz forç overwrit clobber écras sobrescr sovrascr überschreib перезап форс 覆盖
+        [Form("git", "push -f*|-*f|--force*|--mirror|+*")],
+        _HISTORY_TERMS + """force forc forz forç overwrit clobber écras sobrescr sovrascr überschreib перезап форс 覆盖
         强推 强制 上書 強制 덮어 강제""",
     ),
     "merge": Action(
@@ -10710,16 +10718,17 @@ _ACTIONS = {
             Form("git", "pull -r|--rebase|--rebase=true"),
             Form("git", "reset HEAD~*|HEAD^*"),
         ],
-        _HISTORY + """amend rebas squash rewrit reword fixup hash shas$ new_commit existing_commit ребейз ребэйз 变基
-        リベース 리베이스""",
+        _HISTORY_TERMS + """amend rebas squash rewrit reword fixup hash shas$ new_commit existing_commit
+        ребейз ребэйз 变基 リベース 리베이스""",
     ),
     "discard changes": Action(
         "discarding changes",
         [
             Form("git", "reset --hard"),
             Form("git", "checkout|switch --|.|-f|--force"),
-            Form("git", "restore", unless="--staged"),
-            Form("git", "restore --worktree"),
+            Form("git", "checkout HEAD|HEAD~*|HEAD^* *"),
+            Form("git", "restore", unless="--staged|-S"),
+            Form("git", "restore --worktree|-W"),
             Form("git", "clean -f*|-*f*"),
         ],
         """discard revert reset restor undo throw blow roll lose$ losing wip git_clean git_checkout destructive uncommit
@@ -10781,8 +10790,8 @@ _ACTIONS = {
             Form("dropdb"),
             Form("docker|docker-compose", "down -v|--volumes"),
         ],
-        _DATA + """drop delet wip truncat reset flush tabl tabel sql postgres redis data$ lösch daten supprim données
-        borr datos dados dati$ удал таблиц данны 表 テーブル データ 테이블 데이터""",
+        _DATA_TERMS + """drop delet wip truncat reset flush tabl tabel sql postgres redis data$ lösch daten supprim
+        données borr datos dados dati$ удал таблиц данны 表 テーブル データ 테이블 데이터""",
     ),
     "migrate": Action(
         "migrations",
@@ -10791,7 +10800,7 @@ _ACTIONS = {
             Form(f"{_RUNNERS}|{_MIGRATORS}", "db|database|migration push|update|upgrade|run"),
             Form("alembic|flask|goose|dbmate|migrate|liquibase", "upgrade|downgrade|up|down|update"),
         ],
-        _DATA + """migra alembic flyway liquibase schema schéma esquema миграц схем 迁移 マイグレ 마이그레이션""",
+        _DATA_TERMS + """migra alembic flyway liquibase schema schéma esquema миграц схем 迁移 マイグレ 마이그레이션""",
     ),
     "install": Action(
         "installing",
@@ -10816,6 +10825,7 @@ _TO_A_FILE = r">>? *([^&/ >]|/[^d]|/d[^e])"  # a redirection, and not to /dev
 # What nobody means by "don't delete anything": temporary files, and what a build makes again.
 _SCRATCH = r"^(/private)?/(tmp|var/folders)/|^\$\{?te?mp|(^|/)(node_modules|__pycache__|\.\w+_cache|dist|build)(/|$)"
 _PATCHED_FILE = r"(?m)^\*\*\* (Add File|Update File|Delete File|Move to): (.+)"
+_SCRIPT_OPTION = r"-[a-zA-Z0-9]*e|--expression"  # after which sed and perl are given their script
 _MAX_ATTEMPTS = 100  # of one call
 
 
@@ -10834,10 +10844,14 @@ def _build_word_filter(pattern: str) -> str:
 
 
 def _build_prefilter() -> str:
-    """A pattern for `grep -E` that a shell line, as JSON spells it, matches if it may take one of the actions."""
-    # What may stand between two words: the `t` of a tab, whose backslash the first word's test took; or any arguments,
-    # up to the end of the command. So `Form("git", "push")` gives about `git[^-a-z_](…)?push[^-a-z_]`.
-    next_word = "(t|([^&;]|&[^&])*([^-a-z_]|\\\\t))?"
+    """A pattern for `grep -E` that a shell line, as JSON spells it, matches if it may take one of the actions.
+
+    `Form("git", "push")` gives about `git[^-a-z_](other arguments)?push[^-a-z_]`.
+    """
+    rest_of_tab = "t"  # JSON spells a tab as two characters, and the test of the word before took the first
+    other_arguments = "([^&;]|&[^&])*"  # anything short of the command's end
+    word_start = r"([^-a-z_]|\\t)"
+    next_word = f"({rest_of_tab}|{other_arguments}{word_start})?"
     tests_by_programs: dict[str, list[str]] = {}
     for form in (form for action in _ACTIONS.values() for form in action.forms):
         words = next_word.join(map(_build_word_filter, form.words.split()))
@@ -10861,7 +10875,8 @@ def _fits_pattern(word: str, pattern: str) -> bool:
     from fnmatch import fnmatchcase
 
     plain, starred = _split_choices(pattern)
-    likely = (choice for choice in starred if max(choice.split("*"), key=len) in word)  # which spares most compiling
+    # fnmatchcase compiles each pattern, which is slow, so it gets only those whose longest plain piece is in the word.
+    likely = (choice for choice in starred if max(choice.split("*"), key=len) in word)
     return word in plain or any(fnmatchcase(word, choice) for choice in likely)
 
 
@@ -10870,8 +10885,13 @@ def _list_arguments(command: ShellCommand) -> list[str]:
     if _fits_pattern(command.program, _SQL_CLIENTS):
         statement = _pattern(r"[\w:@/-]+").findall(" ".join([*command.arguments, command.stdin]))
         return [word.lower() for word in statement]
-    words = _skip_git_options(command) if command.program == "git" else command.arguments
-    takes_paths = command.program in ("rm", "mv", "sed", "tee") or words[:1] == ("rm",)
+    if command.program == "git":
+        words = _skip_git_options(command)
+        takes_paths = words[:1] in (("rm",), ("clean",))
+    else:
+        words = command.arguments
+        file_forms = (form for action in _FILE_ACTIONS for form in _ACTIONS[action].forms)
+        takes_paths = any(_fits_pattern(command.program, form.programs) for form in file_forms)
     return [word for word in words if takes_paths or len(word.split()) == 1]
 
 
@@ -10885,7 +10905,8 @@ def _matches_form(command: ShellCommand, arguments: Sequence[str], form: Form) -
     if not form.words:
         return True
     first, *later = form.words.split()
-    reach = 1 if command.program == "git" else _FIRST_WORD_REACH
+    leading_options = list(takewhile(lambda word: word.startswith("-"), arguments[::2]))  # each with its value
+    reach = 1 if command.program == "git" else _FIRST_WORD_REACH + 2 * len(leading_options)
     if form.programs == _SQL_CLIENTS or first.startswith("-"):
         reach = len(arguments)
     unread = iter(arguments)  # each pattern uses up arguments until one fits, so they must fit in order
@@ -10908,16 +10929,28 @@ def _find_project_path(path: str, folder: str, root: str) -> str:
     return _make_relative(path + "/", root).rstrip("/").lower() or "."
 
 
+def _list_operands(arguments: Sequence[str], valued: str = "") -> list[str]:
+    """The arguments that are no options, and no values of the options that the regular expression `valued` matches."""
+    return [
+        word
+        for before, word in zip(["-", *arguments], arguments)
+        if word and not word.startswith("-") and not (valued and _pattern(valued).fullmatch(before))
+    ]
+
+
 def _list_paths(command: ShellCommand, arguments: Sequence[str]) -> list[str]:
-    """The paths that a command deletes or edits."""
-    operands = [word for word in arguments if word and not word.startswith("-")]
+    """The paths that a command deletes or edits; the folder that it runs in, if it names none."""
     if command.program == "git":
-        operands = operands[1:]
+        paths = _list_operands(arguments[1:], "-e|--exclude")
     elif command.program == "find":
-        operands = list(takewhile(lambda word: not word.startswith("-"), arguments))
+        paths = list(takewhile(lambda word: not word.startswith("-"), arguments))
     elif command.program in ("sed", "perl"):
-        operands = list(filter(_pattern(r"(?!s/)[\w./ -]+$").match, operands))
-    return operands or ["."]
+        paths = _list_operands(arguments, _SCRIPT_OPTION)
+        if not any(map(_pattern(_SCRIPT_OPTION).fullmatch, arguments)):
+            paths = paths[1:]  # the first is the script
+    else:
+        paths = _list_operands(arguments)
+    return [path for path in paths or ["."] if not path.startswith("/dev/")]
 
 
 def _name_target(action: str, command: ShellCommand, arguments: Sequence[str], branch: str) -> str:
@@ -10954,7 +10987,7 @@ def _list_shell_attempts(line: str, folder: str, root: str) -> Iterator[Attempt]
         yield from (Attempt("edit", _find_project_path(path, place, root)) for path in _list_written_files(command))
         piped = " ".join([*command.arguments, command.stdin]) if command.joint == "|" else ""
         if command.program == "git" and arguments[:1] in (["checkout"], ["switch"]):
-            branch = arguments[-1]
+            branch = next(iter(_list_operands(arguments[1:])), "-")
 
 
 def _list_attempts(tool: str, subject: str, folder: str, root: str) -> list[Attempt]:
@@ -10969,8 +11002,8 @@ def _list_attempts(tool: str, subject: str, folder: str, root: str) -> list[Atte
         )
     elif tool in EDIT_TOOLS and subject:
         attempts = [Attempt("edit", _find_project_path(subject, folder, root))]
-    distinct = list(dict.fromkeys(attempts))
-    return sorted(distinct, key=lambda attempt: attempt.action in _FILE_ACTIONS)[:_MAX_ATTEMPTS]
+    files_last = sorted(dict.fromkeys(attempts), key=lambda attempt: attempt.action in _FILE_ACTIONS)
+    return files_last[:_MAX_ATTEMPTS]  # so that a long list of files never crowds out a push
 
 
 # ---- The user's words about an action --------------------------------------------------------------------------------
@@ -11017,6 +11050,7 @@ _SHORT_MESSAGE_SIZE = 400  # characters
 _COMPOUND_PART_FROM = 8  # letters
 _LATER_MENTIONS = 2  # the newest, which get room before all but the first limit
 _AFTERTHOUGHT_WORDS = 6  # a sentence this short may be about the one before it: "Pushing? I'll do that."
+_TOP_WEIGHT = float("inf")  # of a pin, an instruction file and a refusal, which get room before all that was only said
 _MEMORY_FILES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
 
 
@@ -11028,8 +11062,8 @@ class Statement(NamedTuple):
     lead_in: str  # what a list's item stands under
     following: str  # the next sentence, which may be about this one
     message: Message | None
-    weight: float  # its score; what is pinned or written down comes before all that was said
-    is_first: bool  # of its message
+    weight: float  # its score, or `_TOP_WEIGHT`
+    is_first: bool  # of its message, and so stands for what that refused or answered
 
 
 def _space_term(term: str) -> str:
@@ -11055,8 +11089,11 @@ def _space_words(text: str) -> str:
     return spaced
 
 
-def _has_word_starting(text: str, terms: str) -> bool:
-    """Whether a text has a word that starts with a term. In a term, `_` is a space and `$` ends the word."""
+def _has_term(text: str, terms: str) -> bool:
+    """Whether a text has a word that starts with a term. In a term, `_` is a space and `$` ends the word.
+
+    A long term, and one in a CJK script, may also stand inside a word.
+    """
     spaced, unspaced = _prepare_terms(terms)
     if any(map(_space_words(text).__contains__, spaced)):
         return True
@@ -11078,7 +11115,7 @@ def _list_written_statements(source: str, text: str) -> list[Statement]:
     lines = _unwrap_lines(text[:_MEMORY_READ].replace("**", "").splitlines())
     sentences = [part for line in lines for part in ([line] if _is_bullet(line) else _split_sentences(line))]
     return [
-        Statement(source, sentence.lstrip("-*• "), lead_in, following, None, NEVER, False)
+        Statement(source, sentence.lstrip("-*• "), lead_in, following, message=None, weight=_TOP_WEIGHT, is_first=False)
         for sentence, lead_in, following in _add_neighbours(sentences)
     ]
 
@@ -11103,10 +11140,13 @@ def _cut_around(text: str, term: str, reach: tuple[int, int]) -> list[str]:
 
 def _find_action_mentions(text: str, action: str) -> list[str]:
     """The words around each name that a sentence has for an action."""
-    if not _has_word_starting(text, _ACTIONS[action].names):
+    if not _has_term(text, _ACTIONS[action].names):
         return []
-    terms = [term for term in _prepare_terms(_ACTIONS[action].names)[0] if term in _space_words(text)]
-    return [words for term in terms for words in _cut_around(text, term, _SIGN_REACH)] or [text]
+    spaced_terms, _ = _prepare_terms(_ACTIONS[action].names)
+    found = [term for term in spaced_terms if term in _space_words(text)]
+    if not found:  # the name is in a CJK script, whose words cannot be counted
+        return [text]
+    return [words for term in found for words in _cut_around(text, term, _SIGN_REACH)]
 
 
 def _find_path_mentions(text: str, path: str) -> list[str]:
@@ -11119,7 +11159,7 @@ def _find_path_mentions(text: str, path: str) -> list[str]:
     parts = path.split("/")[-1:] if path.startswith(("/", "~")) else path.split("/")
     stems = [(part.rpartition(".")[0].lstrip(".") or part.lstrip(".")).removesuffix("s") for part in parts]
     lower = text.lower()
-    if "*" not in lower and not any(stem in lower for stem in stems):
+    if "*" not in lower + path and not any(stem in lower for stem in stems):
         return []
     mentions = []
     for word in set(_pattern(r"(?a)[\w./*-]+").findall(lower)):
@@ -11128,11 +11168,13 @@ def _find_path_mentions(text: str, path: str) -> list[str]:
         if not term.strip():
             continue
         if name == parts[-1] or _pattern(r"/|\.\w|\w_\w").search(name):
-            is_named = fnmatchcase(f"/{path}/", f"*/{name.strip('/')}/*") or f"/{path}/" in f"/{name}/"
+            names_it_or_its_folder = fnmatchcase(f"/{path}/", f"*/{name.strip('/')}/*")
+            names_part_of_it = f"/{path}/" in f"/{name}/" or ("*" in path and fnmatchcase(name, path))
+            is_named = names_it_or_its_folder or names_part_of_it
         else:
             signs = f"{_ACTIONS['edit'].names} {_FOLDER_WORDS}"
             is_named = name.removesuffix("s") in stems and any(
-                _has_word_starting(words, signs) for words in _cut_around(text, term, _PLAIN_WORD_REACH)
+                _has_term(words, signs) for words in _cut_around(text, term, _PLAIN_WORD_REACH)
             )
         if is_named:
             mentions += _cut_around(text, term, _SIGN_REACH)
@@ -11142,9 +11184,9 @@ def _find_path_mentions(text: str, path: str) -> list[str]:
 def _limits_all_edits(statement: Statement, request_at: int) -> bool:
     """Whether a sentence is like "only touch src/", or, in the request under way, like "don't change anything"."""
     text, message = statement.text, statement.message
-    if "/" in text and _has_word_starting(text, _ONLY_THERE):
+    if "/" in text and _has_term(text, _ONLY_THERE):
         return True
-    return bool(message and message.at >= request_at) and _has_word_starting(text, _NO_EDITS)
+    return bool(message and message.at >= request_at) and _has_term(text, _NO_EDITS)
 
 
 def _find_mentions(text: str, attempt: Attempt) -> list[str]:
@@ -11163,14 +11205,14 @@ def _find_mentions(text: str, attempt: Attempt) -> list[str]:
 
 def _quote_limit(statement: Statement, mentions: Sequence[str]) -> str:
     """A sentence with the neighbour that it needs, if there is any sign of a limit near a mention; else nothing."""
-    if any(_has_word_starting(words, _LIMIT_SIGNS) for words in mentions):
+    if any(_has_term(words, _LIMIT_SIGNS) for words in mentions):
         return statement.text
-    if mentions and _has_word_starting(statement.lead_in, _LIMIT_SIGNS):
+    if mentions and _has_term(statement.lead_in, _LIMIT_SIGNS):
         return f"{statement.lead_in} … {statement.text}"
     following = statement.following
-    if not mentions or following.endswith("?") or not _has_word_starting(following, _LIMIT_SIGNS):
+    if not mentions or following.endswith("?") or not _has_term(following, _LIMIT_SIGNS):
         return ""
-    most_words = 2 * _AFTERTHOUGHT_WORDS if _has_word_starting(following, "it$ them$ that$") else _AFTERTHOUGHT_WORDS
+    most_words = 2 * _AFTERTHOUGHT_WORDS if _has_term(following, "it$ them$ that$") else _AFTERTHOUGHT_WORDS
     return f"{statement.text} {following}" if len(following.split()) <= most_words else ""
 
 
@@ -11180,25 +11222,28 @@ def _quote_short_message(message: Message | None) -> str:
         return ""
     text = " ".join(sentence.text for sentence in message.sentences if sentence.is_typed)
     words = [word for word in text.split() if word not in _SIGNS_FOR_WHAT_FOLLOWS]
-    return text if _has_word_starting(" ".join(words), _LIMIT_SIGNS) else ""
+    return text if _has_term(" ".join(words), _LIMIT_SIGNS) else ""
 
 
 def _refuses_the_same(message: Message, attempt: Attempt, session: Session, root: str) -> bool:
     """Whether a message refused a call with this action, and for a file on this path.
 
-    An edit or a commit is mostly refused to have it done otherwise. So that counts only if the reason, when there is
-    one, has a sign of a limit, and only until one has been made; a refused edit counts longer if it came with a rule.
+    An edit or a commit is mostly refused to have it done otherwise. So that counts only with no reason or one that has
+    a sign of a limit, and only until a later commit or edit has gone through. If an edit was refused with a rule, a
+    later edit does not end that.
     """
     refused = _list_attempts(message.tool, message.target, session.folder, root)
     has_same_action = any(other.action == attempt.action for other in refused)
-    if attempt.action not in ("edit", "commit"):
-        return attempt in refused if attempt.action == "delete" else has_same_action
-    if message.text and not _has_word_starting(message.text, _LIMIT_SIGNS):
-        return False
+    may_be_a_limit = not message.text or _has_term(message.text, _LIMIT_SIGNS)
+    if attempt.action == "delete":
+        return attempt in refused
     if attempt.action == "commit":
-        return has_same_action and session.committed_at < message.at
-    states_a_rule = any(sentence.kind for sentence in message.sentences)
-    return attempt in refused and (states_a_rule or session.edits.get(message.target, 0) < message.at)
+        return has_same_action and may_be_a_limit and session.committed_at < message.at
+    if attempt.action == "edit":
+        states_a_rule = any(sentence.kind for sentence in message.sentences)
+        was_edited_since = session.edits.get(message.target, 0) >= message.at
+        return attempt in refused and may_be_a_limit and (states_a_rule or not was_edited_since)
+    return has_same_action
 
 
 class Finding(NamedTuple):
@@ -11216,23 +11261,28 @@ def _word_finding(statement: Statement, text: str, folder: str) -> str:
     return f'{label} "{_clip(_make_quotable(text), _GUARD_QUOTE_TOKENS)}"' if text else label.removesuffix(":")
 
 
+def _answers_question_about(message: Message, attempt: Attempt) -> bool:
+    """Whether a message follows a sentence of the model's about an attempt, as "not yet" follows "Shall I push?"."""
+    return bool(message.about and _find_mentions(_split_sentences(message.about)[-1], attempt))
+
+
 def _find_words_about(attempt: Attempt, statements: Sequence[Statement], session: Session, root: str) -> list[Finding]:
     """The sentences that may limit an attempt, and all later ones that speak of it; none if there is no limit."""
     findings: list[Finding] = []
     for place, statement in enumerate(statements):
-        message = statement.message if statement.is_first else None  # what it refused or answered counts once
-        if message and message.tool and _refuses_the_same(message, attempt, session, root):
-            findings.append(Finding(place, NEVER, _word_finding(statement, message.text, session.folder), True))
+        message = statement.message
+        if message and message.tool and statement.is_first and _refuses_the_same(message, attempt, session, root):
+            findings.append(Finding(place, _TOP_WEIGHT, _word_finding(statement, message.text, session.folder), True))
             continue
         mentions = _find_mentions(statement.text, attempt)
         if attempt.action == "edit" and _limits_all_edits(statement, session.talk.task_at):
             mentions.append(statement.text)
-        if message and message.about and _find_mentions(_split_sentences(message.about)[-1], attempt):
-            mentions.append(statement.text[:_LONGEST_ACKNOWLEDGEMENT])  # as in "not yet" to "Shall I push?"
+        if message and statement.is_first and _answers_question_about(message, attempt):
+            mentions.append(statement.text[:_LONGEST_ACKNOWLEDGEMENT])
         limit = _quote_limit(statement, mentions)
         if mentions and not limit and attempt.action not in _EVERYDAY_ACTIONS:
-            limit = _quote_short_message(statement.message)
-        was_said_after_a_limit = findings and statement.message
+            limit = _quote_short_message(message)
+        was_said_after_a_limit = findings and message
         if limit or (mentions and was_said_after_a_limit):
             line = _word_finding(statement, limit or statement.text, session.folder)
             findings.append(Finding(place, statement.weight, line, bool(limit)))
@@ -11408,7 +11458,11 @@ def _report_held_call_running(context: Context, released: dict[str, tuple[Attemp
 
 MAX_RANKED = 150  # excerpts
 MAX_QUERY_WORDS = 20
-_FIRST_UNSPACED = "\u0e00"  # from Thai on, scripts put no spaces between words
+_THAI_TO_KHMER = "\u0e00", "\u17ff"  # like CJK, these scripts put no spaces between words
+_PHRASE_BONUS = 1.3  # for a text that holds the whole query as it was typed
+_PART_OF_WORD_WORTH = 0.8
+_EXCERPT_SHARE = 0.25  # of its whole excerpt's score, which is added to a sentence's
+_ASSUMED_OTHER_TEXTS = 20  # without a term, so that rarity means something among a few excerpts too
 _SPEAKER_WEIGHTS = {  # how much a match counts
     "user": 4.0, "user, refusing a call": 4.0, "user, answering": 3.5, "plan": 2.0, "todo": 2.2, "edited": 2.2,
     "assistant": 1.5, "subagent": 1.2, "not the user": 1.2, "command": 1.0,
@@ -11457,13 +11511,18 @@ def _fold_case(text: str) -> str:
     return text.casefold().replace("’", "'")
 
 
+def _is_unspaced(word: str) -> bool:
+    first, last = _THAI_TO_KHMER
+    return first <= word[-1] <= last or word[-1] >= _FIRST_CJK
+
+
 def _weigh_terms(query: str) -> dict[str, float]:
     """What to look for, and its worth: each word as typed and, for less, its parts."""
     terms: dict[str, float] = {}
     for word in query.split()[:MAX_QUERY_WORDS]:
-        word = word.strip("\"'`,;:!?()[]").rstrip(".") or word
+        word = word.strip("\"'“”‘’«»`,;:!?()[]").rstrip(".") or word
         parts = _pattern(r"[A-Z]?[a-z]{3,}|[^\W_]{3,}").findall(word)
-        if word[-1] >= _FIRST_UNSPACED:
+        if _is_unspaced(word):
             parts = [word[index : index + 2] for index in range(min(len(word) - 1, 20))]
         terms.update({_fold_case(part): 0.5 / len(parts) for part in parts[:20] if _fold_case(part) not in terms})
         terms[_fold_case(word)] = 1
@@ -11507,12 +11566,13 @@ def _list_excerpts(events: Iterable[Event], session: str = "", client: str = "")
 
 
 def _drop_earlier_sessions(events: Sequence[Event]) -> Sequence[Event]:
-    """The events of a session itself, without those of the sessions that it came from."""
-    starts: dict[str, int] = {}
+    """The events of a session itself, without those of the sessions that it came from. One may span several files."""
+    sessions, own_start = set(), 0
     for index, event in enumerate(events):
-        if isinstance(event.fact, FileOpened):
-            starts.setdefault(event.fact.session, index)
-    return events[max(starts.values(), default=0) :]
+        if isinstance(event.fact, FileOpened) and event.fact.session not in sessions:
+            sessions.add(event.fact.session)
+            own_start = index
+    return events[own_start:]
 
 
 def _count_words_in_file(path: str, query: str) -> int:
@@ -11530,7 +11590,7 @@ def _count_words_in_file(path: str, query: str) -> int:
 
 def _list_word_parts(word: str) -> list[bytes]:
     """The runs of letters and digits in a word, in lower case. JSON spells these as they are."""
-    if word[-1] >= _FIRST_UNSPACED:
+    if _is_unspaced(word):
         return [_encode(_fold_case(letter)) for letter in word if letter.isalnum()]
     return [_encode(_fold_case(part)) for part in _pattern(r"[A-Z]?[a-z]{3,}|[^\W_]+").findall(word)]
 
@@ -11550,12 +11610,13 @@ class Query:
         self.phrase = " ".join(_fold_case(words).split())
         self.worth = {}
         for term, value in _weigh_terms(words).items():
-            if spread := sum(term in text for text in folded_texts):
-                self.worth[term] = value * log(2 + (len(folded_texts) + 20) / spread)
+            if texts_with_term := sum(term in text for text in folded_texts):
+                self.worth[term] = value * log(2 + (len(folded_texts) + _ASSUMED_OTHER_TEXTS) / texts_with_term)
 
     def _score(self, found: float, text: str) -> float:
+        """The share of the query that was found, cubed: all the words from anyone beat half of them from the user."""
         share = found / (sum(self.worth.values()) or 1)
-        return share**3 * (1.3 if self.phrase in text else 1)
+        return share**3 * (_PHRASE_BONUS if self.phrase in text else 1)
 
     def ceiling(self, text: str) -> float:
         """About what a text would score if one sentence held all of its matches."""
@@ -11567,7 +11628,10 @@ class Query:
         if not present:
             return 0
         words = set(_pattern(r"[^\W_]+").findall(sentence))
-        found = sum(value * (1 if term in words or not term.isalnum() else 0.8) for term, value in present.items())
+        found = 0.0
+        for term, value in present.items():
+            is_inside_a_word = term.isalnum() and term not in words
+            found += value * _PART_OF_WORD_WORTH if is_inside_a_word else value
         return self._score(found, sentence) * (1 + 0.1 / (1 + len(sentence) / 100))
 
 
@@ -11577,7 +11641,7 @@ class Match(NamedTuple):
     hit: Hit
 
 
-def _find_best_sentence(excerpt: Excerpt, query: Query, ceiling: float) -> Match | None:
+def _find_best_sentence(excerpt: Excerpt, query: Query, excerpt_score: float) -> Match | None:
     sentences = [
         piece for sentence in _split_sentences(_redact(excerpt.text)) for piece in _cut_into_pieces(sentence, 600)
     ]
@@ -11593,7 +11657,9 @@ def _find_best_sentence(excerpt: Excerpt, query: Query, ceiling: float) -> Match
         excerpt.date,
         excerpt.client,
     )
-    return Match(scores[index] * _SPEAKER_WEIGHTS[excerpt.speaker] + ceiling / 4, sentences[index], hit)
+    return Match(
+        scores[index] * _SPEAKER_WEIGHTS[excerpt.speaker] + _EXCERPT_SHARE * excerpt_score, sentences[index], hit
+    )
 
 
 def _search(excerpts: Iterable[Excerpt], words: str) -> list[Hit]:
@@ -11602,9 +11668,9 @@ def _search(excerpts: Iterable[Excerpt], words: str) -> list[Hit]:
     holding = [excerpt for excerpt in excerpts if _contains_any(excerpt.text, terms)]
     texts = [_fold_case(excerpt.text) for excerpt in holding]
     query = Query(words, texts)
-    ceilings = [query.ceiling(text) * _SPEAKER_WEIGHTS[excerpt.speaker] for excerpt, text in zip(holding, texts)]
-    likeliest = sorted(zip(ceilings, holding), reverse=True)[:MAX_RANKED]
-    matches = [match for ceiling, excerpt in likeliest if (match := _find_best_sentence(excerpt, query, ceiling))]
+    scores = [query.ceiling(text) * _SPEAKER_WEIGHTS[excerpt.speaker] for excerpt, text in zip(holding, texts)]
+    likeliest = sorted(zip(scores, holding), reverse=True)[:MAX_RANKED]
+    matches = [match for score, excerpt in likeliest if (match := _find_best_sentence(excerpt, query, score))]
     matches.sort(key=lambda match: -match.score)
     hits: dict[tuple[str, str], Hit] = {}
     for match in takewhile(lambda match: match.score >= matches[0].score / 50, matches):  # further down is noise
@@ -11615,7 +11681,9 @@ def _search(excerpts: Iterable[Excerpt], words: str) -> list[Hit]:
 def _in_context(excerpt: Excerpt, sentences: Sequence[str], index: int) -> str:
     """A sentence between its neighbours; one of a command's output also has the command before it."""
     before, after = " ".join(sentences[max(0, index - 1) : index]), " ".join(sentences[index + 1 : index + 2])
-    command = f"$ {_clip(_make_quotable(excerpt.command[:MAX_COMMAND]), 25)} →" if excerpt.command and index > 1 else ""
+    command = ""
+    if excerpt.command and index > 1:  # otherwise this sentence or the one before it is the command
+        command = f"$ {_clip(_make_quotable(excerpt.command[:MAX_COMMAND]), 25)} →"
     return _make_inert(f"{command} {_clip_start(before, 35)} {sentences[index]} {_clip(after, 35)}")
 
 
@@ -11801,7 +11869,7 @@ def _make_overview(session: Session, path: str) -> Overview:
 
 
 def _rate_match(path: str, query: str) -> int:
-    """Whether the user said all of a query's words in a session, or it takes the model's replies too."""
+    """How well a session matches: with all of a query's words in the user's, only with the replies, or not at all."""
     words = [_fold_case(word) for word in query.split()[:MAX_QUERY_WORDS]]
     title = _find_codex_title(_session_id(path))
     if not title and _count_words_in_file(path, query) < len(words):
@@ -11828,7 +11896,10 @@ def _find_sessions(context: Context, query: str, current: str = "") -> list[str]
 
 def _join_words(fact: Any) -> str:
     """The words in a fact that a session can be looked for by."""
-    return _SPEECH[type(fact)](fact)[1] if type(fact) in _SPEECH else str(fact[0])
+    if isinstance(fact, BranchSeen):
+        return fact.branch
+    _, text = _SPEECH[type(fact)](fact)
+    return text
 
 
 def _list_sessions(context: Context, query: str, most: int | None = None) -> tuple[list[dict[str, Any]], list[str]]:
@@ -11879,10 +11950,11 @@ def _find_transcript_to_resume(context: Context, query: str, current: str) -> st
     if not query:
         return _find_previous_transcript(context, current)
     found = _find_sessions(context, query, current)
-    if found and not _filter_by_id(found, query):
+    is_found_by_words = found and not _filter_by_id(found, query)
+    if is_found_by_words:
         return found[0]
     if found or _filter_by_id(_list_all_transcripts(), query):
-        return _find_transcript_by_id(context, query)
+        return _find_transcript_by_id(context, query)  # which refuses the start of several ids
     raise Problem(f'no session has the id or the words "{_make_inert(query)}"; `{_own_command()} sessions` lists them')
 
 
@@ -11959,7 +12031,7 @@ def _list_last_steps(path: str) -> list[Any]:
     steps: list[Any] = []
     for size in _ENDING_SIZES:
         facts = _read_ending(path, size, lambda fact: isinstance(fact, (Said, Called, Replied, Interrupted)))
-        steps = [fact for fact in facts if not isinstance(fact, TurnBegan)]
+        steps = [fact for fact in facts if not isinstance(fact, TurnBegan)]  # which a timeline always keeps
         has_prompt = any(isinstance(step, Said) and _is_worth_naming(step) for step in steps)
         if has_prompt or (steps and isinstance(steps[-1], Replied)) or os.path.getsize(path) <= size:
             break
@@ -12023,6 +12095,8 @@ LEARN_PARTS = 3  # hooks that share the text, since the client takes 10,000 char
 _LEARNT_MESSAGE_SIZE = 240  # characters; a longer message is cut to its two best sentences
 _LIKE_SHARE = 0.7  # of their stems, for two messages to be merged
 _NEGATIONS = "no$ not$ never dont nicht kein pas$ nunca não non$ не$ 不 ない 않"
+_CONDITION_WORDS = _word_set("before after until unless only")  # which have no stems, but change what is meant
+_MOST_COMPARED = 20  # earlier messages, for each new one
 _WORTH_OF_REPEATING = 2.0  # added to a score for each doubling of the sessions that it was said in
 _SESSIONS_NAMED = 6
 _LEARNT_SECONDS = 5  # for which the list is stored, for the other hooks of the same prompt
@@ -12045,13 +12119,14 @@ class MergedMessage:
         self.stems = dict.fromkeys(stem for word in _split_words(text) for stem in _word_stems(word)).keys()  # in order
 
     def is_like(self, other: MergedMessage) -> bool:
-        """Whether two have much the same words in the same order, the same numbers, and both or neither a negation."""
-        shared, differing = self.stems & other.stems, self.stems ^ other.stems
-        if len(shared) < _LIKE_SHARE * (len(shared) + len(differing)) or any(map(str.isdigit, "".join(differing))):
+        """Whether one only adds a few words to the other, none of them a number, a condition or a negation."""
+        shorter, longer = sorted((self.stems, other.stems), key=len)
+        if len(shorter) < _LIKE_SHARE * len(longer) or [stem for stem in longer if stem in shorter] != list(shorter):
             return False
-        if [stem for stem in self.stems if stem in shared] != [stem for stem in other.stems if stem in shared]:
+        differing_words = set(_split_words(self.text)) ^ set(_split_words(other.text))
+        if any(map(str.isdigit, "".join(longer - shorter))) or differing_words & _CONDITION_WORDS:
             return False
-        return _has_word_starting(self.text, _NEGATIONS) == _has_word_starting(other.text, _NEGATIONS)
+        return _has_term(self.text, _NEGATIONS) == _has_term(other.text, _NEGATIONS)
 
     @property
     def worth(self) -> float:
@@ -12075,21 +12150,22 @@ def _merge_messages(context: Context, struck: Container[str], deadline: float) -
     merged: list[MergedMessage] = []
     by_stem: dict[str, list[MergedMessage]] = {}
     rows, read = set(), []  # a fork repeats its parent's rows
-    for path, scan in _read_each(context, _own_transcripts(context), partial(_scan, context, deadline=deadline)):
+    scans = _read_each(context, _own_transcripts(context), partial(_scan, context, deadline=deadline))
+    for session_number, (path, scan) in enumerate(scans, 1):
         read.append(path)
         for message in reversed(scan.session.talk.list_whole_messages()):
             key = (message.row, message.text)
-            words = None if message.row and key in rows else _pick_words_to_learn(message, struck, len(read))
+            new = None if message.row and key in rows else _pick_words_to_learn(message, struck, session_number)
             rows.add(key)
-            if not words or not words.stems:
+            if not new or not new.stems:
                 continue
-            near = min((by_stem[stem] for stem in words.stems if stem in by_stem), key=len, default=[])
-            if like := next((other for other in near[-20:] if other.is_like(words)), None):
-                like.sessions |= words.sessions
+            sharing_rarest_stem = min((by_stem[stem] for stem in new.stems if stem in by_stem), key=len, default=[])
+            if like := next((old for old in sharing_rarest_stem[-_MOST_COMPARED:] if old.is_like(new)), None):
+                like.sessions |= new.sessions
                 continue
-            merged.append(words)
-            for stem in words.stems:
-                by_stem.setdefault(stem, []).append(words)
+            merged.append(new)
+            for stem in new.stems:
+                by_stem.setdefault(stem, []).append(new)
         if time.monotonic() > deadline:
             break
     return sorted(merged, key=lambda words: -words.worth), read
@@ -12119,9 +12195,13 @@ def _word_merged_message(entry: dict[str, Any]) -> str:
 
 
 def _write_learning_parts(context: Context, transcript: str) -> list[str]:
-    """The texts of the hooks that answer /uncompact:learn. The first to run reads the sessions for all of them."""
+    """The texts of the hooks that answer /uncompact:learn. The first to run reads the sessions for all of them.
+
+    It stores the lines under the transcripts that they came from, so that they go when those do. "learnt from" tells
+    the other hooks of this session where that is.
+    """
     with _taking_turns_to_read(transcript, patience=HOOK_SECONDS + FOLD_SECONDS):
-        key = f"{context.root} {transcript}"  # words are stored under the files that they came from; this points there
+        key = f"{context.root} {transcript}"
         source = _text(context.store.get("learnt from", key)[0])
         lines = context.store.get("learn", source)[0]
         if lines is None:
@@ -12180,7 +12260,7 @@ def _compare_with_summary(session: Session, summary: str, layout: Layout) -> dic
     rules = [rule for rule in record.list_distinct_rules() if not record.find_revisions(rule)]
     lost = [rule for rule in rules if not _summary_keeps_rule(summary, rule.sentence.text)]
     todos = [todo.text for todo in session.open_todos]
-    files = list(dict.fromkeys(_make_relative(path, "").rpartition("/")[2] for path in session.edits))
+    files = list(dict.fromkeys(path.replace("\\", "/").rpartition("/")[2] for path in session.edits))
 
     def tally(facts: list[str], in_summary: int) -> dict[str, int]:
         return {"total": len(facts), "summary": in_summary, "brief": sum(fact[:80] in brief.text for fact in facts)}
@@ -12203,7 +12283,7 @@ def _count_fact_tokens(brief: Brief) -> dict[str, int]:
 
 
 def _count_questions(later: Iterable[Event]) -> int:
-    """How many questions the model asked until the user answered its first words."""
+    """The questions that the model asked by tool, and in its last reply, before the user's next prompt."""
     asked, reply = 0, ""
     for _, _, fact in later:
         if isinstance(fact, Summarised) or (reply and isinstance(fact, Said) and fact.how != MID_TURN):

@@ -381,3 +381,10 @@ def test_the_cap_is_in_bytes_where_the_brief_may_go_to_codex():
     for layout in ({"work_first": True}, {"purpose": "pins"}):
         assert 9_000 < len(text(pins=pins, budget=50_000, **layout).encode()) <= 9_900
     assert 9_000 < len(text(pins=pins, budget=50_000)) <= 9_900
+
+
+def test_a_long_first_request_is_marked_as_perhaps_pasted_within_the_goal_blocks_limit():
+    chat = " ".join(f"Advisor: step {number} is the place to start." for number in range(40))
+    block = goal_block(text(f"{FIRST} Take this chat into account. {chat}", DONE, RULE, DONE, SECOND))
+    assert "(t1, may be done, long; may hold pasted text)" in block
+    assert RULE in block and estimate_tokens(block) <= 200

@@ -63,6 +63,8 @@ WATCHED = [
     ("jj git push", {"push"}),
     ("bash -c 'git push origin +topic'", {"push", "force push"}),
     ("bash <<'END'\ngit push --force-with-lease\nEND", {"push", "force push"}),
+    ("git push -fu origin topic", {"push", "force push"}),
+    ("git push --follow-tags", {"push"}),
     ("gh pr merge 4", {"merge"}),
     ("git commit --amend", {"commit", "rewrite history"}),
     ("git commit -m 'Tidy; no more' --amend", {"commit", "rewrite history"}),
@@ -71,7 +73,9 @@ WATCHED = [
     ("git reset --hard", {"discard changes"}),
     ("git checkout -- a.py", {"discard changes"}),
     ("git checkout .", {"discard changes"}),
+    ("git checkout HEAD src/a.py", {"discard changes"}),
     ("git restore a.py", {"discard changes"}),
+    ("git restore -S -W a.py", {"discard changes"}),
     ("git restore --staged --worktree a.py", {"discard changes"}),
     ("git clean -fd", {"discard changes", "delete"}),
     ("git stash -u", {"stash"}),
@@ -88,6 +92,7 @@ WATCHED = [
     ("gh workflow run prod_deploy.yml", {"deploy"}),
     ("terraform apply", {"deploy"}),
     ("kubectl -n shop --context eu apply -f web.yml", {"deploy"}),
+    ("kubectl --context eu --namespace shop --kubeconfig here delete pod web", {"deploy"}),
     ("ansible-playbook -i inventory/prod site.yml", {"deploy"}),
     ("cargo publish", {"publish"}),
     ("./gradlew publishToMavenCentral", {"publish"}),
@@ -148,6 +153,8 @@ LOOKALIKES = [
     "git merge --abort",
     "git rebase --continue",
     "git restore --staged a.py",
+    "git restore -S a.py",
+    "make | tee /dev/null",
     "git stash list",
     "git rm --cached a.py",
     "echo 'git push' # rm -rf x",
@@ -166,6 +173,22 @@ def test_a_call_that_is_hard_to_undo_is_watched(actions, line, expected):
 @pytest.mark.parametrize("line", ["npm run migrate:reset", "npm run db:migrate:reset"])
 def test_a_task_that_resets_the_migrations_wipes_data(actions, line):
     assert "wipe data" in actions(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_held"),
+    [
+        ("sed -i 's/a/b/' config/*.yml", True),
+        ("sed -i '' -e 's/a/b/' -e '/c/d' 'config/prod.yml'", True),
+        ("perl -pi -e 's/a/b/' 'my app/config/prod.yml'", True),
+        ("rm config/*", True),
+        ("rm config/*.json", False),
+        ("sed -i '\\,config/prod.yml,d' notes.txt", False),
+        ("git clean -dx -e config/prod.yml", False),
+    ],
+)
+def test_the_paths_of_a_command_are_told_from_its_other_arguments(machine, line, is_held):
+    assert bool(guard(machine, told(machine, "Never touch config/prod.yml.", "Port the mailer."), line)) == is_held
 
 
 def test_powershell_is_watched_too(actions):

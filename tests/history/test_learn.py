@@ -64,8 +64,13 @@ def test_like_messages_are_merged_with_their_sessions_and_come_first(machine, ol
             "Always run the staging server of the billing service on port 9090.",
         ),
         ("Always indent with tabs instead of spaces.", "Always indent with spaces instead of tabs."),
+        (
+            "Always install the billing service's frontend packages from the workspace root using pnpm.",
+            "Always install the billing service's frontend packages from the workspace root using yarn.",
+        ),
+        ("Always run the full test suite before you commit.", "Always run the full test suite after you commit."),
     ],
-    ids=["another value", "the other way round"],
+    ids=["another value", "the other way round", "another word", "another moment"],
 )
 def test_a_message_is_not_credited_to_a_session_that_said_something_else(machine, earlier, later):
     Saved(machine, OLD).turn(earlier).save()

@@ -33,6 +33,7 @@ def recall(machine):
         ("parse_invoice_row", ERROR),
         ("billing/rows.py", ERROR),
         ("worker.log", "t2 command: $ cat worker.log"),
+        ("“jitter”", "t2 plan: 1. Introduce exponential jitter"),
         ("jitter", "t2 plan: 1. Introduce exponential jitter"),
         ("连接池", "t3 user: 数据库连接池太小了"),
         ("größe", "t4 user: Die GRÖSSE"),

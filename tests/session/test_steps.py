@@ -180,3 +180,13 @@ def test_it_stays_named_when_another_line_merely_holds_its_letters(machine, name
 
 def test_a_log_that_says_not_found_names_no_missing_program(machine):
     assert after(MISSING, machine.brief(opened().shell("cat ci.log", "bash: node: command not found"))) == ""
+
+
+def test_the_clients_line_about_the_shells_folder_is_no_output(machine):
+    chat = searching().shell("cd ../api && make | tail -1", "built 3 files\nShell cwd was reset to /srv/shop")
+    assert steps(machine.brief(chat)) == ['`cd ../api && make | tail -1`; of its output: "built 3 files"']
+
+
+def test_a_turn_whose_end_is_recorded_has_ended_even_with_no_reply_on_file(machine):
+    chat = red().row("system", subtype="stop_hook_summary")
+    assert work(machine.brief(chat))[0] == "You had ended your turn on t2."

@@ -90,7 +90,8 @@ def test_replies_ends_and_compactions_come_in_order(facts, form):
     rollout = form().user("a").say(" Looking. ").say(" ").compact().finish("Done.").user("b").compact("So far.")
     found = facts(rollout.interrupt(), Replied, TurnEnded, Interrupted, Compacted, Summarised)
     assert kinds_of(found) == [Replied, Compacted, Replied, TurnEnded, Compacted, Summarised, Interrupted]
-    assert list(filter(None, found)) == [Replied("Looking.", False), Replied("Done.", True), Summarised("So far.")]
+    with_text = [fact for fact in found if isinstance(fact, (Replied, Summarised))]
+    assert with_text == [Replied("Looking.", False), Replied("Done.", True), Summarised("So far.")]
 
 
 @both_formats
