@@ -2745,7 +2745,7 @@ class FileDeleted(NamedTuple):
 
 
 class PathRemoved(NamedTuple):
-    """A shell command removed a file or a folder."""
+    """A shell command removed a file or a folder, or moved it away."""
 
     path: str
 
@@ -2759,6 +2759,12 @@ class Ran(NamedTuple):
     output: str = ""  # the part worth quoting
     runner: str = "model"  # or user, or background
     last_line: str | None = None  # of its output: empty if it printed nothing, None if that is not fit to quote
+
+
+class ResultMissing(NamedTuple):
+    """The file ends before the result of the model's newest shell line, as it may when the client compacts."""
+
+    line: str
 
 
 class ServerCalled(NamedTuple):
@@ -3059,7 +3065,7 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
     yield Output(line, output)
     picked = _pick_output(output, run.failed)
     yield Ran(line[:MAX_COMMAND], run.failed, run.status, picked, run.runner, _pick_last_line(output))
-    if not run.failed and "rm " in line:
+    if not run.failed and ("rm " in line or "mv " in line):
         yield from _find_removed_paths(line, folder)
     if "not found" in output:
         yield from _find_missing_programs(line, output[-_SEARCHED_OUTPUT_SIZE:])
@@ -3071,27 +3077,27 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
             yield HistoryRewritten()
         commits = _find_commits(commands, output)
         yield from (commit._replace(by_another=run.runner == "user") for commit in commits)
-        is_here = all(_find_git_folder(command) in ("", folder) for command in _list_git_commands(line))
+        is_here = _runs_git_only_in(folder, line)
         if commits and is_here:
             yield BranchSeen(commits[-1].branch)  # the client goes on noting that of the folder where it began
         yield from _find_stash_changes(commands, output, run.failed)
-        if any(command[0] in ("checkout", "switch") for command in commands):  # the client's own note lags behind
-            yield from _find_switches(output)
+        if is_here and any(command[0] in ("checkout", "switch") for command in commands):
+            yield from _find_switches(output)  # the client's own note lags behind
         elif is_here and not commits and any(_pattern(_PLAIN_LOG).fullmatch(" ".join(words)) for words in commands):
             yield LogShown(_pattern(_LOGGED_COMMIT).findall(output[:_SEARCHED_OUTPUT_SIZE]))
-    if "gh pr checkout" in line:
+    if "gh pr checkout" in line and _runs_git_only_in(folder, line):
         yield from _find_switches(output)
 
 
 def _find_removed_paths(line: str, folder: str) -> Iterator[PathRemoved]:
-    """The paths that a line removed on this machine."""
+    """The paths that a line removed or moved away, on this machine."""
     for command in _parse_shell_line(line):
         words = _skip_git_options(command) if command.program == "git" else (command.program, *command.arguments)
         is_remote = any(name.startswith(("ssh", "docker", "kubectl")) for name in command.prefix)
-        if words[:1] != ("rm",) or is_remote or not {"--cached", "--dry-run", "-n"}.isdisjoint(words):
+        if words[:1] not in (("rm",), ("mv",)) or is_remote or not {"--cached", "--dry-run", "-n"}.isdisjoint(words):
             continue
         place = _make_absolute(command.folder, folder) if command.folder else folder
-        for word in words[1:]:
+        for word in words[1:] if words[0] == "rm" else words[1:-1]:
             if word.strip("/") and not word.startswith("-"):
                 yield PathRemoved(_make_absolute(word.rstrip("/"), place))
 
@@ -3123,6 +3129,13 @@ def _find_git_folder(command: ShellCommand) -> str:
     """Where a git command runs, if its line says."""
     options = command.arguments[: len(command.arguments) - len(_skip_git_options(command))]
     return next((value for option, value in zip(options, options[1:]) if option == "-C"), command.folder)
+
+
+def _runs_git_only_in(folder: str, line: str) -> bool:
+    """Whether a line's git and gh commands all ran in `folder`, which is where the session is after the line."""
+    places = [_find_git_folder(command) for command in _parse_shell_line(line) if command.program in ("git", "gh")]
+    folder = folder.replace("\\", "/")
+    return all(place in ("", ".", folder) or folder.endswith(f"/{place}") for place in places)
 
 
 def _list_own_git_commands(line: str, folder: str) -> list[tuple[str, ...]]:
@@ -3762,7 +3775,8 @@ def _read_answers(result: Result) -> Iterator[Any]:
 
 
 def _read_plan_approval(result: Result) -> Iterator[Any]:
-    yield PlanChanged("approved", _text(result.details.get("plan")), _text(result.details.get("filePath")))
+    plan = _text(result.details.get("plan"))  # with none, the client still names the file that it would be in
+    yield PlanChanged("approved", plan, _text(result.details.get("filePath")) if plan else "")
     yield _NO_OPEN_QUESTION
 
 
@@ -4275,6 +4289,7 @@ class ClaudeReader(Reader):
         self._deliver_dequeued()
         for job in list(self.running_agents):
             self._read_agent_files(job)
+        self._note_missing_result()
 
     def _note_all(self, facts: Iterable[Any]) -> None:
         for fact in facts:
@@ -4342,6 +4357,14 @@ class ClaudeReader(Reader):
             return self.calls.pop(call_id, {})
         row = _read_row_at(self.file, offset)
         return next((block for block in _list_blocks(_find_inner_row(row) or row) if block.get("id") == call_id), {})
+
+    def _note_missing_result(self) -> None:
+        if self.unanswered_at:  # a prompt has come since
+            return
+        for call_id in [call_id for call_id, offset in self.call_offsets.items() if offset == self.reply_offset]:
+            call = self._close_call(call_id)
+            if _text(call.get("name")) in SHELL_TOOLS:
+                self.timeline.note(ResultMissing(_text(_object(call.get("input")).get("command"))[:MAX_COMMAND]))
 
     def _take_result(self, row: dict[str, Any], block: dict[str, Any]) -> None:
         call = self._close_call(_text(block.get("tool_use_id")))
@@ -6381,7 +6404,7 @@ class Run(NamedTuple):
     line: str
     outcome: str  # such as "exit 1"; empty if the rows prove none
     output: str
-    runner: str  # as in `Ran`, or server
+    runner: str  # as in `Ran`, or server, or unfinished
 
 
 class Edit(NamedTuple):
@@ -6858,6 +6881,9 @@ class Session:
         if len(self.habits) > MAX_COUNTED_COMMANDS:  # the oldest goes, and one that is quoted last
             del self.habits[next((key for key, old in self.habits.items() if not old.line), next(iter(self.habits)))]
 
+    def on_result_missing(self, fact: ResultMissing) -> None:
+        self.steps.new_runs.append(Event(self.at, self.turns, Ran(fact.line, False, None, runner="unfinished")))
+
     def on_server_called(self, fact: ServerCalled) -> None:
         ran = Ran(f"{fact.tool} {fact.subject}".strip(), False, None, runner="server")
         self.steps.new_runs.append(Event(self.at, self.turns, ran))
@@ -6980,6 +7006,7 @@ _FOLDS: dict[type, Callable[[Session, Any], object]] = {
     ProgramMissing: lambda session, fact: _put_last(
         session.missing_programs, _redact_names(fact.name), session.turns, MAX_MISSING_PROGRAMS
     ),
+    ResultMissing: Session.on_result_missing,
     ServerCalled: Session.on_server_called,
     Published: Session.on_published,
     Committed: Session.on_committed,
@@ -9215,7 +9242,7 @@ def _offer_runs(session: Session) -> list[Item]:
         items += [*offer_edits(run.at, next_run_at), Item("step", (run.at, 0), run)]
         next_run_at = run.at
     if not items and session.steps.replies:  # or "Let me fix that" would read as still to do
-        return offer_edits(session.steps.replies[-1].at, NEVER)
+        return offer_edits(session.steps.replies[0].at, NEVER)
     return items
 
 
@@ -9223,9 +9250,13 @@ def _offer_steps(session: Session) -> Offers:
     """What was written and run around the newest prompt."""
     steps, prompt = session.steps, session.talk.prompt
     longest = sorted(steps.replies[:-1], key=lambda reply: -len(reply.text))[:2]
-    is_answered = prompt is not None and _says_little(prompt, _LEANING_PROMPT_WORDS)
+    before = _offer_chunks("reply before", steps.reply_before)
+    prompt_answers_reply = prompt is not None and _says_little(prompt, _LEANING_PROMPT_WORDS)
+    if prompt_answers_reply:  # its middle comes from the end back, or "2" might seem to pick from an earlier list
+        end_and_start, middle = before[:2], before[2:]
+        before = end_and_start + middle[::-1]
     return {
-        "reply answered" if is_answered else "reply before": _offer_chunks("reply before", steps.reply_before),
+        "reply answered" if prompt_answers_reply else "reply before": before,
         "last reply": _offer_chunks("step", steps.replies[-1] if steps.replies else None),
         "earlier reply": [item for reply in longest for item in _offer_chunks("step", reply)],
         "report": _offer_chunks("step", steps.report),
@@ -9376,6 +9407,7 @@ _RUNNER_LABELS = {
     "user": "the user ran ",
     "background": "ended in the background: ",
     "server": "called, with no error: ",
+    "unfinished": "sent, with no result on file: ",
 }
 _COMMAND_TOKENS, _OUTPUT_TOKENS = 50, 80
 _EDITS_IN_A_STEP = 2  # that are named

@@ -237,7 +237,7 @@ def test_the_edits_between_commands_are_steps():
     assert steps(FileEdited("a"), one) == ["one"] and steps(FileEdited("a")) == []
 
 
-def test_with_no_command_the_edits_after_the_last_reply_are_a_step():
+def test_with_no_command_the_edits_that_follow_a_reply_are_a_step():
     facts = FIRST, FileEdited("a"), Replied("Let me fix b.", False), FileEdited("b")
     assert '- you wrote: "Let me fix b."\n- edited b\n' in text(*facts)
 

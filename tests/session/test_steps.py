@@ -190,3 +190,16 @@ def test_the_clients_line_about_the_shells_folder_is_no_output(machine):
 def test_a_turn_whose_end_is_recorded_has_ended_even_with_no_reply_on_file(machine):
     chat = red().row("system", subtype="stop_hook_summary")
     assert work(machine.brief(chat))[0] == "You had ended your turn on t2."
+
+
+def test_the_newest_command_is_shown_even_if_the_file_ends_before_its_result(machine):
+    chat = red().begin_call("Bash", {"command": "gh pr create --fill"})
+    assert steps(machine.brief(chat)) == [RED, "sent, with no result on file: `gh pr create --fill`"]
+    assert steps(machine.brief(chat.user("Leave that, and port the mailer."))) == []
+
+
+def test_a_reply_that_a_short_prompt_answers_keeps_the_list_at_its_end(machine):
+    done = "\n".join(f"{number}. Rewrote the part of the worker that is numbered {number}." for number in range(1, 90))
+    menu = "\n".join(f"{number}. Next, take up the option that is numbered {number}." for number in range(1, 9))
+    before = after(BEFORE, machine.brief(searching().say(f"{done}\n{menu}\nWhich one?").user("1+2")))
+    assert menu.replace("\n", " ") in before.partition("…")[2]

@@ -492,3 +492,29 @@ def test_a_servers_tool_that_did_more_than_read_is_a_step(machine):
     chat.call("mcp__linear__list_projects", {}).call("mcp__linear__create_issue", {"title": "Wrong author"})
     chat.call("mcp__linear__update_issue", {"id": "ENT-1"}, "No such issue", error=True)
     assert steps(machine.brief(chat)) == ["called, with no error: `mcp__linear__create_issue Wrong author`"]
+
+
+@pytest.mark.parametrize(
+    ("line", "branch"),
+    [
+        ("git checkout topic", "topic"),
+        ("cd /srv/shop && git checkout topic", "topic"),
+        ("cd shop && git checkout topic", "topic"),
+        ("cd /srv/other && git checkout topic", "main"),
+        ("git -C ../other switch topic", "main"),
+        ("cd /srv/other && gh pr checkout 4", "main"),
+    ],
+)
+def test_a_switch_in_another_repository_is_not_the_sessions(machine, line, branch):
+    chat = opened().shell(line, "Switched to branch 'topic'")
+    assert after("In /srv/shop on branch ", machine.brief(chat)) == branch
+
+
+def test_leaving_plan_mode_without_a_plan_names_no_plan_file(machine):
+    chat = opened().call("ExitPlanMode", {}, "Approved.", {"plan": None, "filePath": "/home/u/.claude/plans/a.md"})
+    assert after("Newest plan", machine.brief(chat)) == ""
+
+
+def test_a_file_that_was_moved_is_not_listed_under_its_old_path(machine):
+    chat = opened().edit("a.md").edit("docs/b.md").shell("git mv a.md docs")
+    assert after(EDITS, machine.brief(chat)) == "docs/b.md"
