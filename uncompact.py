@@ -172,6 +172,7 @@ _PRIME = 0xC96C_5795_D787_0F75
 
 
 def _fingerprint(text: str) -> int:
+    """A 64-bit hash that is the same in every run. It is not cryptographic."""
     return int.from_bytes(text.encode("utf-8", "replace"), "big") % _PRIME
 
 
@@ -187,6 +188,7 @@ _BYTE_CLASSES = {
     "V": b"\xe1", "S": b"\xe2", "J": b"\xe3", "Z": range(0xE4, 0xEA), "K": range(0xEA, 0xEE),  # Vietnamese to Hangul
     "F": b"\xee\xef", "E": range(0xF0, 256),  # full-width forms, emoji
 }  # fmt: skip
+# A table for `bytes.translate`: the first two classes put all 256 bytes in order, and the later ones overwrite them.
 _CLASS_OF = bytes({byte: ord(name) for name, members in _BYTE_CLASSES.items() for byte in members}.values())
 
 # Tokens for each class and run of classes, fitted by bounded least squares (docs/measurements.md).
@@ -236,19 +238,19 @@ def _clip_start(text: str, tokens: int) -> str:
     return _clip(text[::-1], tokens)[::-1]
 
 
-def _word_count(number: int, noun: str) -> str:
+def _format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _word_age(seconds: float) -> str:
+def _format_age(seconds: float) -> str:
     for unit, name in ((DAY, "day"), (HOUR, "hour"), (MINUTE, "minute")):
         if seconds >= unit:
-            return _word_count(int(seconds // unit), name)
-    return _word_count(max(0, int(seconds)), "second")
+            return _format_count(int(seconds // unit), name)
+    return _format_count(max(0, int(seconds)), "second")
 
 
 def _parse_time(timestamp: str) -> float:
-    """The time of `2026-01-31T12:00:00.000Z`; never, if it is no such text."""
+    """The Unix time of a text like `2026-01-31T12:00:00.000Z`, to the second; `NEVER` for any other text."""
     from datetime import datetime
 
     with suppress(ValueError, OverflowError, OSError):
@@ -446,15 +448,15 @@ def _make_folder_for(path: str, private: bool) -> None:
     os.makedirs(os.path.dirname(path), 0o700 if private else 0o777, exist_ok=True)
 
 
-def _take_after(path: str, model: os.stat_result) -> bool:
+def _copy_owner_and_mode(path: str, original: os.stat_result) -> bool:
     """Give a file another's owner and permissions; False if this user may not give that owner."""
     made = os.stat(path)
-    if sys.platform != "win32" and (made.st_uid, made.st_gid) != (model.st_uid, model.st_gid):
+    if sys.platform != "win32" and (made.st_uid, made.st_gid) != (original.st_uid, original.st_gid):
         try:
-            os.chown(path, model.st_uid, model.st_gid)
+            os.chown(path, original.st_uid, original.st_gid)
         except OSError:
             return False
-    os.chmod(path, stat.S_IMODE(model.st_mode))
+    os.chmod(path, stat.S_IMODE(original.st_mode))
     return True
 
 
@@ -470,7 +472,7 @@ def _write(path: str, data: bytes, mode: int = 0o600, keep_mode: bool = False) -
         with suppress(FileNotFoundError):
             os.remove(temporary)
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            in_place = keep_mode and os.path.exists(path) and not _take_after(temporary, os.stat(path))
+            in_place = keep_mode and os.path.exists(path) and not _copy_owner_and_mode(temporary, os.stat(path))
             file.write(data)
         if in_place:
             with open(path, "wb") as file:
@@ -568,7 +570,7 @@ def _find_base_python() -> str:
 
 
 def _find_own_file() -> str:
-    """The file that starts this program when given to Python."""
+    """The file that starts this program when given to Python. `LAUNCHER` sets `__launcher__` to its own path."""
     return os.path.abspath(globals().get("__launcher__") or __file__)
 
 
@@ -1182,20 +1184,20 @@ def _make_parser(flags: Iterable[str], **options: Any) -> Any:
 def _parse_arguments(argv: Sequence[str]) -> Arguments:
     """The flags and other words of a command line, whatever its command."""
     end = argv.index("--") if "--" in argv else len(argv)
-    options = [
-        part for word in argv[:end] for part in (word.split("=", 1) if word.startswith("--project=") else [word])
-    ]
+    # --project is a switch, and the PATH of --project=PATH is the command's operand.
+    paths = [word.partition("=")[2] for word in argv[:end] if word.startswith("--project=")]
+    options = ["--project" if word.startswith("--project=") else word for word in argv[:end]]
     mentioned = {word.partition("=")[0] for word in options}  # a hook has no time to build a parser for all
     parser = _make_parser(name for name in _FLAGS if not mentioned.isdisjoint(_list_spellings(name)))
     try:
         given, others = parser.parse_known_args(options)
-    except Problem as problem:  # "argument --tail: expected one argument"
+    except Problem as problem:  # take the flag from "argument -y/--yes: …", and parse again without it
         faulty = str(problem).partition(":")[0].rpartition(" ")[2].rpartition("/")[2]
         sound = [word for word in argv if word.partition("=")[0] != faulty]
         rest = _parse_arguments(sound) if len(sound) < len(argv) else Arguments({}, [], [])
         return rest._replace(mistakes=[str(problem), *rest.mistakes])
     unknown = [word for word in others if word.startswith("--") and " " not in word.partition("=")[0]]
-    words = [word for word in others if word not in unknown] + list(argv[end + 1 :])
+    words = [word for word in others if word not in unknown] + paths + list(argv[end + 1 :])
     arguments = Arguments({}, words, list(map(_explain_unknown_flag, unknown)))
     for key, value in vars(given).items():
         name = key.replace("_", "-")
@@ -1243,7 +1245,7 @@ def _parse_setting(key: str, value: object) -> dict[str, Any]:
         if near := _guess_word(key, _CONFIG_PARSERS):
             raise ValueError(f'spelt "{near}"')
         return {}
-    if value in (None, "", [], 0):  # as the Go tool leaves what is not set; also `false`, each switch's default
+    if value in (None, "", [], 0):  # as Uncompact's forerunner in Go saves unset keys; `false` equals 0
         return {}
     return {key: _CONFIG_PARSERS[key](value)}
 
@@ -1280,20 +1282,22 @@ class LoadedConfig(NamedTuple):
     config: Config
     problems: list[str]
     has_all_patterns: bool  # none of the user's `redact` patterns can have been lost to a problem
+    has_upload_limits: bool  # nor any of `_UPLOAD_LIMITS`
 
 
 def _load_config() -> LoadedConfig:
     """Read the config, and put its patterns into force.
 
-    A fault costs that key, and uploads too if the key might have limited them.
+    A faulty key gets its default. If it is one of `_UPLOAD_LIMITS`, the mode becomes local, whatever a flag says.
     """
     _set_redact_patterns(())
     try:
         stored = _read_config_file()
     except Problem as problem:
-        return LoadedConfig(Config(mode="local"), [str(problem)], has_all_patterns=False)
+        return LoadedConfig(Config(mode="local"), [str(problem)], has_all_patterns=False, has_upload_limits=False)
     values: dict[str, Any] = {}
     problems, faulty_keys = [], set()
+    misplaced_patterns: list[object] = []  # under a misspelt key, they still hide what they name
     for name, value in stored.items():
         try:
             values.update(_parse_setting(_flag_key(name), value))
@@ -1301,16 +1305,18 @@ def _load_config() -> LoadedConfig:
             problems.append(f'{_config_path()}: "{name}" must be {error}')
             meant = _guess_word(_flag_key(name), _CONFIG_PARSERS)
             faulty_keys.add(meant)
-            if meant == "redact":  # patterns under a misspelt key still hide what they name
+            if meant == "redact":
                 with suppress(ValueError):
-                    values.setdefault(meant, _as_patterns(value))
-    if unusable := _set_redact_patterns(values.get("redact", ())):
+                    misplaced_patterns += _as_patterns(value)
+    values["redact"] = (*values.get("redact", ()), *misplaced_patterns)
+    if unusable := _set_redact_patterns(values["redact"]):
         problems += [f"{_config_path()}: {problem}" for problem in unusable]
         faulty_keys.add("redact")
     is_told_local = _as_word(os.environ.get("UNCOMPACT_MODE")) == "local"  # no other value: a project can set it
-    if is_told_local or not faulty_keys.isdisjoint(_UPLOAD_LIMITS):
+    has_upload_limits = faulty_keys.isdisjoint(_UPLOAD_LIMITS)
+    if is_told_local or not has_upload_limits:
         values["mode"] = "local"
-    return LoadedConfig(Config(**values), problems, has_all_patterns="redact" not in faulty_keys)
+    return LoadedConfig(Config(**values), problems, "redact" not in faulty_keys, has_upload_limits)
 
 
 def _find_snapshot_folder(root: str, config: Config) -> str:
@@ -1620,7 +1626,7 @@ class Context:
 
     def __init__(self, flags: dict[str, Any], words: list[str], problems: list[str], started: float) -> None:
         self.words, self.problems, self.started = words, problems, started
-        self._stored_config, self.config_problems, self.may_store_words = _load_config()
+        self._stored_config, self.config_problems, self.may_store_words, self._has_upload_limits = _load_config()
         self.take_flags(flags)
         self.root = _find_project_root()
         self.store = Store()
@@ -1635,8 +1641,10 @@ class Context:
             (_config_path(), stored.api_key if stored.api_key.startswith("smsk_") else ""),
         )
         self.key_source, key = next(((source, key) for source, key in keys if key), ("", ""))
-        self.foreign_key = bool(stored.api_key) and not key  # the Go tool stored it encrypted
+        self.has_unusable_key = bool(stored.api_key) and not key  # the Go tool stored it encrypted
         given = {name: flags[name] for name in Config._fields if name in flags}
+        if not self._has_upload_limits:
+            given["mode"] = "local"
         self.flags, self.config = flags, stored._replace(**given)._replace(api_key=key)
 
     def store_words(self, kind: str, sources: Sequence[str], value: object, seconds: float, data: bytes = b"") -> None:
@@ -2128,15 +2136,17 @@ def _is_inside_word(head: str, spelling: str, tail: str) -> bool:
 def _read_name_at(text: str, start: int, word: str) -> SecretName | None:
     """The name around the secret's word at `start`, if it is one."""
     end = start + len(word)
-    if word == "credential" and text.startswith(("s", "S"), end):
-        end += 1
-    before, after = text[max(0, start - _NAME_LENGTH) : start], text[end : end + _NAME_LENGTH]
+    before = text[max(0, start - _NAME_LENGTH) : start]
     head = before.removeprefix(before.rstrip(_IDENTIFIER_CHARACTERS))
+    is_variable_for_secrets = head.endswith("_") and (word in _PASSWORD_WORDS or _is_credential(head, word))
+    if (word == "credential" or is_variable_for_secrets) and text.startswith(("s", "S"), end):  # as in API_KEYS
+        end += 1
+    after = text[end : end + _NAME_LENGTH]
     tail = after.removesuffix(after.lstrip(_IDENTIFIER_CHARACTERS))
     if _is_inside_word(head, text[start:end], tail):
         return None
-    needs = _choose_thresholds(head or before, word, tail)
-    return needs and SecretName(start - len(head), end + len(tail), needs)
+    needs = _choose_thresholds(head or before, word, tail)  # with no head the word before counts, as in "api key"
+    return SecretName(start - len(head), end + len(tail), needs) if needs else None
 
 
 def _find_secret_names(text: str, lower: str) -> list[SecretName]:
@@ -2151,7 +2161,10 @@ def _trim_value(value: str) -> str:
 
 
 def _is_stand_in(name: str, value: str) -> bool:
-    """Whether a word names a secret instead of being one: `new_password`, `your-key-here`, `DB_PASS`."""
+    """Whether a word names a secret instead of being one: `new_password`, `your-key-here`, `DB_PASS`.
+
+    After a name in capitals, a word about secrets is the real value, as in POSTGRES_PASSWORD=password.
+    """
     parts = [part.lower() for part in _split_identifier(value)]
     if len(parts) == 1:
         return value.lower() in name.lower() and not name.isupper()
@@ -2181,8 +2194,17 @@ def _is_mention(tie: re.Match[str], name: str) -> bool:
     return is_sentence or mark.endswith((",", "(")) or (not mark and tie["quote"] == "`")
 
 
+def _judge_literal(value: str, needs: Thresholds) -> int:
+    """The look of a value that cannot be code. Under a sure name, `Hunter2024.xyz` is no file or attribute either."""
+    look = _judge_value(value)
+    if look == Likeness.CODE and needs.literal == Likeness.WORD and _pattern(r"\w+\.\w+").fullmatch(value):
+        look_before_dot = _judge_value(value.partition(".")[0])
+        return look_before_dot if look_before_dot >= Likeness.MIXED else look
+    return look
+
+
 def _find_quoted_secret(tie: re.Match[str], name: str, needs: Thresholds) -> Secret | None:
-    look = _judge_value(tie["quoted"])
+    look = _judge_literal(tie["quoted"], needs)
     if look < (needs.literal if tie["mark"] else needs.stated):
         return None
     if look == Likeness.WORD and (_is_mention(tie, name) or _is_stand_in(name, tie["quoted"])):
@@ -2206,7 +2228,8 @@ def _find_value_end(text: str, end: int, length: int) -> int:
 
 def _find_bare_secret(tie: re.Match[str], name: str, needs: Thresholds) -> Secret | None:
     value, start = _trim_value(tie["bare"]), tie.start("bare")
-    look, is_literal = _judge_value(value), _is_literal(tie, name)
+    is_literal = _is_literal(tie, name)
+    look = _judge_literal(value, needs) if is_literal else _judge_value(value)
     if look < (needs.literal if is_literal else needs.stated):
         return None
     if look == Likeness.WORD and (_is_stand_in(name, value) or not (is_literal or _is_given(tie, name, value))):
@@ -2231,7 +2254,8 @@ def _find_tied_secret(text: str, name: SecretName) -> Secret | None:
 
 
 def _find_loose_secrets(text: str, start: int, end: int, least: int) -> Iterator[Secret]:
-    """The whole words between two places that look at least so much like a secret."""
+    """The words that start between two places and look at least so much like a secret."""
+    # 6 to 200 printable ASCII characters, but no space, quote, backtick, comma, colon, = or |; then base64's padding
     word = r"""(?<![^\s"'`“「=:,|\u3000-\ud7ff\uff00-\uffef])[!#-&(-+\--9;<>-_a-{}~]{6,200}={0,2}"""
     for match in _pattern(word).finditer(text, start, end + _LONG_VALUE):
         if match.start() >= end:
@@ -2260,9 +2284,8 @@ def _find_secret_after_is(text: str, name: SecretName) -> Secret | None:
     """The value in "the password that I set up for the admin user is VALUE". So far off, a plain word is none."""
     gap = r" (?:for|to|of|on|in|at|that|which|I|i|you|we|they)(?: [^\s.,;:=]{1,30}){1,12}? (?:is|was) (?=\S)"
     if tie := _pattern(gap).match(text, name.end):
-        return next(
-            _find_loose_secrets(text, tie.end(), tie.end() + 2, max(name.needs.stated, Likeness.NUMBERED)), None
-        )
+        past_any_quote, least = tie.end() + 2, max(name.needs.stated, Likeness.NUMBERED)
+        return next(_find_loose_secrets(text, tie.end(), past_any_quote, least), None)
     return None
 
 
@@ -2293,7 +2316,8 @@ def _find_secrets(text: str) -> Iterator[Secret]:
     """Every secret in a text, in no order. They may overlap."""
     yield from _find_user_secrets(text)
     lower = _lower_in_place(text)
-    is_words_alone = _is_plain(lower.rstrip(".?")) and text.isascii() and "akia" not in lower
+    may_hold_key = "AKIA" in text or "ASIA" in text or "AIza" in text  # the forms that can be all letters
+    is_words_alone = _is_plain(lower.rstrip(".?")) and text.isascii() and not may_hold_key
     if is_words_alone and not any(word in lower for word in _PASSWORD_WORDS):
         return
     yield from _find_formed_secrets(text, lower)
@@ -5392,7 +5416,7 @@ def _split_at_fences(text: str) -> Iterator[Passage]:
 
 def _split_passages(message: str) -> Iterator[Passage]:
     """A message's lines, all of them and in order, as typed and pasted passages."""
-    rest = message.replace("\\\n", "\n")
+    rest = message.replace("\\\n", "\n")  # a backslash before Enter is how a user types a line break
     parts = []  # typed, then marked by the client as pasted, in turn
     while "</pasted_content" in rest:
         opening = _pattern(r"<pasted_content\b[^<>]{0,60}>").search(rest)
@@ -5420,7 +5444,7 @@ def _shorten_paste(paste: Passage) -> list[str]:
     ends = content if len(content) < 2 else [content[0], content[-1]]
     clipped = (_clip(_make_quotable(line[:2000]), _POINTER_END_TOKENS) for line in ends)
     quoted = " … ".join(clipped).replace("… …", "…")
-    return [f"[paste, {_word_count(len(lines), 'line')}: {quoted}]"]
+    return [f"[paste, {_format_count(len(lines), 'line')}: {quoted}]"]
 
 
 def _unwrap_lines(lines: Sequence[str]) -> list[str]:
@@ -5927,7 +5951,7 @@ _LEANING_TERMS = 7  # a pronoun this early in a sentence points at the sentence 
 _ASKING = _word_set("what why how where which who whats hows is are was does did has should shall am isnt arent doesnt")
 _ENDINGS = {".": "end:stop", "!": "end:exclamation", "?": "end:question", ":": "end:colon"}
 _POLITE = _word_set("can+you could+you would+you can+we could+we please")
-_PRONOUNS = _word_set("it its them they theyre otherw")
+_PRONOUNS = _word_set("it its them they theyre otherw")  # terms, so "otherwise" is cut to six letters
 _POINTING = _word_set("^+this ^+that ^+thats ^+these ^+those this+$ that+$ those+$ there+$")
 _MOMENT_WORDS = _word_set("when before after once")
 _FOR_ALL_TIME = _word_set("always never each every")
@@ -6099,7 +6123,7 @@ def _read_phrasings(pieces: list[Piece]) -> Iterator[Phrasing]:
         yield phrasing
 
 
-def _weigh_feature(features: set[str]) -> float:
+def _scale_for_feature_count(features: set[str]) -> float:
     """What one feature of a sentence counts for. Among many it counts less, or length alone would decide."""
     return float((_USUAL_FEATURES / len(features)) ** 0.5)
 
@@ -6107,7 +6131,7 @@ def _weigh_feature(features: set[str]) -> float:
 def _score_features(features: set[str]) -> float:
     weights = _load_weights()
     evidence = sum(filter(None, map(weights.get, features)))
-    return (weights["BIAS"] + evidence * _weigh_feature(features)) / 10
+    return (weights["BIAS"] + evidence * _scale_for_feature_count(features)) / 10
 
 
 @cache
@@ -6144,7 +6168,7 @@ def _is_lasting(text: str, phrasing: Phrasing, score: float) -> bool:
     """Whether a rule is plain, whole, and not limited to one step."""
     if score < _LASTING_SCORE or len(text) > _LONGEST_LASTING or _is_lead_in(text.rpartition("\n")[2]):
         return False
-    is_about_a_place = "anythi+in" in phrasing.features or "anythi+under" in phrasing.features
+    is_about_a_place = not phrasing.features.isdisjoint(("anythi+in", "anythi+under"))  # "anything", as a term
     if "step" in phrasing.labels and not is_about_a_place:  # "don't change anything", but not "… anything in db/"
         return False
     return not _find_label(phrasing.labels, ("hold", "doubt"))
@@ -6197,15 +6221,17 @@ def _opens_with_lasting_rule(sentence: str) -> bool:
     """
     terms = _split_terms(sentence.lstrip("-*• "))
     openings = [place for place, term in enumerate(terms) if term == _OPENING]
-    if not openings or "well" in terms[: openings[0]]:  # as "we'll" is read
+    if not openings or "well" in terms[: openings[0]]:  # "we'll" loses its apostrophe, and states a plan, not a rule
         return False
     clause = terms[openings[0] : openings[1]] if len(openings) > 1 else terms[openings[0] :]
     if clause[1] in _MOMENT_WORDS and _FOR_ALL_TIME.isdisjoint(clause):
         return False
     cues = [cue for cue in _find_cues(terms, _list_grams(terms)) if cue.label in _RULE_KINDS]
     runs = [_match_cue(cue.phrase, f" {' '.join(terms)} ") for cue in cues]
-    start = f" {' '.join([*terms[: openings[0]], *clause])} "
-    return any(run in start and (not run.startswith((" to ", " in ")) or f" {_OPENING}{run}" in start) for run in runs)
+    first_clause = f" {' '.join([*terms[: openings[0]], *clause])} "
+    # "to always" and "in this repo" also stand inside requests, so they count only where they open the clause.
+    wanted = (f" {_OPENING}{run}" if run.startswith((" to ", " in ")) else run for run in runs)
+    return any(run in first_clause for run in wanted)
 
 
 def _find_firmest_rules(memory: str) -> list[str]:
@@ -6226,7 +6252,8 @@ MAX_SENTENCES = 150  # kept for the brief of one message: its first, its last an
 WHOLE_MESSAGE_SIZE, LONG_MESSAGE_SIZE = 160, 1_000  # characters
 MAX_QUOTE = 2_400  # characters of a message as one text
 ABOUT_TOKENS = 60  # kept of the reply before a short message
-BARE_WORDS, SHORT_WORDS = 2, 4  # a prompt is no request by itself, and a message needs the reply before it
+BARE_WORDS = 2  # a prompt of at most so many is no request by itself
+SHORT_WORDS = 4  # one of at most so many is kept with the end of the reply before it
 GAP = Sentence("…", -99.0)  # stands for sentences that were not kept
 _CJK_LETTERS_A_WORD = 4
 _LENGTH_PENALTY = 0.75  # off a sentence's score, for each factor of e in the room that it takes
@@ -6375,7 +6402,8 @@ def _says_little(message: Message, most_words: int) -> bool:
 
 MAX_EDITS, MAX_TODOS, MAX_JOBS, MAX_READS, MAX_COMMITS = 500, 200, 50, 40, 30  # kept for a session; the oldest go
 MAX_LINKS, MAX_MISSING_PROGRAMS, MAX_COUNTED_COMMANDS, MAX_INSTRUCTION_ROWS = 10, 5, 300, 30
-KEPT_SENTENCES, THIN_EVERY = 500, 300  # after this many new sentences, only that many older ones stay for the brief
+THIN_EVERY = 300  # new sentences between two thinnings
+KEPT_SENTENCES = 500  # older ones that a thinning keeps for the brief
 WHOLE_MESSAGES = 30  # the newest are never thinned
 KEPT_REPLIES, KEPT_RUNS, KEPT_EDITS = 8, 6, 60  # of the request under way
 MAX_REPLY_KEPT = 6_000  # characters; of a longer reply both ends are kept
@@ -6585,7 +6613,7 @@ class Conversation:
             message = self.messages[at]
             if len(places) == len(message.sentences):
                 continue
-            if GAP not in message.sentences:
+            if GAP not in message.sentences:  # one with a gap was thinned before, and so is in the archive already
                 lines.append(json.dumps(message) + "\n")
             if places:
                 self.messages[at] = message._replace(sentences=_keep_sentences(message.sentences, places))
@@ -6657,7 +6685,8 @@ def _make_run(event: Event) -> Run:
         outcome = f"exit {ran.status}"
     output = ran.output
     if not outcome and not output:  # or a run that passed would say less than the failed one before it
-        outcome, output = "printed nothing" if ran.last_line == "" else "", ran.last_line or ""
+        outcome = "printed nothing" if ran.last_line == "" else ""
+        output = ran.last_line or ""
     return Run(event.at, event.turn, _redact(ran.line), outcome, _redact(output), ran.runner)
 
 
@@ -6693,8 +6722,8 @@ class Session:
         self.early_ends: dict[str, str] = {}  # a job's id: its status, if that came before the row that starts it
         self.past_jobs: dict[str, int] = {}  # the id of each that has started and ended: its turn
         self.commits: list[Commit] = []
+        self.past_commits = 0  # `commits[:past_commits]` may be off the branch, as after a reset or a rebase
         self.committed_at = 0  # the newest `git commit` that worked, even if it was quiet
-        self.past_commits = 0  # how many of them may be off the branch, as after a reset or a rebase
         self.stashes: list[int] = []  # the turn of each that is not popped
         self.links: dict[str, Link] = {}  # by address
         self.habits: dict[str, Habit] = {}  # by the fingerprint of the line
@@ -6720,7 +6749,8 @@ class Session:
     def fold(self, events: Iterable[Event]) -> Session:
         """Take in events. Texts that a later one usually replaces are redacted once, at the end."""
         old_todos = set(self.todos.values())
-        for self.at, self.turns, fact in events:
+        for event in events:
+            self.at, self.turns, fact = event  # the methods below read their place from these
             if fold_in := _FOLDS.get(type(fact)):
                 fold_in(self, fact)
         self.steps.settle(self.at)
@@ -6757,7 +6787,7 @@ class Session:
         self.began, self.prompted = self.began or fact.time, fact.time
 
     def on_said(self, fact: Said) -> None:
-        sentences = _make_said_sentences(fact, self.steps.last_reply)
+        sentences = _make_said_sentences(fact, _keep_both_ends(self.steps.last_reply, MAX_REPLY_KEPT))  # as if saved
         if not sentences:
             return
         message = Message(self.at, self.turns, fact.how, sentences, fact.row, _make_quotable(fact.via[:80]))
@@ -6864,7 +6894,7 @@ class Session:
         if not fact.failed and any(name in fact.line for name in self.missing_programs):
             for word in _pattern(r"[\w.+-]+").findall(fact.line):  # it ran, or was installed
                 self.missing_programs.pop(word, None)
-        if not fact.failed and "git" in fact.line and " commit" in fact.line:
+        if not fact.failed and " commit" in fact.line and _runs_git_commit(fact.line):
             self.committed_at = self.at
         if len(fact.line) <= _LONGEST_HABIT and "\n" not in fact.line:
             self._count_habit(fact)
@@ -6878,7 +6908,7 @@ class Session:
         if habit.times == HABIT_FROM and _exit_zero_proves_success(ran.line) and not _is_routine(ran.line):
             habit = habit._replace(line=_make_quotable(ran.line))
         self.habits[key] = habit
-        if len(self.habits) > MAX_COUNTED_COMMANDS:  # the oldest goes, and one that is quoted last
+        if len(self.habits) > MAX_COUNTED_COMMANDS:  # drop the oldest with no line to quote, or else the oldest
             del self.habits[next((key for key, old in self.habits.items() if not old.line), next(iter(self.habits)))]
 
     def on_result_missing(self, fact: ResultMissing) -> None:
@@ -6899,7 +6929,8 @@ class Session:
         )
         earlier = self.commits[:-1] if fact.amends else self.commits
         self.commits = [*earlier, commit][-MAX_COMMITS:]
-        self.past_commits = max(0, min(self.past_commits, len(earlier)) - (len(earlier) + 1 - len(self.commits)))
+        overflow = len(earlier) + 1 - len(self.commits)
+        self.past_commits = max(0, min(self.past_commits, len(earlier)) - overflow)
         if not fact.by_another:
             self.talk.credit(commit=fact.id)
 
@@ -6973,6 +7004,10 @@ class Session:
 
     def on_line_lost(self, fact: LineLost) -> None:
         self.lost_lines[fact.cause] = self.lost_lines.get(fact.cause, 0) + 1
+
+
+def _runs_git_commit(line: str) -> bool:
+    return any(_skip_git_options(command)[0] == "commit" for command in _list_git_commands(line))
 
 
 def _is_routine(line: str) -> bool:
@@ -7168,7 +7203,7 @@ class Record:
         return context + self.find_revisions(quote) + self._find_change(quote)
 
     def find_revisions(self, quote: Quote) -> list[Quote]:
-        """The later sentences that may withdraw, correct or replace a sentence."""
+        """The newest sentences that may withdraw, correct or replace an earlier one."""
         subject, is_rule = _find_subject(quote.sentence.text), bool(quote.sentence.kind)
         sharing = Counter(key for stem in subject for key in self._revisers_by_stem.get(stem, ()))
         keys = {key for key, stems in sharing.items() if is_rule or stems > 1}
@@ -7178,7 +7213,10 @@ class Record:
         at_once = [
             other for other in self.of(quote.message)[quote.place + 1 :] if other.sentence.revises in _WITHDRAWING
         ]
-        return [*at_once, *later][-MAX_REVISIONS:]
+        found = [*at_once, *later]
+        if len(found) > MAX_REVISIONS:  # those that may mean any rule must not crowd out one on this subject
+            found.sort(key=lambda other: other in at_once or other.key not in self.unplaced_withdrawals)
+        return sorted(found[-MAX_REVISIONS:], key=lambda other: other.key)
 
     def _find_rival_rules(self, rule: Quote) -> Iterator[tuple[int, int]]:
         """Other rules on much the same subject. Two prohibitions cannot conflict."""
@@ -7406,25 +7444,26 @@ def _cut_toml_tables(text: str, *names: str) -> str:
 
 
 _MANIFEST_FIELD = r'''(?mx)
-    ^[ ]{0,4} (name|description) [ ]?[=:][ ]? (?:"""\n?)?
-    ( "[^"\n]{1,300}"
+    ^[ ]{0,4} (name|description) [ ]{0,20}[=:][ ]? (?:"""\n?)?
+    ( "(?:[^"\\\n]|\\.){1,300}"
     | '[^'\n]{1,300}'
     | (?!\w+[.(,]) \w[^\n]{0,300}  # bare text, but not a variable or a call
     )'''
 _REQUIREMENT_LIST = r"""(?mx)
-    ^[ ]{0,4} (?:dependencies|install_requires) [ ]?=[ ]?
-    \[ ( (?: [^\]"] | "[^"]{0,300}" ){0,9999} )  # a bracket in quotes does not end it: "redis[fast]"
+    ^[ ]{0,4} (?:dependencies|install_requires) [ ]{0,20}=[ ]?
+    \[ ( (?: [^\]"'] | "[^"]{0,300}" | '[^']{0,300}' ){0,9999} )  # a bracket in quotes does not end it: "redis[fast]"
 """
-_REQUIREMENT = r"""(?x) ["'] ([A-Za-z][\w.-]{0,99}) [^"\n]{0,300}? ["'] [ ]? (?:,|$|\n)  # "flask>=3", """
+_COMMENT = r"(?m)(?:^|[ \t])#.*"
+_REQUIREMENT = r"""(?x) ["'] ([A-Za-z][\w.-]{0,99}) [^"\n]{0,300}? ["'] [ ]{0,9} (?:,|$|\n)  # "flask>=3", """
 
 
 def _read_plain_manifest(text: str) -> Manifest:
     """The fields that are set in TOML, INI, YAML or a call's arguments. The first of each counts."""
     fields: dict[str, str] = {}
     for key, value in _pattern(_MANIFEST_FIELD).findall(text):
-        fields.setdefault(key, value.rstrip(",").strip("\"'"))
+        fields.setdefault(key, value.rstrip(",").strip("\"'").replace('\\"', '"'))
     requirements = []
-    if listed := _pattern(_REQUIREMENT_LIST).search(text):
+    if listed := _pattern(_REQUIREMENT_LIST).search(_pattern(_COMMENT).sub("", text)):
         requirements = _pattern(_REQUIREMENT).findall(listed[1])
     return Manifest(fields.get("name", ""), fields.get("description", ""), requirements)
 
@@ -7434,7 +7473,7 @@ def _read_toml_manifest(text: str) -> Manifest:
         _cut_toml_tables(text, "project", "tool.poetry", "package", "workspace.package", "metadata")
     )
     tables = _cut_toml_tables(text, "dependencies", "workspace.dependencies", "tool.poetry.dependencies")
-    keys = _pattern(r"(?m)^([\w-]{1,99})(?:\.\w{1,20})? ?=").findall(tables)  # log.workspace = true
+    keys = _pattern(r"(?m)^([\w-]{1,99})(?:\.\w{1,20})? {0,30}=").findall(tables)  # log.workspace = true
     return own._replace(dependencies=[*own.dependencies, *(key for key in keys if key != "python")])
 
 
@@ -7458,7 +7497,8 @@ def _make_dependency_reader(pattern: str) -> Callable[[str], Manifest]:
 
 _GRADLE_DEPENDENCY = r"""(?:implementation|api)[ (]["'][\w.-]{1,99}:([\w.-]{1,99})"""  # api("org.x:name:1")
 _MAVEN_DEPENDENCY = r"<dependency>\s{0,99}<groupId>[^<]{0,200}</groupId>\s{0,99}<artifactId>([^<]{1,99})"
-_MANIFEST_READERS: dict[str, Callable[[str], Manifest]] = {  # by lower-case file name; an earlier one's word counts
+# By lower-case file name. The first that gives a name or a description wins.
+_MANIFEST_READERS: dict[str, Callable[[str], Manifest]] = {
     "pyproject.toml": _read_toml_manifest,
     "package.json": _read_json_manifest,
     "cargo.toml": _read_toml_manifest,
@@ -7497,9 +7537,9 @@ def _list_readme_paragraphs(readme: str) -> Iterator[str]:
     stripped = "\n".join(line.strip() for line in outside_code.split("\n"))
     for paragraph in stripped.split("\n\n"):
         lines = paragraph.strip().split("\n")
-        is_underlined = len(lines) > 1 and not lines[-1].strip("=-~")
-        if not is_underlined:
-            yield " ".join(line.lstrip("> ") for line in lines if not line.startswith(_README_BLOCKS))
+        underlines = [place for place, line in enumerate(lines) if place and not line.strip("=-~")]
+        below_title = lines[underlines[-1] + 1 :] if underlines else lines
+        yield " ".join(line.lstrip("> ") for line in below_title if not line.startswith(_README_BLOCKS))
 
 
 def _find_first_sentence(readme: str) -> str:
@@ -7507,7 +7547,8 @@ def _find_first_sentence(readme: str) -> str:
     link, markup = _pattern(_README_LINK), _pattern(_README_MARKUP)
     for paragraph in _list_readme_paragraphs(readme):
         unlinked = markup.sub("", link.sub("", paragraph))
-        says_something = len(_split_words(unlinked)) >= 3 or len(unlinked.encode()) > len(unlinked) + _UNSPACED_BYTES
+        is_unspaced_prose = len(unlinked.encode()) - len(unlinked) > _UNSPACED_BYTES
+        says_something = len(_split_words(unlinked)) >= 3 or is_unspaced_prose
         prose = " ".join(markup.sub("", link.sub(r"\1\2", paragraph)).split())
         if says_something and not prose.startswith(_README_NOTICES):
             return _split_sentences(prose)[0]
@@ -7531,7 +7572,8 @@ _ENTRY_POINTS = _word_set("main index app lib cli server core __main__")
 _ENTRY_POINT_BONUS = 3  # as many changes as an entry point's name is worth
 _CHURN_COMMITS, _CHURN_FILES = 500, 30  # key files are judged by the latest commits that are no larger than this
 _LEADING_SHARE = 0.1  # of the source files, for a language to be named
-_OPENED_SHARE = 0.7  # of the source files, for a folder to be shown as its subfolders
+_TEST_NAME = r"(?:^|[._-])(?:conf)?test|Test|\.spec\."  # test_cart.py and CartTest.kt, but not latest.py
+_SPLIT_SHARE = 0.7  # of the source files, for a folder to be shown as its subfolders
 _MAX_DEPTH = 8  # of a folder that is shown
 MAX_DOMAINS, MAX_KEY_FILES, MAX_DEPENDENCIES = 10, 10, 30
 
@@ -7581,8 +7623,9 @@ def _find_language(path: str) -> str:
 
 def _is_side_file(path: str) -> bool:
     """Whether a file is a test, a doc, an example or hidden, and not the product itself."""
-    *folders, name = path.lower().split("/")
-    return path.startswith(".") or not _SIDE_FOLDERS.isdisjoint(folders) or "test" in name or ".spec." in name
+    folder, _, name = path.rpartition("/")
+    is_in_side_folder = not _SIDE_FOLDERS.isdisjoint(folder.lower().split("/"))
+    return path.startswith(".") or is_in_side_folder or bool(_pattern(_TEST_NAME).search(name))
 
 
 def _describe_size(files: Sequence[str], complete: bool) -> str:
@@ -7594,23 +7637,28 @@ def _describe_size(files: Sequence[str], complete: bool) -> str:
     least = _LEADING_SHARE * sum(languages.values())
     # Given a count, `most_common` would import heapq.
     leading = [name for name, number in languages.most_common()[:3] if number >= least]
-    count = _word_count(len(files), "file")
+    count = _format_count(len(files), "file")
     return ", ".join([*leading, count if complete else f"over {count}"])
 
 
-def _count_by_folder(paths: Sequence[str], opened: str, most: float) -> Counter[str]:
-    """How many of `paths` lie in `opened` itself, and under each subfolder. One with over `most` is opened too."""
-    sizes = Counter(path[: path.find("/", len(opened)) + 1] or opened for path in paths)
-    for folder, number in sizes.most_common()[:1]:
-        if number > most and folder != opened and folder.count("/") < _MAX_DEPTH:
-            del sizes[folder]
-            sizes.update(_count_by_folder([path for path in paths if path.startswith(folder)], folder, most))
+def _count_by_folder(paths: Sequence[str], parent: str, split_above: float) -> Counter[str]:
+    """File counts for `parent` itself and each subfolder. The largest is split in turn, if it has too many."""
+
+    def find_subfolder(path: str) -> str:
+        name, slash, _ = path.removeprefix(parent).partition("/")
+        return parent + name + slash if slash else parent
+
+    sizes = Counter(map(find_subfolder, paths))
+    largest = max(sizes, key=sizes.__getitem__, default=parent)
+    if sizes[largest] > split_above and largest != parent and largest.count("/") < _MAX_DEPTH:
+        del sizes[largest]
+        sizes.update(_count_by_folder([path for path in paths if path.startswith(largest)], largest, split_above))
     return sizes
 
 
 def _list_domains(source: Sequence[str]) -> list[str]:
     """The folders that hold the source. One that holds most of it is shown as its subfolders and its own files."""
-    sizes = _count_by_folder(source, "", _OPENED_SHARE * len(source))
+    sizes = _count_by_folder(source, "", _SPLIT_SHARE * len(source))
     del sizes[""]
     return [f"{folder} ({number})" for folder, number in sizes.most_common()[:MAX_DOMAINS] if number > 1]
 
@@ -7828,13 +7876,14 @@ def _density(word: str, text: str) -> float:
     return hits / (hits + _HALF_HITS + len(text) / _CHARACTERS_A_HIT)
 
 
-def _names_signal(texts: Texts, edited_text: str) -> Signal:
-    identifiers = _pattern(r"[a-z_][a-z_0-9]{5,}").findall
-    holders: dict[str, list[str]] = {name: [] for name in identifiers(edited_text)}
+def _shared_identifiers_signal(texts: Texts, edited_text: str) -> Signal:
+    """How many identifiers each text shares with the edited files. Rare ones count more, and long texts less."""
+    find_identifiers = _pattern(r"[a-z_][a-z_0-9]{5,}").findall
+    holders: dict[str, list[str]] = {name: [] for name in find_identifiers(edited_text)}
     discount: Signal = {}
     for path, text in texts:
         discount[path] = (1 + len(text) / _LONG_TEXT) ** -0.5
-        for name in holders.keys() & identifiers(text):
+        for name in holders.keys() & find_identifiers(text):
             holders[name].append(path)
     signal: Signal = {}
     for paths in holders.values():
@@ -7875,7 +7924,7 @@ class Ranking:
         if self.words:
             self._add("content_words", _word_signal(texts(), self.words, _density))
         if self.edited:
-            self._add("names", _names_signal(texts(), " ".join(map(read, self.edited)).lower()))
+            self._add("names", _shared_identifiers_signal(texts(), " ".join(map(read, self.edited)).lower()))
 
 
 # ---- A project's files -----------------------------------------------------------------------------------------------
@@ -8078,7 +8127,7 @@ def _describe_git_state(root: str, changes: Sequence[GitChange], deadline: float
 
 
 def _list_edited_inside(root: str, focus: Focus) -> list[str]:
-    """The edited files that belong to the project, relative to its root."""
+    """The edited files that lie in the project's root, or else in the folder where the session began, from there on."""
     paths = [_make_relative(_make_relative(path, root), focus.first_folder) for path in focus.edited]
     return [path for path in paths if not os.path.isabs(path)]
 
@@ -8103,7 +8152,9 @@ def _find_own_tests(files: Sequence[str], edited: Sequence[str]) -> list[str]:
     """For each edited file, the nearest one named as its test: `test_cart.py`, `cart.spec.ts`, `CartTest.kt`."""
     tests: dict[str, list[str]] = {}
     for path in files:
-        stem = os.path.basename(path).rpartition(".")[0].lower() if "est" in path or "spec" in path else ""
+        if "est" not in path and "spec" not in path:  # a quick filter, which fits both "test" and "Test"
+            continue
+        stem = os.path.basename(path).rpartition(".")[0].lower()
         if named := _pattern(r"test_(.+)|(.+?)[._-]?(?:tests?|spec)").fullmatch(stem):
             tests.setdefault(named[1] or named[2], []).append(path)
     found = []
@@ -8115,13 +8166,14 @@ def _find_own_tests(files: Sequence[str], edited: Sequence[str]) -> list[str]:
     return found
 
 
-def _with_outline(project: ProjectMap, files: Sequence[str], history: History) -> ProjectMap:
+def _with_outline(project: ProjectMap, root: str, files: Sequence[str], history: History) -> ProjectMap:
     """A map with its source folders and key files."""
     source = list(filter(_find_language, files))
     product = [path for path in source if not _is_side_file(path)]
+    key_files = _list_key_files(product or source, history)
     return project._replace(
         domains=list(map(_make_inert, _list_domains(product))),
-        key_files=list(map(_make_inert, _list_key_files(product or source, history))),
+        key_files=[_make_inert(path) for path in key_files if os.path.isfile(os.path.join(root, path))],
     )
 
 
@@ -8139,9 +8191,10 @@ def _make_offline_map(root: str, focus: Focus, deadline: float = NEVER) -> Proje
         focus = focus._replace(edited=focus.edited or [change.path for change in changes])
     history = _list_files_by_commit(root, deadline, f"-{effort.commits}")
     if len(files) > effort.ranked or time.monotonic() > deadline:
-        files = sorted(_recent_signal(history).keys() & files)
+        recently_changed = {path for _, commit in _aged_commits(history) for path in commit}
+        files = sorted(recently_changed.intersection(files))  # there is time to rank only these, and for no outline
     else:
-        project = _with_outline(project, files, history)
+        project = _with_outline(project, root, files, history)
     return project._replace(related=_rank_related_files(root, files, history, focus, effort, deadline))
 
 
@@ -8223,8 +8276,9 @@ def _list_unignored_files(root: str) -> list[str]:
         raise Problem(f"the project has over {MAX_FILES:,} files, or listing them took too long")
     if not _find_checkout(root):
         return files
-    allowed = _list_git_files(root, "--others") - _list_git_files(root, "--ignored")
-    return [path for path in files if path in allowed]
+    tracked_or_new = _list_git_files(root, "--others")
+    tracked_but_ignored = _list_git_files(root, "--ignored")
+    return [path for path in files if path in tracked_or_new and path not in tracked_but_ignored]
 
 
 def _is_excluded(path: str, rules: Sequence[Ignore]) -> bool:
@@ -8373,7 +8427,7 @@ def _make_opener(url: str) -> Any:
     import http.client
     import urllib.request
 
-    def listening(connection_class: Any, *arguments: Any, **options: Any) -> Any:
+    def make_connection(connection_class: Any, *arguments: Any, **options: Any) -> Any:
         connection = connection_class(*arguments, **options)
         send_request = connection.request
 
@@ -8389,10 +8443,10 @@ def _make_opener(url: str) -> Any:
         http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
 
         def http_open(self, request: Any) -> Any:
-            return self.do_open(partial(listening, http.client.HTTPConnection), request)
+            return self.do_open(partial(make_connection, http.client.HTTPConnection), request)
 
         def https_open(self, request: Any) -> Any:
-            return self.do_open(partial(listening, http.client.HTTPSConnection), request)
+            return self.do_open(partial(make_connection, http.client.HTTPSConnection), request)
 
     opener = urllib.request.OpenerDirector()
     opener.add_handler(Handler())
@@ -8554,9 +8608,8 @@ def _refresh_graph(
         graph = old._replace(fetched=time.time())
     else:
         archive = _zip(files, compress=True)
-        tell(
-            f"uploading {_word_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB) of {root} to {config.base_url}"
-        )
+        amount = f"{_format_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB)"
+        tell(f"uploading {amount} of {root} to {config.base_url}")
         with _job_key(store, root, digest) as job:
             made = _fetch_graph(config, job, archive, deadline, report)
         graph = Graph(old.version + 1 if old else 1, time.time(), digest, made)
@@ -8573,7 +8626,7 @@ def _judge_uploads(context: Context) -> tuple[bool, str]:
     """Whether a hook may upload this project, and why."""
     if context.config.mode == "local":
         return False, "the mode is local"
-    if context.foreign_key:
+    if context.has_unusable_key:
         return False, f"the stored API key is not usable; run `{_own_command()} auth login`"
     if not context.config.api_key:
         return False, "there is no API key"
@@ -8598,7 +8651,9 @@ def _find_cached_graph(context: Context) -> GraphLookup:
     if config.mode == "local" or (config.mode == "auto" and not config.api_key):
         return GraphLookup(None, False, _judge_uploads(context)[1])
     graph = (
-        None if _has_taken_the_path(context) else _load_graph(context.store, context.root, _read_branch(context.root))
+        None
+        if _is_different_repository(context)
+        else _load_graph(context.store, context.root, _read_branch(context.root))
     )
     if graph and 0 <= time.time() - graph.fetched < GRAPH_FRESH and "force_refresh" not in context.flags:
         return GraphLookup(graph, True, "cached")
@@ -8619,22 +8674,23 @@ def _fetch_by_hand(context: Context) -> Graph | None:
     return graph
 
 
-def _has_taken_the_path(context: Context) -> bool:
-    """Whether the repository that was fetched by hand at this path was another one."""
-    agreed, _ = context.store.get("fetched", context.root)
-    return not _is_same_repository(RepositoryId(*_array(agreed)), _identify_repository(context.root))
+def _is_different_repository(context: Context) -> bool:
+    """Whether another repository now stands where the user fetched one by hand. Its consent does not carry over."""
+    fetched_id, _ = context.store.get("fetched", context.root)
+    return not _is_same_repository(RepositoryId(*_array(fetched_id)), _identify_repository(context.root))
 
 
 def _was_fetched_by_hand(context: Context) -> bool:
-    return bool(context.store.get("fetched", context.root)[0]) and not _has_taken_the_path(context)
+    return bool(context.store.get("fetched", context.root)[0]) and not _is_different_repository(context)
 
 
-def _find_fetched_graph(context: Context) -> GraphLookup:
+def _fetch_graph_unless_fresh(context: Context) -> GraphLookup:
+    """The cached graph if it is fresh; else upload the project while the user waits, which lets hooks do so too."""
     cached, config = _find_cached_graph(context), context.config
     if cached.is_fresh or config.mode == "local":
         return cached
     if not config.api_key:
-        if config.mode == "api" or context.foreign_key:
+        if config.mode == "api" or context.has_unusable_key:
             context.problems.append(f"no graph was fetched: {cached.why}")
         return cached
     if graph := _fetch_by_hand(context):
@@ -8650,7 +8706,7 @@ def _choose_map(context: Context, lookup: GraphLookup, offline: ProjectMap | Non
         project = (offline or minimal)._replace(**parts)
         if lookup.is_fresh:
             return "fresh graph", project
-        notice = f"⚠️ STALE: this map is from a graph made {_word_age(time.time() - graph.fetched)} ago."
+        notice = f"⚠️ STALE: this map is from a graph made {_format_age(time.time() - graph.fetched)} ago."
         return "stale graph", project._replace(notice=notice)
     if offline:
         return "offline map", offline
@@ -8664,7 +8720,7 @@ def _get_project_map(
 ) -> ProjectMap | None:
     if "project" not in context.config.sections:
         return None
-    lookup = _find_fetched_graph(context) if fetch else _find_cached_graph(context)
+    lookup = _fetch_graph_unless_fresh(context) if fetch else _find_cached_graph(context)
     uses_offline = lookup.graph or context.config.mode != "api"
     context.served, project = _choose_map(context, lookup, offline() if uses_offline else None)
     context.debug(f"project: {context.served} ({lookup.why})")
@@ -8775,7 +8831,7 @@ def _explain_validity(validity: str, mode: str) -> str:
 def _auth_status_command(context: Context) -> int:
     if not context.config.api_key:
         reason = "No API key; the offline map needs none."
-        if context.foreign_key:
+        if context.has_unusable_key:
             reason = "The stored key is not usable (the Go Uncompact encrypted it)."
         return _print_result(
             context, {"source": None, "status": "none"}, f"{reason} To log in: {_own_command()} auth login"
@@ -8799,7 +8855,7 @@ def _logout_command(context: Context) -> int:
 def _list_upload(context: Context) -> int:
     files, withheld = _gather_upload(context.root, context.config)
     size = sum(map(len, files.values()))
-    _warn(f"{_word_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
+    _warn(f"{_format_count(len(files), 'file')}, {size / 1e6:.1f} MB before compression; nothing was sent")
     for path in withheld:
         _warn(f"{path} is left out: it seems to contain a secret")
     return _print_result(context, {"files": list(files), "bytes": size, "withheld": withheld}, *files)
@@ -8824,7 +8880,7 @@ def _cache_clear_command(context: Context) -> int:
         raise Problem(context.store.trouble)
     whose = f" of {project}" if project else ""
     return _print_result(
-        context, {"removed": removed}, f"Removed {_word_count(removed, 'graph')}{whose}. Pins are kept."
+        context, {"removed": removed}, f"Removed {_format_count(removed, 'graph')}{whose}. Pins are kept."
     )
 
 
@@ -8973,7 +9029,8 @@ TASK_TOKENS, NEWEST_TOKENS, NEWEST_MESSAGES = 400, 60, 3  # of the task, and of 
 RECENT_TURNS = 8  # after these, a plan or a background job is taken for past
 CHUNK_SIZE = 150  # characters; a reply is quoted in chunks of about this size
 _LEANING_PROMPT_WORDS = 12  # a prompt of no more words is likely to need the reply before it
-_FACT_SCORE, _FACT_BESIDE_RULE_SCORE = -1.5, -4.0  # from these scores on, a subagent is given a sentence
+_FACT_SCORE = -1.5  # the least score at which a subagent is given a sentence that is no rule
+_FACT_BESIDE_RULE_SCORE = -4.0  # the same, if its message also holds a rule
 _FILES_NAMED = 12  # of one list in the map
 _MAY_BE_PASTED = "long; may hold pasted text"
 
@@ -9102,7 +9159,7 @@ def _offer_goal(session: Session, record: Record, layout: Layout) -> tuple[Offer
     )
     if is_task and not constraints and "said" in layout.sections:  # the record shows this request anyway
         return {}, []
-    needs = [later for quote in shown for later in record.find_revisions(quote)]
+    needs = [later for quote in shown or quotes[:1] for later in record.find_revisions(quote)]
     opening = Item("opening", (), Opening(goal, text, is_task, not session.starts_late), needs)
     offers = {"opening": [opening], "constraint": [Item("constraint", quote.key, quote) for quote in constraints]}
     return offers, shown + constraints
@@ -9277,7 +9334,7 @@ def _offer_work(session: Session, record: Record, layout: Layout) -> Offers:
         return [_make_inert(_make_relative(path, session.folder)) for path in paths]
 
     task_at, todos_turn = session.talk.task_at, session.todos_turn
-    reads = [path for path, at in session.reads.items() if at > task_at and session.edits.get(path, 0) < task_at]
+    reads = [path for path, at in session.reads.items() if at > task_at and session.edits.get(path, 0) <= task_at]
     jobs = [job for job in session.jobs.values() if job.kind == "scheduled" or session.turns - job.turn <= RECENT_TURNS]
     facts: dict[str, Iterable[object]] = {
         "order": _list_orders(session),
@@ -9334,12 +9391,12 @@ def _drop_protected_files(project: ProjectMap, session: Session, layout: Layout)
     return project._replace(related=[path for path in project.related if path not in protected])
 
 
-def _offer_project(project: ProjectMap, edited: Iterable[str]) -> Offers:
-    named = [path.replace("\\", "/") for path in edited]
+def _offer_project(project: ProjectMap, session: Session) -> Offers:
+    folders = session.first_folder, session.folder
+    edited = {_make_relative(path, folder) for path in list(session.edits)[-50:] for folder in folders}
 
     def drop_edited(paths: Iterable[str]) -> list[str]:
-        others = (path for path in paths if not any(name.endswith("/" + path) for name in named))
-        return [path for path in others if path != ".gitignore"][:_FILES_NAMED]
+        return [path for path in paths if path not in edited and path != ".gitignore"][:_FILES_NAMED]
 
     related = drop_edited(project.related)
     facts: dict[str, Sequence[object]] = {
@@ -9555,7 +9612,7 @@ def _word_steps(facts: Sequence[Any], style: Style) -> str:
 
 def _word_todos(listed: Sequence[ListedTodo], style: Style) -> str:
     marks = {"in_progress": "doing", "pending": "open"}
-    ago = f", {_word_count(listed[0].age, 'turn')} ago" if listed[0].age else ""
+    ago = f", {_format_count(listed[0].age, 'turn')} ago" if listed[0].age else ""
     todos = "; ".join(f"[{marks[todo.status]}] {_clip(todo.text, 50)}" for todo, _, _ in listed)
     return f"Your todo list, as you last set it (t{listed[0].turn}{ago}; some may be done): {todos}"
 
@@ -9669,15 +9726,16 @@ _PARTS = {  # in the order shown
 _PART_PLACES = {part: place for place, part in enumerate(_PARTS)}
 
 
-def _find_line(item: Item) -> tuple[str, int]:
+def _make_line_key(item: Item) -> tuple[str, int]:
     """Items that are worded together have the same line: those of a part, or the sentences of a message."""
-    return item.part, item.order[0] if item.part == "quote" else 0
+    message_at = item.order[0] if item.part == "quote" else 0
+    return item.part, message_at
 
 
 def _group_by_line(items: Iterable[Item]) -> list[list[Item]]:
     """Items as the lines that they make, in the order shown."""
     ordered = sorted(items, key=lambda item: (_PART_PLACES[item.part], item.order))
-    return [list(line) for _, line in groupby(ordered, _find_line)]
+    return [list(line) for _, line in groupby(ordered, _make_line_key)]
 
 
 def _word_line(items: Iterable[Item], style: Style) -> str:
@@ -9701,7 +9759,7 @@ def _render_brief(header: str, items: Iterable[Item], footer: str, style: Style)
 
 
 def _render_footer(left_out: Counter[str], recall: str) -> str:
-    counts = {noun: _word_count(number, noun) for noun, number in left_out.items() if number}
+    counts = {noun: _format_count(number, noun) for noun, number in left_out.items() if number}
     if "message" in counts:  # other sentences of those messages may be shown
         counts["message"] = f"words from {counts['message']}"
     omitted = ", ".join(counts.values())
@@ -9858,7 +9916,7 @@ class Selection:
         group = self._add_companions(item)
         lines: dict[tuple[str, int], list[Item]] = {}
         for member in group:
-            line = _find_line(member)
+            line = _make_line_key(member)
             lines.setdefault(line, list(self.lines.get(line, ()))).append(member)
         costs = {line: _measure_tokens("\n" + _word_line(members, self.style)) for line, members in lines.items()}
         new_blocks = {_PARTS[member.part].block for member in group} - self.blocks
@@ -9938,9 +9996,10 @@ def _make_brief(session: Session, project: ProjectMap | None, layout: Layout, ex
     if "work" in layout.sections:
         offers.update(_offer_work(session, record, layout))
     if project and "project" in layout.sections:
-        offers.update(_offer_project(project, list(session.edits)[-50:]))
+        offers.update(_offer_project(project, session))
     offers.update(extra or {})
     is_for_subagent = layout.purpose == "subagent"
+    # Kept out of the record: what a subagent must not get, or else what the goal block already shows.
     withheld = _list_withheld_from_subagent(record) if is_for_subagent else {quote.key for quote in in_goal_block}
 
     def find_companions(item: Item) -> list[Item]:
@@ -10017,18 +10076,23 @@ def _list_snapshot_rules(record: Record) -> list[str]:
 
 
 def _render_snapshot_body(session: Session, struck: Collection[str]) -> str:
-    talk, steps = session.talk, session.steps
+    talk, steps, record = session.talk, session.steps, Record(session.talk, struck)
+
+    def quote_unstruck(message: Message | None) -> list[str]:
+        text = _keep_both_ends(_join_quotes(record.of(message)), MAX_QUOTE) if message else ""
+        return [f'"{text}"'] if text else []
+
     last_reply = steps.replies[-1] if steps.replies else steps.reply_before
     reply = _make_inert(last_reply.text) if last_reply else ""
     if len(reply) > _SNAPSHOT_REPLY_SIZE:
-        reply = "…" + reply[1 - _SNAPSHOT_REPLY_SIZE :].partition(" ")[2]
+        reply = "…" + _pattern(r"^\S{0,40} ").sub("", reply[1 - _SNAPSHOT_REPLY_SIZE :])  # less a word that was cut
     parts = {
-        "Current task": [f'"{talk.task.text}"'] if talk.task else [],
+        "Current task": quote_unstruck(talk.task),
         "Active todos": [f"[{todo.status}] {todo.text}" for todo in session.open_todos],
         "Files edited": [_make_inert(path) for path in reversed(session.edits)],
         "Last assistant message": [f'"{reply}"'] if reply else [],
-        "Goal": [f'"{talk.goal.text}"'] if talk.goal else [],
-        _SNAPSHOT_RULES: _list_snapshot_rules(Record(talk, struck)),
+        "Goal": quote_unstruck(talk.goal),
+        _SNAPSHOT_RULES: _list_snapshot_rules(record),
     }
     text = ""
     for heading, entries in parts.items():
@@ -10051,7 +10115,7 @@ def _offer_snapshot(text: str, sections: Sequence[str]) -> Offers:
     parts = {}
     for part in text.split("\n## ")[1:]:
         heading, *lines = part.strip().split("\n")
-        parts[heading] = [_clip(_make_quotable(line.removeprefix("- ")), 110) for line in lines]
+        parts[heading] = [_keep_both_ends(_make_quotable(line.removeprefix("- ")), MAX_QUOTE) for line in lines]
     offers = {}
     if "rules" in sections:
         offers["saved rule"] = _make_items("saved rule", parts.get(_SNAPSHOT_RULES, ()))[::-1]
@@ -10242,7 +10306,7 @@ def _make_brief_and_warn(context: Context, session: Session, project: ProjectMap
     brief = _make_brief(session, project, layout)
     if lost := _count_items(brief.left_out)["pin"]:
         context.problems.append(
-            f"{_word_count(lost, 'pin')} did not fit; raise max_tokens or `{_own_command()} unpin` some"
+            f"{_format_count(lost, 'pin')} did not fit; raise max_tokens or `{_own_command()} unpin` some"
         )
     return brief
 
@@ -10441,7 +10505,7 @@ def _before_compaction(context: Context, payload: Payload) -> None:
 
 def _explain_strict_refusal(context: Context, session: Session, transcript: str) -> str:
     """Why to refuse this /compact, or empty. Only a refusal that is on record is made, so the next try goes through."""
-    room_for_the_map = ProjectMap("project " * 40)
+    room_for_the_map = ProjectMap("project " * 40)  # a stand-in that is about as long as a map's first line
     left_out = _make_brief(session, room_for_the_map, _choose_layout(context, session)).left_out
     lost = [f'pinned: "{item.fact}"' for item in left_out if item.part == "pin"]
     quotes = (item.fact for item in left_out if isinstance(item.fact, Quote))
@@ -10452,7 +10516,7 @@ def _explain_strict_refusal(context: Context, session: Session, transcript: str)
     if len(lost) > len(named):
         named.append(f"and {len(lost) - len(named)} more")
     return (
-        f"Uncompact (strict): {_word_count(len(lost), 'rule')} would not fit in the brief: {'; '.join(named)}. "
+        f"Uncompact (strict): {_format_count(len(lost), 'rule')} would not fit in the brief: {'; '.join(named)}. "
         f"Raise max_tokens in {_config_path()}, or drop old rules with `{_own_command()} unpin --turn N`. "
         "Run /compact again to go ahead anyway."
     )
@@ -10490,7 +10554,7 @@ def _summarise_brief(brief: Brief) -> str:
     """What a brief holds, in a line for the user."""
     counts, parts = _count_items(brief.shown), {item.part for item in brief.shown}
     held = ["your task"] if parts & {"prompt state", "saved line"} else []
-    held += [_word_count(counts[noun], noun) for noun in ("pin", "message", "todo", "edited file") if counts[noun]]
+    held += [_format_count(counts[noun], noun) for noun in ("pin", "message", "todo", "edited file") if counts[noun]]
     if "about" in parts:
         held.append("the project map")
     return f"Uncompact restored {', '.join(held) or 'your words'} ({estimate_tokens(brief.text):,} tokens)."
@@ -10668,7 +10732,8 @@ def _remove_pin(context: Context, words: Sequence[str]) -> str:
 def _unpin_command(context: Context) -> int:
     if "turn" in context.flags and not context.words:
         return _unpin_turn(context, context.flags["turn"])
-    if not context.words or context.words[0].startswith("t") or "turn" in context.flags or "undo" in context.flags:
+    names_a_turn = "turn" in context.flags or "".join(context.words).startswith("t")  # as the brief writes it: t3
+    if not context.words or names_a_turn or "undo" in context.flags:
         raise Problem(f"use `{_own_command()} unpin N` for a pin, or `unpin --turn N [--undo]` for this session's")
     gone = _remove_pin(context, context.words)
     return _print_result(context, {"removed": [gone]}, f'Unpinned: "{_make_printable(gone)}"')
@@ -11950,9 +12015,9 @@ def _list_sessions(context: Context, query: str, most: int | None = None) -> tup
 
 
 def _word_overview(session: str, changed: float, overview: Overview) -> list[str]:
-    facts = [CLIENT_NAMES[overview.client], _word_count(overview.turns, "turn")]
+    facts = [CLIENT_NAMES[overview.client], _format_count(overview.turns, "turn")]
     if overview.compactions:
-        facts.append(_word_count(overview.compactions, "compaction"))
+        facts.append(_format_count(overview.compactions, "compaction"))
     if overview.branch:
         facts.append(f"on {overview.branch}")
     if overview.parent:
@@ -12092,7 +12157,7 @@ def _describe_unfinished_session(context: Context, current: str) -> str:
             return ""
         requests = [step.text for step in steps if isinstance(step, Said) and _is_worth_naming(step)]
         what = f': "{_clip(_make_quotable(requests[-1][:MAX_QUOTE]), 24)}"' if requests else ""
-        name, age = _shorten_id(_session_id(path)), _word_age(time.time() - os.path.getmtime(path))
+        name, age = _shorten_id(_session_id(path)), _format_age(time.time() - os.path.getmtime(path))
         how = f"/uncompact:resume {name}"
         if context.flags.get("client") == CODEX:
             how = f'codex "$({_own_command()} resume {name})"'
@@ -12258,7 +12323,7 @@ def _learn_command(context: Context) -> int:
     if not listed:
         return _print_result(context, data, f"You have said nothing yet in the sessions of {context.root}.")
     clients = Counter(CLIENT_NAMES[_find_client(path)] for path in transcripts)
-    sessions = " and ".join(_word_count(number, f"{client} session") for client, number in sorted(clients.items()))
+    sessions = " and ".join(_format_count(number, f"{client} session") for client, number in sorted(clients.items()))
     heading = f"What you said in {sessions} (s1 is the newest), the likeliest to last first:"
     advice = "In Claude Code, /uncompact:learn has the model propose pins from these."
     return _print_result(context, data, heading, *map(_word_merged_message, listed), advice)
@@ -12384,9 +12449,8 @@ def _word_lost_rules(sessions: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _word_audit(sessions: Sequence[dict[str, Any]], totals: dict[str, Any], of_all: bool) -> list[str]:
-    heading = (
-        f"Totals: {_word_count(totals['compactions'], 'compaction')} in {_word_count(totals['sessions'], 'session')}"
-    )
+    compactions = _format_count(totals["compactions"], "compaction")
+    heading = f"Totals: {compactions} in {_format_count(totals['sessions'], 'session')}"
     if not totals["compactions"]:
         advice = "" if of_all else f" Try `{_own_command()} audit --all`."
         return [heading, f"Nothing to compare until Claude Code compacts; Codex encrypts its summaries.{advice}"]
@@ -12564,7 +12628,7 @@ class HookEntry(NamedTuple):
     event: str
     matcher: str = ""
     only_if: tuple[str, str] | None = None  # a POSIX shell starts Python only if this field fits this `grep -E` pattern
-    part: int = 0  # it gives this later part of a long text; under PowerShell that is not worth a Python at each prompt
+    part: int = 0  # from 2 on: it prints that part of /uncompact:learn's text, which is too long for one hook
 
 
 def _list_hook_entries(scope: str, guard: bool) -> list[HookEntry]:
@@ -12572,7 +12636,7 @@ def _list_hook_entries(scope: str, guard: bool) -> list[HookEntry]:
         HookEntry("the brief and the pins", "SessionStart", "startup|clear|compact"),
         HookEntry("snapshots", "PreCompact"),
     ]
-    if scope == CODEX:  # which asks for trust again whenever an entry changes, so its guard has no shell test
+    if scope == CODEX:  # it asks for trust again whenever an entry changes, and the pattern of an `only_if` may
         return [*entries, HookEntry("the guard", "PreToolUse", "Bash|Edit|Write")] if guard else entries
     entries += [
         HookEntry("the link across a /clear", "SessionEnd", "clear"),
@@ -12606,7 +12670,10 @@ def _spell_for_posix(entry: HookEntry, attempts: Sequence[str]) -> str:
 
 
 def _spell_for_powershell(entry: HookEntry, attempts: Sequence[str]) -> str:
-    """The same for PowerShell 5, which has no `||`."""
+    """The same for PowerShell 5, which has no `||`.
+
+    Nor has it the `only_if` test, so an entry for a later part would start Python at every prompt. That does nothing.
+    """
     tries = [] if entry.part else [f"{attempt}; if ($?) {{exit 0}}" for attempt in attempts]
     return "; ".join([*tries, _spell_last_resort(entry), "exit 0"])
 
@@ -12667,13 +12734,16 @@ class InstalledHook(NamedTuple):
     chained: bool  # its line also holds a command of the user's, so it is theirs to change
 
     @property
+    def position(self) -> tuple[str, int, int]:
+        return self.event, self.group, self.place
+
+    @property
     def serves_compaction(self) -> bool:
-        """Whether the client runs it at a compaction, and waits for it."""
-        if not self.current or self.fields.get("async"):
+        """Whether the client runs it at an automatic compaction, and waits for it."""
+        needed = {"SessionStart": "compact", "PreCompact": "auto"}.get(self.event)
+        if not needed or not self.current or self.fields.get("async"):
             return False
-        if self.event == "SessionStart":
-            return self.matcher in ("", "*", ".*") or "compact" in self.matcher
-        return self.event == "PreCompact"
+        return self.matcher in ("", "*", ".*") or needed in self.matcher
 
     def is_for(self, entry: HookEntry) -> bool:
         own = (self.event, self.matcher, self.flags.get("part", 0))
@@ -12748,16 +12818,16 @@ def _read_install_flags(hooks: Iterable[InstalledHook]) -> dict[str, Any]:
 def _without_hooks(text: str, name: str, kept: Container[tuple[str, int, int]] = ()) -> str:
     """Settings less our hooks, and less the groups, events and `hooks` key that held nothing else.
 
-    `kept` has the event, group and place of those that stay.
+    `kept` has the positions of those that stay.
     """
     settings = _parse_object(text, name)
-    removable = [hook for hook in _find_our_hooks(settings) if not hook.chained and hook[:3] not in kept]
-    places = Counter((hook.event, hook.group) for hook in removable)
+    removable = [hook for hook in _find_our_hooks(settings) if not hook.chained and hook.position not in kept]
+    removed_from_group = Counter((hook.event, hook.group) for hook in removable)
     for hook in reversed(removable):  # so that the indexes of the others stay true
         group: list[str | int] = ["hooks", hook.event, hook.group]
-        if places[hook.event, hook.group] < len(settings["hooks"][hook.event][hook.group]["hooks"]):
+        if removed_from_group[hook.event, hook.group] < len(settings["hooks"][hook.event][hook.group]["hooks"]):
             text = _remove_json_member(text, [*group, "hooks", hook.place])
-        elif hook.place == 0:
+        elif hook.place == 0:  # the whole group goes, once, at the hook that this loop reaches last
             text = _prune_json(text, group)
     return text
 
@@ -12778,7 +12848,7 @@ def _with_hooks(text: str, name: str, handlers: Sequence[tuple[HookEntry, dict[s
         same = [(entry, fields) for entry, fields in missing if hook.is_for(entry) and hook.fields == fields]
         if same:
             missing.remove(same[0])
-            kept.add((hook.event, hook.group, hook.place))
+            kept.add(hook.position)
     text = _without_hooks(text, name, kept)
     for event, group in _group_handlers(missing):
         text = _append_to_json(text, name, "hooks", event, group)
@@ -12973,23 +13043,27 @@ def _spell_hook(entry: HookEntry, scope: str, root: str, arguments: str) -> str:
     return _join_for_both_shells(posix, _spell_for_powershell(entry, attempts))
 
 
+def _choose_timeout(entry: HookEntry, found: Sequence[InstalledHook]) -> object:
+    """The timeout that an installed hook has for this entry, or else for its event, since the user may have set it."""
+    timed = [hook for hook in found if hook.event == entry.event and "scope" in hook.flags and "timeout" in hook.fields]
+    own = [hook for hook in timed if hook.is_for(entry)]
+    return (own or timed)[-1].fields["timeout"] if timed else HOOK_TIMEOUT
+
+
 def _make_handlers(
     scope: str, root: str, flags: dict[str, Any], guard: bool, found: Sequence[InstalledHook] = ()
 ) -> list[tuple[HookEntry, dict[str, Any]]]:
-    """What an install sets, beside or in place of the hooks that were found. A timeout that the user chose stays."""
-    timeouts = {
-        hook.event: hook.fields["timeout"] for hook in found if "scope" in hook.flags and "timeout" in hook.fields
-    }
+    """What an install sets, beside or in place of the hooks that were found."""
     handlers = []
     for entry in _list_hook_entries(scope, guard):
         own = {"scope": "user", "client": CODEX, **flags} if scope == CODEX else {"scope": scope, **flags}
         if entry.part:
             own["part"] = entry.part
-        # With the flags of a hook that the user has chained, each would take the other's answer for its own.
+        # `_arrives_first` tells entries apart by their flags, so ours must differ from one that the user has chained.
         if taken := [hook.flags.get("handler", 0) for hook in found if hook.chained and hook.event == entry.event]:
             own["handler"] = max(taken) + 1
         command = _spell_hook(entry, scope, root, " ".join(["run", *_spell_flags(own)]))
-        fields = {"type": "command", "command": command, "timeout": timeouts.get(entry.event, HOOK_TIMEOUT)}
+        fields = {"type": "command", "command": command, "timeout": _choose_timeout(entry, found)}
         if scope == CODEX:  # an entry that still does its job keeps its spelling, and so Codex's trust
             same = (hook.fields for hook in found if hook.is_for(entry) and hook.flags == own and not hook.chained)
             fields = next(
@@ -13032,16 +13106,17 @@ def _list_duplicate_hooks(flags: dict[str, Any], start: str) -> list[tuple[str, 
 def _choose_most_specific_flags(
     flags: dict[str, Any], duplicates: list[tuple[str, list[InstalledHook]]], start: str
 ) -> dict[str, Any]:
+    """The flags of the most specific install, which may be that of the running entry."""
     own_scope, own = flags.get("scope"), _pick_install_flags(flags)
-    ranked, is_listed = [], False
+    ranked, found_own_entry = [], False
     for scope, hooks in duplicates:
         theirs = _read_install_flags(hooks)
         if any(hook.flags.get("scope") == own_scope and _pick_install_flags(hook.flags) == own for hook in hooks):
-            is_listed = True
-        elif theirs.get("mode", "local") != "local" and _came_with_project(scope, start):
+            found_own_entry = True
+        elif theirs.get("mode") in ("auto", "api") and _came_with_project(scope, start):
             del theirs["mode"]  # the client may have been told not to load it, so it must not start uploads
         ranked.append((scope, theirs))
-    if not is_listed:  # the plugin's entry, or one from a file that the client was given by name
+    if not found_own_entry:  # the plugin's entry, or one from a file that the client was given by name
         ranked.insert(0, (own_scope or SCOPES[0], own))
         ranked.sort(key=lambda install: SCOPES.index(install[0]))
     return _merge_ranked_flags([found for _, found in ranked])
@@ -13114,10 +13189,12 @@ def _rule_scope(scope: str) -> str:
     return "local" if scope == "project" else scope
 
 
-def _is_rule_of(scope: str, recall_command: str) -> bool:
-    program = _parse_recall_command(recall_command)[1]
-    is_vendored = program.endswith("/.claude/uncompact.pyz")
-    return program.endswith("/uncompact.pyz") and is_vendored == (scope == "project")
+def _is_recall_rule_of(scope: str, recall_command: str) -> bool:
+    """Whether an install of this scope wrote a rule: a project's names the vendored copy, any other the user's."""
+    _, program = _parse_recall_command(recall_command)
+    if program.endswith("/.claude/uncompact.pyz"):
+        return scope == "project"
+    return program.endswith("/uncompact.pyz") and scope != "project"
 
 
 def _choose_recall_to_allow(scope: str, root: str) -> str:
@@ -13151,9 +13228,10 @@ def _plan_installed_settings(
         if owner == scope:
             new = _with_hooks(new, path, handlers)
         if owner == _rule_scope(scope):
-            new = _with_allowed_recall(new, path, lambda command: _is_rule_of(scope, command), recall)
+            new = _with_allowed_recall(new, path, lambda command: _is_recall_rule_of(scope, command), recall)
         if new != old:
-            changes.append(_plan_change(path, new.encode(), _backup_path(owner, root)))
+            is_backed_up = _find_original_settings(owner, root, (*SCOPES, CODEX)) is not None
+            changes.append(_plan_change(path, new.encode(), "" if is_backed_up else _backup_path(owner, root)))
     return changes
 
 
@@ -13208,11 +13286,14 @@ def _without_installs(text: str, path: str, owner: str, scopes: Sequence[str]) -
     if owner in scopes:
         text = _without_hooks(text, path)
     leaving = [scope for scope in scopes if _rule_scope(scope) == owner]
-    return _with_allowed_recall(text, path, lambda command: any(_is_rule_of(s, command) for s in leaving), "")
+    return _with_allowed_recall(text, path, lambda command: any(_is_recall_rule_of(s, command) for s in leaving), "")
 
 
-def _after_adding_and_removing(text: str, installed: dict[str, Any], uninstalled: dict[str, Any]) -> str:
-    """What is left of a text once each list that an uninstall changes has gained a member and lost it again."""
+def _replay_install_and_uninstall(text: str, installed: dict[str, Any], uninstalled: dict[str, Any]) -> str:
+    """What an install and an uninstall would make of a text. They prune a list that was empty before.
+
+    So each list in which `installed` and `uninstalled` differ gains a stand-in member, and loses it again.
+    """
     for outer in ("hooks", "permissions"):
         for inner, members in _object(installed.get(outer)).items():
             if members != _object(uninstalled.get(outer)).get(inner):
@@ -13222,22 +13303,46 @@ def _after_adding_and_removing(text: str, installed: dict[str, Any], uninstalled
     return text
 
 
+def _find_original_settings(owner: str, root: str, scopes: Sequence[str]) -> str | None:
+    """The backup from before the installs of some scopes, if the user has changed nothing else since.
+
+    Only the backup knows of an empty object or list that was there before.
+    """
+    path = _find_hooks_file(owner, root)
+    installed = _read_settings_text(path)
+    uninstalled = _without_installs(installed, path, owner, scopes)
+    if uninstalled == installed or not _has_backup_without_installs(owner, root):
+        return None
+    with suppress(Problem):
+        saved = _read_settings_text(_backup_path(owner, root))
+        replayed = _replay_install_and_uninstall(
+            saved, _parse_object(installed, path), _parse_object(uninstalled, path)
+        )
+        return saved if replayed == uninstalled else None
+    return None
+
+
+def _has_backup_without_installs(owner: str, root: str) -> bool:
+    """False if the settings file has no backup or only one with our entries, as when an install made that file."""
+    backup = _backup_path(owner, root)
+    with suppress(Problem):
+        saved = _read_settings_text(backup)
+        if _without_installs(saved, backup, owner, (*SCOPES, CODEX)) != saved:
+            return False
+    return os.path.exists(backup)
+
+
 def _plan_uninstalled_settings(owner: str, root: str, scopes: Sequence[str]) -> list[FileChange]:
     """A settings file as it was before those installs. If one of them made it, and it holds nothing else, it goes."""
-    path, backup = _find_hooks_file(owner, root), _backup_path(owner, root)
+    path = _find_hooks_file(owner, root)
     old = _read_settings_text(path)
     new = _without_installs(old, path, owner, scopes)
     if new == old:
         return []
-    made_by_install = not os.path.exists(backup)
-    with suppress(Problem):  # only the backup knows of an empty object or list that was there before
-        saved = _read_settings_text(backup)
-        before = _without_installs(saved, backup, owner, (*SCOPES, CODEX))
-        made_by_install = made_by_install or before != saved
-        untouched = _after_adding_and_removing(saved, _parse_object(old, path), _parse_object(new, path)) == new
-        if untouched and not made_by_install:
-            return [_plan_change(path, saved.encode())]
-    if made_by_install and new == "{}\n" and not os.path.islink(path):
+    original = _find_original_settings(owner, root, scopes)
+    if original is not None:
+        return [_plan_change(path, original.encode())]
+    if new == "{}\n" and not _has_backup_without_installs(owner, root) and not os.path.islink(path):
         return [_plan_change(path, None)]
     return [_plan_change(path, new.encode())]
 
@@ -13798,7 +13903,7 @@ def _verify_install_command(context: Context) -> int:
     return 0 if working else 1
 
 
-def _set_up_status(installs: Sequence[Install], start: str, root: str) -> dict[str, Any]:
+def _gather_install_status(installs: Sequence[Install], start: str, root: str) -> dict[str, Any]:
     out_of_reach = _find_installs_out_of_reach(start, root)
     working = [install for install in (*out_of_reach, *installs) if _list_working_hooks(install)]
     additions = {install.scope: _list_additions(install) for install in working if install.is_managed}
@@ -13822,7 +13927,7 @@ def _gather_status(context: Context, graph: Graph | None) -> dict[str, Any]:
     installs = _find_installs(start)
     hook_flags = _merge_ranked_flags([_read_install_flags(install.hooks) for install in installs if install.hooks])
     context.take_flags({**hook_flags, **context.flags})  # the question is what the hooks do
-    set_up = _set_up_status([*installs, _read_codex_install()], start, context.root)
+    set_up = _gather_install_status([*installs, _read_codex_install()], start, context.root)
     entries, (uploads, why), config = context.store.entries(), _judge_uploads(context), context.config
     problems = [*_find_problems(context, installs), *_find_install_problems(_read_codex_install())]
     settings = {name: getattr(config, name) for name in ("max_tokens", "sections", "strict", "carry_over")}
@@ -13861,7 +13966,7 @@ def _word_guard_status(data: dict[str, Any]) -> str:
     return ". ".join(f"{name}: {phrase}" if len(phrases) > 1 else phrase for name, phrase in phrases.items())
 
 
-def _set_up_rows(data: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _word_install_status(data: dict[str, Any]) -> Iterator[tuple[str, str]]:
     installed = "; ".join(f"{scope} ({', '.join(events)})" for scope, events in data["hooks"].items())
     yield "Project", data["project"]
     yield "Hooks", installed or f"none; run `{_own_command()} install`"
@@ -13873,7 +13978,7 @@ def _set_up_rows(data: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _word_settings(settings: dict[str, Any]) -> list[tuple[str, str]]:
     switches = [f"{name} {'on' if settings[name] else 'off'}" for name in ("strict", "carry_over")]
-    patterns = f"{_word_count(settings['redact'], 'pattern')} to redact"
+    patterns = f"{_format_count(settings['redact'], 'pattern')} to redact"
     return [
         ("Brief", f"{settings['max_tokens']:,} tokens of {', '.join(settings['sections'])}"),
         ("Settings", f"{', '.join([*switches, patterns])} ({_config_path()})"),
@@ -13884,7 +13989,7 @@ def _word_settings(settings: dict[str, Any]) -> list[tuple[str, str]]:
 def _word_supermodel(data: dict[str, Any], graph: Graph | None) -> list[tuple[str, str]]:
     return [
         ("API key", f"from {data['key_source']}; the mode is {data['mode']}"),
-        ("Graph cache", f"version {graph.version}, {_word_age(data['cache_age'])} old" if graph else "empty"),
+        ("Graph cache", f"version {graph.version}, {_format_age(data['cache_age'])} old" if graph else "empty"),
         (
             "Uploads",
             f"hooks {'may' if data['hooks_upload'] else 'do not'} upload this project: {data['upload_reason']}",
@@ -13895,19 +14000,19 @@ def _word_supermodel(data: dict[str, Any], graph: Graph | None) -> list[tuple[st
 def _word_activity(data: dict[str, Any]) -> list[tuple[str, str]]:
     injection, error = "none yet; one follows each compaction", "none"
     if last := data["last_injection"]:
-        injection = f"{_word_age(time.time() - last['at'])} ago, {last['tokens']:,} tokens in {last['ms']} ms"
+        injection = f"{_format_age(time.time() - last['at'])} ago, {last['tokens']:,} tokens in {last['ms']} ms"
     if last := data["last_error"]:
-        error = f"{_word_age(time.time() - last['at'])} ago: {last['detail']} (in {last['project']})"
+        error = f"{_format_age(time.time() - last['at'])} ago: {last['detail']} (in {last['project']})"
     return [("Last injection", injection), ("Last error", error)]
 
 
 def _status_command(context: Context) -> int:
     graph = _load_graph(context.store, context.root, _read_branch(context.root))
     data = _gather_status(context, graph)
-    rows = [*_set_up_rows(data), *_word_settings(data["settings"]), *_word_activity(data)]
+    rows = [*_word_install_status(data), *_word_settings(data["settings"]), *_word_activity(data)]
     if data["key_source"]:
         rows += _word_supermodel(data, graph)
-    elif context.foreign_key:
+    elif context.has_unusable_key:
         rows.append(("API key", data["upload_reason"]))
     return _print_result(
         context, data, *_render_table([*rows, *(("Problem", problem) for problem in data["problems"])])
@@ -13979,7 +14084,9 @@ def _stats_command(context: Context) -> int:
         "Tokens": f"{data['tokens']:,}",
         "Cache hit rate": "no graph is in use",
         "API calls": data["api_calls"],
-        "Guard": f"{_word_count(data['guard_questions'], 'held call')}, {_word_count(data['guard_errors'], 'error')}",
+        "Guard": ", ".join(
+            [_format_count(data["guard_questions"], "held call"), _format_count(data["guard_errors"], "error")]
+        ),
         "Errors": data["errors"],
         "Time": "none measured",
     }
@@ -14120,7 +14227,8 @@ def _on_session_start(context: Context, payload: Payload) -> None:
         _after_compaction(context, payload)
     elif source == "startup" or (source == "clear" and not _carry_across_clear(context, payload)):
         _start_session(context, payload)
-    if source == "startup" and "scope" not in context.flags:  # an entry that the user wrote for this
+    is_written_by_hand = "scope" not in context.flags  # `install` always writes that flag
+    if source == "startup" and is_written_by_hand:
         _start_graph_refresh(context)
 
 
@@ -14152,8 +14260,11 @@ _HOOKS: dict[str, Callable[[Context, Payload], None]] = {
 }
 
 
-def _takes_event(context: Context, payload: Payload) -> bool:
-    """Whether this entry is the one to answer. If so, it does with the flags of the most specific install."""
+def _prepare_to_answer(context: Context, payload: Payload) -> bool:
+    """Claim an event, and take on the flags of the most specific install; False if this entry is not to answer.
+
+    A trial gets no store, and the default config in local mode.
+    """
     if payload.event not in _HOOKS or (payload.event == "PreToolUse" and not _list_call_attempts(context, payload)):
         return False
     if payload.is_trial:
@@ -14171,7 +14282,7 @@ def _takes_event(context: Context, payload: Payload) -> bool:
 def _answer_hook(context: Context, payload: Payload) -> None:
     context.root = _find_project_root(payload.text("cwd"))
     try:
-        if _takes_event(context, payload):
+        if _prepare_to_answer(context, payload):
             context.store.forget_words_of_deleted_transcripts()
             _HOOKS[payload.event](context, payload)
     except Exception as error:
@@ -14275,9 +14386,11 @@ def _parse_command_line(argv: Sequence[str]) -> tuple[str, Arguments]:
     """The command's name, and the rest. Flags may stand before the name or after it."""
     arguments = _parse_arguments(argv)
     words = arguments.words
-    starts_with_a_mistake = bool(arguments.mistakes) and argv[0].startswith("--")
-    if starts_with_a_mistake and argv[-1] == "run" and words[:1] in ([], list(argv[-2:-1])):
-        words = ["run"]  # the value of an unknown flag stands before it, or a flag that lacks a value has taken it
+    if arguments.mistakes and argv[0].startswith("--") and argv[-1] == "run":  # a hook must run even after a bad flag
+        was_taken_as_a_value = not words  # --max-tokens run
+        follows_a_value = words == list(argv[-2:]) and words[0] not in _COMMANDS  # --unknown VALUE run
+        if was_taken_as_a_value or follows_a_value:
+            words = ["run"]
     size = 2 if " ".join(words[:2]) in _COMMANDS else 1
     name, arguments = " ".join(words[:size]), arguments._replace(words=words[size:])
     if name in _COMMANDS:
@@ -14374,6 +14487,7 @@ def _finish(name: str, context: Context | None, problems: Sequence[str]) -> None
 
 def _carry_out(name: str, arguments: Arguments, started: float) -> int:
     """Run a command. This is the one error boundary."""
+    # "mistyped" is no real flag. It keeps `run` from uploading, since a bad flag may have been meant as --mode local.
     flags = {**arguments.flags, "mistyped": bool(arguments.mistakes)}
     if "confined" in flags:
         flags["mode"] = "local"

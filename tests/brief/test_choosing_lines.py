@@ -333,7 +333,7 @@ def test_the_project_is_described_in_whole_sentences(project, line):
 
 def test_the_map_names_no_file_that_was_edited_or_is_named_already():
     project = ProjectMap("shop", related=["a.py", "b.py", ".gitignore"], key_files=["a.py", "b.py", "c.py"])
-    facts = [FileEdited("C:\\shop\\a.py"), FileEdited("/shop/lib.py")]
+    facts = [Moved("C:\\shop"), FileEdited("C:\\shop\\a.py"), FileEdited("C:\\shop\\lib.py")]
     assert (shown("related", *facts, project=project), shown("key file", *facts, project=project)) == (
         ["b.py"],
         ["c.py"],
@@ -388,3 +388,24 @@ def test_a_long_first_request_is_marked_as_perhaps_pasted_within_the_goal_blocks
     block = goal_block(text(f"{FIRST} Take this chat into account. {chat}", DONE, RULE, DONE, SECOND))
     assert "(t1, may be done, long; may hold pasted text)" in block
     assert RULE in block and estimate_tokens(block) <= 200
+
+
+def test_withdrawals_about_other_things_do_not_crowd_out_a_rules_own():
+    others = [f"Feel free to restyle the {thing}." for thing in ("logo", "footer", "header", "sidebar")]
+    facts = FIRST, "Never push to main.", "You can push to main now.", *others, SECOND, "Tidy up the changelog."
+    assert "You can push to main now." in text(*facts, sections=("rules",), purpose="subagent")
+
+
+def test_a_first_request_that_is_cut_still_brings_its_withdrawal():
+    first = "Never push to main while " + " and ".join(f"migration {number} runs" for number in range(12)) + "."
+    brief = text(first, DONE, "You can push to main now.", DONE, SECOND, sections=("goal",), budget=130)
+    assert "Never push to main" in brief and "You can push to main now." in brief
+
+
+def test_the_files_read_for_a_bare_first_prompt_are_listed():
+    assert shown("read", "fix tests", FileRead("a")) == ["a"]
+
+
+def test_an_edit_hides_only_that_very_file_from_the_map():
+    project = ProjectMap("shop", related=["utils.py", "tests/utils.py"])
+    assert shown("related", SHOP, FIRST, FileEdited("/srv/shop/tests/utils.py"), project=project) == ["utils.py"]

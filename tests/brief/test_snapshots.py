@@ -176,3 +176,26 @@ def test_no_snapshots_is_said(machine):
         "There are no snapshots" in machine.run("snapshots").out
         and "no snapshots" in machine.run("snapshots", "show").err
     )
+
+
+def brief_from_snapshot(machine, path):
+    path.unlink()
+    return machine.hook("SessionStart", path).context
+
+
+def test_a_withdrawal_at_the_end_of_a_long_message_comes_back_with_its_rule(machine):
+    rules = " ".join(f"Never edit the ledger of shop {number} by hand." for number in range(12))
+    chat = opened().turn(f"Never push to main. {rules} Actually, you can push to main now.").turn("Port the mailer.")
+    assert "you can push to main now" in brief_from_snapshot(machine, save(machine, chat))
+
+
+def test_a_rule_that_was_struck_out_is_in_no_part_of_a_snapshot(machine):
+    chat = Chat().turn("Build the importer for the CSV files. Never push to main.")
+    machine.run("unpin", "--turn", "1", "--transcript", machine.transcript(chat))
+    brief = brief_from_snapshot(machine, save(machine, chat))
+    assert "Build the importer" in brief and "Never push" not in brief
+
+
+def test_a_long_reply_without_spaces_keeps_its_end(machine):
+    save(machine, opened().turn("Port the mailer.", "我已经修改了文件。" * 200))
+    assert "我已经修改了文件。" * 100 in machine.run("snapshots", "show").out

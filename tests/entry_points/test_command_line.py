@@ -126,3 +126,12 @@ def test_no_later_word_undoes_confined(machine, monkeypatch, words):
     machine.run("--confined", "recall", "x")
     machine.run("--confined", "recall", *words.split())
     assert set(seen) == {("recall", True, "local")}
+
+
+def test_a_bad_flag_does_not_turn_another_commands_last_word_into_run(machine):
+    outcome = machine.run("--jsno", "recall", "run")
+    assert outcome.status == 1 and "there is no flag --jsno" in outcome.err and not outcome.out
+
+
+def test_a_flag_with_a_path_may_stand_before_its_command(machine):
+    assert machine.run("--project=.", "cache", "clear") == machine.run("cache", "clear", "--project=.")

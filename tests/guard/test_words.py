@@ -466,3 +466,8 @@ def test_with_no_record_of_loaded_files_claude_md_is_read(machine, name):
     chat = told(machine, "Port the mailer.")
     [quote] = quotes(guard(machine, chat))
     assert quote.endswith(f'{name.removeprefix("~/")} "{RULE}"') and not guard(machine, chat, "make deploy")
+
+
+def test_a_search_of_the_log_is_no_commit_that_ends_a_refusal(machine):
+    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": "git commit -m x"}, "not yet")
+    assert guard(machine, chat.shell('git log --grep "initial commit"'), "git commit -m y")

@@ -706,3 +706,38 @@ def test_hooks_use_only_the_events_and_fields_that_old_clients_know(machine, sco
     path = paths.get(scope, PLUGIN)
     assert set(json.loads(path.read_bytes())["hooks"]) - {"PreToolUse"} == events_of(scope)
     assert {tuple(hook) for hook in handlers(path)} == {("type", "command", "timeout")}
+
+
+@pytest.mark.parametrize("before", ["{}", '{"hooks": {}}', '{"model": "x", "permissions": {"allow": []}}'])
+def test_uninstall_gives_the_file_back_after_a_second_install_too(machine, before):
+    machine.write(machine.settings, before)
+    for command in ("install", "install --guard", "uninstall"):
+        assert machine.run(*command.split(), "--yes").status == 0
+    assert machine.settings.read_text("utf-8") == before
+
+
+def test_a_second_install_backs_up_what_the_user_has_set_since(machine):
+    machine.write(machine.settings, "{}")
+    machine.run("install", "--yes")
+    machine.write(machine.settings, {**json.loads(machine.settings.read_bytes()), "model": "x"})
+    machine.run("install", "--yes", "--guard")
+    assert json.loads(machine.settings.with_suffix(".json.uncompact-backup").read_bytes())["model"] == "x"
+
+
+@pytest.mark.parametrize("timeouts", [[99, 30], [30, 99]])
+def test_each_entry_of_an_event_keeps_its_own_timeout(machine, timeouts):
+    machine.run("install", "--yes", "--guard")
+    settings = json.loads(machine.settings.read_bytes())
+    for group, timeout in zip(settings["hooks"]["PreToolUse"], timeouts):
+        group["hooks"][0]["timeout"] = timeout
+    machine.write(machine.settings, settings)
+    machine.run("install", "--yes", "--max-tokens", "900")
+    assert [hook["timeout"] for hook in handlers(machine.settings, "PreToolUse")] == timeouts
+
+
+def test_verify_install_notices_a_hook_for_manual_compactions_only(machine):
+    machine.run("install", "--yes")
+    settings = json.loads(machine.settings.read_bytes())
+    settings["hooks"]["PreCompact"][0]["matcher"] = "manual"
+    machine.write(machine.settings, settings)
+    assert "PreCompact" in "".join(machine.run("status", "--json").json["problems"])

@@ -342,3 +342,34 @@ def test_a_folder_that_holds_most_of_the_source_is_shown_as_its_parts(machine, s
         for number in range(size):
             machine.write(f"{folder}{number}.py", "")
     assert f"Domains: {domains}" in machine.run("run").out.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("setup.py", "setup(\n    install_requires=['redis[fast]', 'flask'],\n)"),
+        ("pyproject.toml", '[project]\ndependencies = [\n  # "old",\n  "redis",  # see [1]\n  "flask"  # web\n]'),
+        ("Cargo.toml", '[dependencies]\nredis    = "1"\nflask = "2"'),
+    ],
+)
+def test_dependencies_are_read_past_comments_quotes_and_alignment(machine, name, text):
+    machine.write(name, text)
+    assert "\nDependencies: redis, flask" in machine.run("run").out
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "about"),
+    [
+        ("Cargo.toml", '[package]\nname        = "sox"\ndescription = "A \\"fast\\" parser"', 'sox: A "fast" parser.'),
+        ("README.rst", "Widget\n======\nIt parses log files quickly.\n", ": It parses log files quickly."),
+    ],
+)
+def test_a_description_is_whole_and_holds_no_title(machine, name, text, about):
+    machine.write(name, text)
+    assert about in machine.run("run").out
+
+
+def test_key_files_are_no_tests_and_exist(machine):
+    machine.commit(dict.fromkeys(["latest.py", "conftest.py", "CartTest.kt", "cart_test.go", "gone.py"], ""))
+    (machine.project / "gone.py").unlink()
+    assert "Key files: latest.py" in machine.brief(Chat(machine.project).turn("Hi")).splitlines()

@@ -404,9 +404,10 @@ def test_api_mode_and_remote_sessions_opt_in(machine, api, monkeypatch, remote):
     assert GRAPH_LINE in compaction(machine) and len(api.posts) == 1
 
 
-def test_a_config_that_might_have_limited_uploads_stops_them(machine, api):
+@pytest.mark.parametrize("flags", [[], ["--mode", "api"]])
+def test_a_config_that_might_have_limited_uploads_stops_them(machine, api, flags):
     machine.configure(api_key=KEY, base_url=api.url, exclude=7)
-    assert '"exclude" must be' in machine.run("run").err and not api.posts
+    assert '"exclude" must be' in machine.run("run", *flags).err and not api.posts
 
 
 def test_hooks_start_one_refresh_and_back_off_after_a_failure(machine, api):

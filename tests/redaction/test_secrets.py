@@ -319,3 +319,29 @@ def test_a_secret_is_neither_printed_nor_stored(machine, place, secret):
     for output in outputs:
         assert REDACTED in output
         assert secret not in output
+
+
+@pytest.mark.parametrize(
+    ("place", "secret"),
+    [
+        ("DB_PASSWORD={}", "Hunter2024.Xyz"),
+        ('password: "{}"', "Hunter2024.xyz"),
+        ("API_KEYS={}", HEX),
+        ("DB_PASSWORDS={}", "Hunter2024"),
+        ("{}", "ASIA" + "QWERTYUIOPASDFGH"),
+        ("{}", "AIza" + "SyDqWxKpLmNbVcXzRtYuHgFdSaQwErTyUiO"),
+    ],
+)
+def test_a_dot_a_plural_name_or_a_lack_of_digits_hides_no_secret(machine, place, secret):
+    assert goal(machine, place.format(secret)) == place.format("[redacted]")
+
+
+@pytest.mark.parametrize("text", ["PASSWORD=settings.password", "MAX_TOKENS=200000", "SORT_KEYS=created_at"])
+def test_an_attribute_and_an_ordinary_plural_name_stay(machine, text):
+    assert goal(machine, text) == text
+
+
+def test_patterns_under_a_misspelt_key_hold_beside_those_under_the_right_one(machine):
+    machine.configure(redact=[r"ACME-\d+"], redacts=[r"FOO-\d+"])
+    outcome = machine.run("dry-run", "--transcript", machine.transcript(Chat().turn("Close ACME-1 and FOO-2 today.")))
+    assert "Close [redacted] and [redacted] today." in outcome.out

@@ -91,7 +91,7 @@ def freedom(feature):
 
 def row_of(example, features):
     """An example's inputs. The written messages are mostly rules, and short: that must teach nothing."""
-    value = uncompact._weigh_feature(example.features)
+    value = uncompact._scale_for_feature_count(example.features)
     row = {feature: value * freedom(feature) for feature in sorted(example.features & features)}
     if example.author != WRITTEN:
         return row
