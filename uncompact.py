@@ -2459,7 +2459,12 @@ _READING_GIT_COMMANDS = _word_set("""status log diff show blame grep ls-files ls
 # Subcommands of git that only list when they stand alone or before one of `_LISTING_WORDS`.
 _GIT_LISTERS = _word_set("branch tag remote worktree config")
 _LISTING_WORDS = _word_set("list show view diff status checks -a -r -v -vv -l --list --show-current --contains --get")
-_WRITING_OPTIONS = {"sed": ("-i", "-Ei", "-ri", "--in-place"), "find": ("-delete", "-exec", "-ok"), "sort": ("-o",)}
+_WRITING_OPTIONS = {
+    "sed": ("-i", "-Ei", "-ri", "-ni", "--in-place"),
+    "find": ("-delete", "-exec", "-ok"),
+    "fd": ("-x", "-X", "--exec"),
+    "sort": ("-o",),
+}
 
 
 class ShellCommand(NamedTuple):
@@ -2531,6 +2536,7 @@ def _skip_wrapper(words: Sequence[str], start: int) -> int:
             return _skip_options(words, host + 1, "")
         if name in _WRAPPERS:
             after = _skip_options(words, end, _WRAPPERS[name])
+            # `python -m pytest` and `python x.py` run pytest and x.py. After `-c` or `-`, Python is the program.
             runs_code = program == "python" and (after >= len(words) or words[after - 1] in ("-c", "-"))
             return start if runs_code else after
     return start
@@ -2618,14 +2624,15 @@ def _parse_shell(line: str, folder: str, depth: int) -> list[ShellCommand]:
     for command, words, joint in _split_shell(line):
         if folder:
             command = command._replace(folder=folder)
-        commands += _with_inner_commands(command, words, depth)
+        running = list(_with_inner_commands(command, words, depth))
+        commands += running
         if command.program in ("cd", "pushd", "popd"):
             folder = _follow_cd(command)
         if joint == "(":
             outer_folders.append(folder)
         elif joint == ")" and outer_folders:
             folder = outer_folders.pop()
-        elif joint in ("&&", "||", "|", "&") and commands:
+        elif joint in ("&&", "||", "|", "&") and commands and (running or not words):  # not after a bare `rc=$?`
             commands[-1] = commands[-1]._replace(joint=joint)
     return commands
 
@@ -2656,7 +2663,7 @@ def _git_only_reads(words: Sequence[str]) -> bool:
     subcommand, first = (*words, "", "")[:2]
     if subcommand == "stash":
         return first in ("list", "show")
-    if not {"-d", "-D", "--delete", "expire"}.isdisjoint(words):
+    if not {"-d", "-D", "--delete", "expire"}.isdisjoint(words) or (subcommand, first) == ("tag", "-a"):
         return False
     return subcommand in _READING_GIT_COMMANDS or (subcommand in _GIT_LISTERS and first in ("", *_LISTING_WORDS))
 
@@ -2750,7 +2757,10 @@ class TurnEnded(NamedTuple):
 
 
 class Called(NamedTuple):
-    """The model called a tool, which may put a question to the user."""
+    """The model is at work with a tool, which may put a question to the user.
+
+    It is noted for each call, and again with no question for a result that may close one. So it does not count calls.
+    """
 
     question: str = ""
 
@@ -2828,7 +2838,7 @@ class LogShown(NamedTuple):
 
 
 class StashChanged(NamedTuple):
-    change: str  # pushed, dropped or cleared
+    change: str  # pushed, cleared, or dropped: the work is no longer only in the stash, though git may keep the entry
 
 
 class Reported(NamedTuple):
@@ -2955,7 +2965,10 @@ def _read_lines(file: BinaryIO) -> Iterator[tuple[bytes | None, int]]:
 
 
 def _read_rest_of_long_line(file: BinaryIO, line: bytes) -> tuple[bytes | None, int] | None:
-    """A long line without its images, which are dropped as they are read; None if it has no end yet."""
+    """A long line without its images, which are dropped as they are read, and its size in the file.
+
+    Past `MAX_LINE` it gives `(None, size)`, or plain None while that line is still being written.
+    """
     size, piece = len(line), line
     while not piece.endswith(b"\n") and (piece := file.readline(MEGABYTE)):
         size += len(piece)
@@ -3052,7 +3065,6 @@ _LONGEST_LAST_LINE = 160  # characters
 _RESULT_LINE = r"FAIL(?:ED)?\b|\b\d+ (?:tests? )?(?:pass|fail)(?:ed|ing|ures?)?\b"
 _NOT_FOUND = r"(?m)(?:command not found: ([\w.+-]{1,60})|([\w.+-]{1,60}): (?:command )?not found)\s*$"
 _COMMIT_REPORT = r"(?m)^\[([^\]\n]{1,200}?)(?: \(root-commit\))? ([0-9a-f]{7,40})\] (.*)"  # [main 3f9c2ab] Add receipts
-_PLAIN_LOG = r"log(?: (?:--oneline|--decorate|-n|-?\d+))*"  # which starts at the branch's newest commit and skips none
 _LOGGED_COMMIT = r"(?m)^(?:commit )?([0-9a-f]{7,40})\b"
 _SWITCH_REPORT = r"(?m)^Switched to (?:a new |and reset )?branch '(.{1,200})'"
 _PUBLISHING_COMMAND = r"\b(?:gh|glab) (?:pr|mr|issue|release) (?:create|comment|note)\b"
@@ -3060,6 +3072,7 @@ _PUBLISHED_ADDRESS = (
     r"""https://[\w.-]{1,99}/[\w./-]{1,200}/(?:pull|issues?|merge_requests|releases/tag)/[\w.#-]{1,99}"""
 )
 _TELLING_GIT_COMMANDS = ("commit", "stash", "checkout", "switch", "revert", "cherry", "reset", "rebase", " log")
+_UNSURE_OPTIONS = _word_set("--cached --dry-run -n -t")  # with which rm and mv may leave an operand where it is
 _TEMPORARY_FOLDER = r"(?:/private)?/(?:tmp|var/folders)\b|\$\{?(?i:te?mp)|\$\(mktemp"
 
 
@@ -3107,7 +3120,7 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
         yield from _find_stash_changes(commands, output, run.failed)
         if is_here and any(command[0] in ("checkout", "switch") for command in commands):
             yield from _find_switches(output)  # the client's own note lags behind
-        elif is_here and not commits and any(_pattern(_PLAIN_LOG).fullmatch(" ".join(words)) for words in commands):
+        elif is_here and commands and not commits and _shows_newest_commits(line):
             yield LogShown(_pattern(_LOGGED_COMMIT).findall(output[:_SEARCHED_OUTPUT_SIZE]))
     if "gh pr checkout" in line and _runs_git_only_in(folder, line):
         yield from _find_switches(output)
@@ -3116,11 +3129,12 @@ def _read_shell_run(run: Ran, folder: str) -> Iterator[Any]:
 def _find_removed_paths(line: str, folder: str) -> Iterator[PathRemoved]:
     """The paths that a line removed or moved away, on this machine."""
     for command in _parse_shell_line(line):
-        words = _skip_git_options(command) if command.program == "git" else (command.program, *command.arguments)
-        is_remote = any(name.startswith(("ssh", "docker", "kubectl")) for name in command.prefix)
-        if words[:1] not in (("rm",), ("mv",)) or is_remote or not {"--cached", "--dry-run", "-n"}.isdisjoint(words):
+        is_git = command.program == "git"
+        words = _skip_git_options(command) if is_git else (command.program, *command.arguments)
+        if words[:1] not in (("rm",), ("mv",)) or _is_remote(command) or not _UNSURE_OPTIONS.isdisjoint(words):
             continue
-        place = _make_absolute(command.folder, folder) if command.folder else folder
+        named_place = _find_git_folder(command) if is_git else command.folder
+        place = folder if _names_folder(named_place, folder) else _make_absolute(named_place, folder)
         for word in words[1:] if words[0] == "rm" else words[1:-1]:
             if word.strip("/") and not word.startswith("-"):
                 yield PathRemoved(_make_absolute(word.rstrip("/"), place))
@@ -3156,10 +3170,31 @@ def _find_git_folder(command: ShellCommand) -> str:
 
 
 def _runs_git_only_in(folder: str, line: str) -> bool:
-    """Whether a line's git and gh commands all ran in `folder`, which is where the session is after the line."""
+    """Whether a line's git and gh commands all ran in `folder`."""
     places = [_find_git_folder(command) for command in _parse_shell_line(line) if command.program in ("git", "gh")]
+    return all(_names_folder(place, folder) for place in places)
+
+
+def _names_folder(place: str, folder: str) -> bool:
+    """Whether the place that a line went to is `folder`, where the session is after that line."""
     folder = folder.replace("\\", "/")
-    return all(place in ("", ".", folder) or folder.endswith(f"/{place}") for place in places)
+    return place in ("", ".", folder) or folder.endswith(f"/{place}")
+
+
+def _is_remote(command: ShellCommand) -> bool:
+    return any(name.startswith(("ssh", "docker", "kubectl")) for name in command.prefix)
+
+
+def _shows_newest_commits(line: str) -> bool:
+    """Whether a line has a `git log` that starts at the branch's newest commit, and that no pipe filters."""
+    commands = _parse_shell_line(line)
+    for command, following in zip(commands, [*commands[1:], ShellCommand("")]):
+        is_filtered = command.joint == "|" and following.program not in ("head", "cat")
+        if command.program == "git" and not is_filtered:
+            words = " ".join(_skip_git_options(command))
+            if _pattern(r"log(?: (?:--oneline|--decorate|-n|-?\d+))*").fullmatch(words):
+                return True
+    return False
 
 
 def _list_own_git_commands(line: str, folder: str) -> list[tuple[str, ...]]:
@@ -3169,7 +3204,7 @@ def _list_own_git_commands(line: str, folder: str) -> list[tuple[str, ...]]:
     for command in _list_git_commands(line):
         place = _find_git_folder(command)
         is_scratch = is_temporary(place) and not (folder and place.startswith(folder))
-        if not is_scratch and "ssh" not in command.prefix:
+        if not is_scratch and not _is_remote(command):
             commands.append(_skip_git_options(command))
     return commands
 
@@ -3202,7 +3237,9 @@ def _rewrites_history(command: Sequence[str]) -> bool:
     """Whether a git command may take commits off the branch, or give them new ids."""
     if command[0] == "reset":
         names_a_commit = any(map(_pattern(r"HEAD[~^@]|origin/|[0-9a-f]{7,}$").match, command))
-        return names_a_commit and "--" not in command
+        takes_a_commit = not {"--hard", "--soft", "--mixed"}.isdisjoint(command)  # and no paths
+        has_operand = any(word != "HEAD" and not word.startswith("-") for word in command[1:])
+        return (names_a_commit or (takes_a_commit and has_operand)) and "--" not in command
     return (command[0] == "rebase" and "--abort" not in command) or (command[0] == "pull" and "--rebase" in command)
 
 
@@ -3244,8 +3281,10 @@ class Timeline:
     def __init__(self, keep: Callable[[object], bool] = _is_for_the_brief) -> None:
         self.keep = keep
         self.facts: list[tuple[int, Any]] = []  # not yet given out, each with its `at`
-        self.at = self.given_at = self.turn = 0
-        self.dropped: set[range] = set()  # the `at` of facts that were taken back
+        self.at = 0  # of the newest fact
+        self.given_at = 0  # the facts up to here were given out, so changing one raises MustReread
+        self.turn = 0  # of the last event that was given out
+        self.dropped: set[range] = set()  # spans of `at` that were taken back
         self.seen_in_order = array("Q")  # fingerprints of rows' ids and the like, so that nothing counts twice
         self.prompt_starts: dict[int, PromptStart] = {}  # by the fingerprint of the prompt's parent
         self.rewound_rows: dict[int, range] = {}  # each with the facts that were dropped with it
@@ -3262,7 +3301,7 @@ class Timeline:
     def resume(self, saved: dict[str, Any], seen: bytes) -> None:
         self.at, self.given_at, self.turn = saved["at"], saved["at"], saved["turn"]
         self.seen_in_order.frombytes(seen)
-        self.dropped = {range(0)}  # stands for all that was dropped before
+        self.dropped = {range(0)}  # stands for all earlier spans; it starts at 0, so to bring it back means a reread
         self.rewound_rows = dict.fromkeys(saved["rewound"], range(0))
 
     def note(self, fact: object) -> None:
@@ -3270,7 +3309,7 @@ class Timeline:
         if self.keep(fact) or isinstance(fact, TurnBegan):
             self.facts.append((self.at, fact))
 
-    def mark_seen(self, name: str) -> bool:
+    def mark_if_new(self, name: str) -> bool:
         """Record an id. True the first time, and always for an empty id."""
         mark = _fingerprint(name)
         if name and mark in self.seen:
@@ -3296,9 +3335,10 @@ class Timeline:
         if not parent or mark not in self.seen:
             return False
         self.go_on_from(parent)
-        start, sibling = PromptStart(self.at, self._count_rows_before(prompt)), self.prompt_starts.get(mark)
-        self.prompt_starts[mark] = start
-        if self.mark_seen(f"child of {parent}"):
+        sibling = self.prompt_starts.get(mark)  # the prompt before this one under the same parent
+        start = self.prompt_starts[mark] = PromptStart(self.at, self._count_rows_before(prompt))
+        is_first_child = self.mark_if_new(f"child of {parent}")  # unlike `prompt_starts`, this outlasts a save
+        if is_first_child:
             return False
         if not sibling:  # it came before the scan was saved
             raise MustReread
@@ -3395,7 +3435,7 @@ class Reader:
         """If a text is the brief of another session, link that session to this one."""
         if text.startswith(LINK_OPENING) and self.follows_links:
             session = text[len(LINK_OPENING) :][:100].partition(",")[0]
-            if self.timeline.mark_seen(f"session {session}"):
+            if self.timeline.mark_if_new(f"session {session}"):
                 raise LinkFound(self.path, session, timestamp)
 
     def skip_line(self, line: bytes) -> bool:
@@ -3453,8 +3493,9 @@ def _without_element(text: str, tag: str) -> str:
     kept = [head]
     for part in parts:
         _, closed, after = part.partition(f"</{tag}>")
-        in_mid_line = kept[-1].rstrip(" ")[-1:] not in ("", "\n", ">") and after.partition("\n")[0].strip()
-        if closed and not in_mid_line:
+        has_text_before = kept[-1].rstrip(" ")[-1:] not in ("", "\n", ">")  # ">" ends another element
+        has_text_after = bool(after.partition("\n")[0].strip())
+        if closed and not (has_text_before and has_text_after):
             kept.append(after)
         else:
             kept.append(f"<{tag}>{part}")
@@ -3585,7 +3626,7 @@ _REFUSALS = (
     "The user doesn't want to take this action",
     "Permission for this tool use was denied",
 )
-_FOLDER_RESET = "\nShell cwd was reset to "  # the client's own line, after a command's output
+_FOLDER_RESET = "Shell cwd was reset to "  # the client's own line, after a command's output
 _WISH_TO_CLARIFY = "The user wants to clarify these questions"  # the client's words, given as the user's reason
 
 
@@ -3666,7 +3707,8 @@ def _read_shell(result: Result) -> Iterator[Any]:
     elif not (details.get("interrupted") or result.arguments.get("run_in_background")):
         hides_failure = bool(details.get("hiddenRunFailure"))
         status = None if hides_failure or details.get("returnCodeInterpretation") else 0
-        output = f"\n{result.output}".partition(_FOLDER_RESET)[0][1:]
+        before_last_line, _, last_line = result.output.rpartition("\n")
+        output = before_last_line if last_line.startswith(_FOLDER_RESET) else result.output
         yield from _read_shell_run(Ran(line, hides_failure, status, output), _text(result.row.get("cwd")))
 
 
@@ -3779,7 +3821,8 @@ def _read_task_create(result: Result) -> Iterator[Any]:
 
 
 def _read_task_update(result: Result) -> Iterator[Any]:
-    if result.details.get("success", "not found" not in result.output.partition("\n")[0]):
+    looks_successful = "not found" not in result.output.partition("\n")[0]  # for a row that does not say
+    if result.details.get("success", looks_successful):
         todo = Todo(str(result.arguments.get("taskId")), result.argument("subject"), result.argument("status"))
         yield TodosChanged([todo], whole_list=False)
 
@@ -3942,9 +3985,9 @@ def _list_open_sessions() -> set[str]:
 
 
 def _is_of_later_claude_reply(transcript: str, held_id: str, call_id: str) -> bool | None:
-    """Whether a call is from a later reply than a held one; None if the transcript shows nothing of that one.
+    """Whether the model made a call after it was told why the guard held back the call `held_id`.
 
-    The client writes rows a moment after it acts, so this waits a little for the call's row.
+    None if the transcript lacks that one. The client writes rows a moment after it acts, so this waits a little.
     """
 
     def find(key: str, wanted: str) -> PlacedRow | None:
@@ -4140,7 +4183,7 @@ def _list_all_claude_transcripts() -> list[str]:
     return [path for folder in _list_folder(_transcripts_folder()) for path in _list_main_transcripts(folder)]
 
 
-def _client_folder_name(folder: str) -> str:
+def _encode_project_folder(folder: str) -> str:
     """How the name of a folder's transcripts starts: a dash for each UTF-16 unit that is no letter or digit."""
     name = _pattern("[^A-Za-z0-9]").sub(lambda other: "-" * _count_utf16_units(other[0]), folder)
     return os.path.normcase(name[:_FOLDER_NAME_LENGTH])
@@ -4163,12 +4206,12 @@ def _is_part_of(folder: str, tree: str) -> bool:
 
 def _list_claude_candidates(trees: Collection[str]) -> list[str]:
     """The transcripts in the folders whose names start as those of a project's checkouts do."""
-    names = tuple(map(_client_folder_name, trees))
-    folders = [folder for folder in _list_folder(_transcripts_folder()) if _name_folder(folder).startswith(names)]
+    names = tuple(map(_encode_project_folder, trees))
+    folders = [folder for folder in _list_folder(_transcripts_folder()) if _normcase_basename(folder).startswith(names)]
     return [path for folder in folders for path in _list_folder(folder) if _is_main_transcript_name(path)]
 
 
-def _name_folder(folder: str) -> str:
+def _normcase_basename(folder: str) -> str:
     return os.path.normcase(os.path.basename(folder))
 
 
@@ -4176,10 +4219,10 @@ def _find_claude_start(transcript: str, trees: Collection[str]) -> str:
     """The folder in which a session counts as started. `a/b` and `a-b` share one folder of transcripts."""
     if not _is_file_in(transcript, _transcripts_folder()):
         return ""
-    name, started_in = _name_folder(os.path.dirname(transcript)), _read_starting_folder(transcript)
-    if _client_folder_name(started_in).startswith(name[:_FOLDER_NAME_LENGTH]):
+    name, started_in = _normcase_basename(os.path.dirname(transcript)), _read_starting_folder(transcript)
+    if _encode_project_folder(started_in).startswith(name[:_FOLDER_NAME_LENGTH]):
         return started_in
-    return next((tree for tree in trees if _client_folder_name(tree) == name), "")  # it was moved here
+    return next((tree for tree in trees if _encode_project_folder(tree) == name), "")  # it was moved here
 
 
 def _filter_by_id(transcripts: Iterable[str], prefix: str) -> list[str]:
@@ -4265,7 +4308,8 @@ class ClaudeReader(Reader):
         self.pending: PendingSlashCommand | None = None
         self.call_offsets: dict[str, int] = {}  # of the calls that have no result yet
         self.calls: dict[str, dict[str, Any]] = {}  # those of them that this reader has parsed
-        self.scheduled: dict[str, str] = {}  # the fingerprint of a scheduled prompt: the job that ends when it fires
+        # By a scheduled prompt's fingerprint, the job that ends when it fires; empty if it recurs.
+        self.scheduled: dict[str, str] = {}
         self.unanswered_at = 0  # the newest prompt, until the model has answered it
         self.shell_input: int | None = None  # the offset of the user's `!` command, until its output
         self.reply_offset = 0  # of the model's newest row
@@ -4282,14 +4326,14 @@ class ClaudeReader(Reader):
     def skip_line(self, line: bytes) -> bool:
         if not _is_unused(line):
             return False
-        self.timeline.mark_seen(_find_last_uuid(line))  # a prompt may name it as its parent
+        self.timeline.mark_if_new(_find_last_uuid(line))  # a prompt may name it as its parent
         return True
 
     def take_row(self, row: dict[str, Any]) -> None:
         kind = row.get("type")
         if kind == "queue-operation":
             self._take_queue_row(row)
-        elif not self.timeline.mark_seen(_text(row.get("uuid"))):
+        elif not self.timeline.mark_if_new(_text(row.get("uuid"))):
             return
         elif kind == "progress":
             self._take_subagent_row(_find_inner_row(row))
@@ -4413,7 +4457,7 @@ class ClaudeReader(Reader):
     def _take_subagent_result(self, call: dict[str, Any], block: dict[str, Any], row: dict[str, Any]) -> None:
         facts = list(_keep_for_parent(_read_result(call, block, row)))
         call_id = f"{call.get('id')} {_first_text(_object(call.get('input')), 'file_path', 'command')[:MAX_COMMAND]}"
-        if facts and self.timeline.mark_seen(call_id):
+        if facts and self.timeline.mark_if_new(call_id):
             self._note_all(facts)
 
     def _end_agent(self, job: str) -> None:
@@ -4527,14 +4571,14 @@ class ClaudeReader(Reader):
             self.shell_input = None
 
     def _take_prompt(self, row: dict[str, Any], said: Said) -> None:
-        is_new = self.timeline.mark_seen(f"prompt {row.get('timestamp')} {said.text}")
+        is_new = self.timeline.mark_if_new(f"prompt {row.get('timestamp')} {said.text}")
         if row.get("rowSource") and row.get("timestamp") and not is_new:  # a plugin that compacts writes them again
             return
         self._settle_slash_command(has_body=False)
         waited = [queued.offset for queued in self._list_queued(DEQUEUED)]
         said = said._replace(came_early=min(waited, default=self.offset) < self.reply_offset)
         self._forget_queued(_find_typed_text(_list_blocks(row)))
-        self.queue = self._list_queued(WAITING)
+        self.queue = self._list_queued(WAITING)  # the others can get no later row now
         if not _is_slash_command(said.text):
             self._begin_turn(row, said)
         elif said.text.split(None, 1)[0] != "/compact":
@@ -4543,13 +4587,17 @@ class ClaudeReader(Reader):
             self.timeline.note(Said(told, TO_COMPACT, said.row))
 
     def _settle_slash_command(self, has_body: bool, is_answered: bool = False) -> None:
-        """Settle the pending slash command. The client's own have local output, a skill has a body, /goal both."""
+        """Begin a turn for the pending slash command if it asked the model for work; else forget it.
+
+        A body is a row with the text that a skill expands to. A command such as /model has only local output, and /goal
+        has both.
+        """
         pending, self.pending = self.pending, None
         if not pending:
             return
         row = _read_row_at(self.file, pending.offset)
         said = _read_said(row, _list_blocks(row), COMMAND)
-        if not said or said.text.startswith("/uncompact:"):  # our own ask for no work
+        if not said or said.text.startswith("/uncompact:"):  # our own commands are no requests for work
             return
         has_arguments = len(said.text.split(None, 1)) > 1
         if pending.has_output:
@@ -4577,7 +4625,7 @@ class ClaudeReader(Reader):
     def _take_queue_row(self, row: dict[str, Any]) -> None:
         operation, content = row.get("operation"), row.get("content")
         if operation == "enqueue":
-            if not row.get("timestamp") or self.timeline.mark_seen(repr([row["timestamp"], content])):
+            if not row.get("timestamp") or self.timeline.mark_if_new(repr([row["timestamp"], content])):
                 self._enqueue(content)
             return
         matching = self._list_queued(WAITING)
@@ -4619,7 +4667,10 @@ class ClaudeReader(Reader):
             self.queue.append(queued._replace(state=DELIVERED, said_at=self.timeline.at))
 
     def _forget_queued(self, text: str) -> None:
-        """Forget the queued messages that turn up in `text`. The client may join several by new lines."""
+        """Take the messages in `text` off the queue, and drop what was noted of them, since this row replaces it.
+
+        The client may join several by new lines.
+        """
         if not self.queue:
             return
         marks = {_fingerprint(part.strip()) for part in (text, f"!{text}", *text.split("\n", MAX_QUEUED))}
@@ -4706,7 +4757,7 @@ def _find_codex_parent(path: str) -> Chain:
 
 @lru_cache(1)
 def _read_codex_titles(index: str, changed: float) -> dict[str, str]:
-    """The names that the user gave to threads, which Codex keeps apart from the rollouts."""
+    """The names that the user gave to threads, which Codex keeps apart. `changed` only keeps the cache fresh."""
     return {_text(row.get("id")): _text(row.get("thread_name")) for row in _read_rows_with(index, b'"thread_name"')}
 
 
@@ -4877,9 +4928,11 @@ class CodexReader(Reader):
             self.timeline.note(Woken(THREAD_GOAL, objective))
 
     def _roll_back(self, turns: int) -> None:
-        if undone := self.turn_starts[-turns:] if turns > 0 else []:
-            self.timeline.drop(range(undone[0] + 1, self.timeline.at + 1))
+        if turns > 0 and self.turn_starts:
+            first_undone = self.turn_starts[-turns:][0]
+            self.timeline.drop(range(first_undone + 1, self.timeline.at + 1))
             del self.turn_starts[-turns:]
+            self.folder = ""  # so that it is noted again
 
     def _take_command_item(self, item: dict[str, Any], timestamp: str) -> None:
         from urllib.parse import unquote
@@ -4960,7 +5013,7 @@ class CodexReader(Reader):
         """Note that a command has ended. False if that was known: its output and an event both say so, in any order."""
         if self.running.pop(process, None) is not None:
             self.timeline.note(JobEnded(process, "ended"))
-        return self.timeline.mark_seen(f"end of {call_id}")
+        return self.timeline.mark_if_new(f"end of {call_id}")
 
     def _take_shell_output(self, offset: int, output: str, process: str = "") -> None:
         """Take in what a command printed. `process` is its id, if it was still running at an earlier output."""
@@ -5115,14 +5168,17 @@ def _start_timeline(path: str, chain: Chain, passed_over: Sequence[str], keep: C
     """A timeline that knows which sessions need no further link."""
     timeline = Timeline(keep)
     for session in (_session_id(path), *(_session_id(ancestor.path) for ancestor in chain.ancestors), *passed_over):
-        timeline.mark_seen(f"session {session}")
+        timeline.mark_if_new(f"session {session}")
     if chain.missing:
         timeline.note(LinkLost())
     return timeline
 
 
 def _add_link(path: str, chain: Chain, link: LinkFound) -> Chain:
-    """A chain with a linked session, as far as it had got then, and its ancestors, before the file that links to it."""
+    """`chain` with a linked session and its ancestors put in just before the file that holds the link.
+
+    The linked session counts only up to the time of the link.
+    """
     if len(chain.ancestors) >= MAX_LINKED_FILES:
         return chain
     linked = next((found for found in _list_all_transcripts() if _session_id(found) == link.session), "")

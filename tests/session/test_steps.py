@@ -203,3 +203,12 @@ def test_a_reply_that_a_short_prompt_answers_keeps_the_list_at_its_end(machine):
     menu = "\n".join(f"{number}. Next, take up the option that is numbered {number}." for number in range(1, 9))
     before = after(BEFORE, machine.brief(searching().say(f"{done}\n{menu}\nWhich one?").user("1+2")))
     assert menu.replace("\n", " ") in before.partition("…")[2]
+
+
+@pytest.mark.parametrize("line", ["git tag -a v1 -m one", "sed -ni s/a/b/p f", "fd -e pyc -x rm"])
+def test_a_reading_program_that_is_told_to_write_is_a_step(machine, line):
+    assert steps(machine.brief(searching().shell(line))) == [f"`{line}` exit 0"]
+
+
+def test_an_assignment_between_two_commands_does_not_make_status_0_a_proof(machine):
+    assert "exit 0" not in steps(machine.brief(searching().shell("pytest; rc=$? && echo done", "all done")))[0]

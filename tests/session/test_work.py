@@ -480,9 +480,13 @@ def test_an_agent_that_is_started_again_has_not_ended(machine):
         ("git log --oneline -- docs", "48e7f29 Start", True),
         ("git -C ../other log --oneline", "48e7f29 Start", True),
         ("git log --oneline | wc -l", "12", True),
+        ("git log --oneline | grep Start", "48e7f29 Start", True),
+        ("git log --oneline | head -1", "48e7f29 Start", False),
+        ("git reset --hard upstream/main", "", False),
+        ("git reset --hard HEAD", "", True),
     ],
 )
-def test_a_commit_that_a_later_log_of_its_branch_lacks_is_not_listed(machine, line, output, is_listed):
+def test_a_commit_that_a_later_log_lacks_or_a_reset_may_have_undone_is_not_listed(machine, line, output, is_listed):
     chat = opened().committed("5130448", "Add receipts").shell(line, output)
     assert ("5130448" in after(COMMITS, machine.brief(chat))) == is_listed
 
@@ -518,3 +522,16 @@ def test_leaving_plan_mode_without_a_plan_names_no_plan_file(machine):
 def test_a_file_that_was_moved_is_not_listed_under_its_old_path(machine):
     chat = opened().edit("a.md").edit("docs/b.md").shell("git mv a.md docs")
     assert after(EDITS, machine.brief(chat)) == "docs/b.md"
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [("git -C sub rm a.py", "a.py"), ("cd shop && rm a.py", "sub/a.py"), ("mv -t sub b.py", "sub/a.py, a.py")],
+)
+def test_a_removal_counts_in_the_folder_where_it_ran(machine, line, left):
+    assert after(EDITS, machine.brief(opened().edit("a.py").edit("sub/a.py").shell(line))) == left
+
+
+def test_a_commit_in_a_container_is_not_the_sessions(machine):
+    brief = machine.brief(opened().shell("docker exec box git commit -m x", "[other abc1234] x"))
+    assert after(COMMITS, brief) == "" and "on branch main" in brief

@@ -316,3 +316,9 @@ def test_a_thread_that_only_names_a_parent_reads_nothing_of_it(machine, facts):
     parent = Paginated().turn("a")
     parent.save(machine.home / ".codex")
     assert facts(Paginated(number=2, parent_thread_id=parent.id), Said, LinkLost) == []
+
+
+def test_a_move_that_was_rolled_back_is_noted_again(facts):
+    rollout = Legacy().turn("a").turn("b")
+    rollout.cwd = "/srv/other"
+    assert facts(rollout.turn("c").rollback(2).turn("d"), Moved)[-1] == Moved("/srv/other")
