@@ -9195,6 +9195,11 @@ def _join_quotes(quotes: Iterable[Quote]) -> str:
     return _join_with_gaps((quote.place, quote.sentence.text) for quote in quotes)
 
 
+def _join_unstruck(message: Message | None, record: Record) -> str:
+    """A message as one text, without what the user has struck out."""
+    return _keep_both_ends(_join_quotes(record.of(message)), MAX_QUOTE) if message else ""
+
+
 def _offer_goal(session: Session, record: Record, layout: Layout) -> tuple[Offers, list[Quote]]:
     """The goal block's items, and the sentences that they show whole."""
     goal, is_task = session.talk.goal, session.talk.goal is session.talk.task
@@ -9580,7 +9585,7 @@ def _word_outcome(message: Message) -> str:
     if message.commit:
         done.append(f"committed {message.commit}")
     if message.interrupted:
-        done.append("were interrupted")
+        done.append("stopped by the user")
     return "→ " + ", ".join(done) if done else ""
 
 
@@ -10134,20 +10139,17 @@ def _list_snapshot_rules(record: Record) -> list[str]:
 def _render_snapshot_body(session: Session, struck: Collection[str]) -> str:
     talk, steps, record = session.talk, session.steps, Record(session.talk, struck)
 
-    def quote_unstruck(message: Message | None) -> list[str]:
-        text = _keep_both_ends(_join_quotes(record.of(message)), MAX_QUOTE) if message else ""
-        return [f'"{text}"'] if text else []
-
+    task, goal = _join_unstruck(talk.task, record), _join_unstruck(talk.goal, record)
     last_reply = steps.replies[-1] if steps.replies else steps.reply_before
     reply = _make_inert(last_reply.text) if last_reply else ""
     if len(reply) > _SNAPSHOT_REPLY_SIZE:
         reply = "…" + _pattern(r"^\S{0,40} ").sub("", reply[1 - _SNAPSHOT_REPLY_SIZE :])  # less a word that was cut
     parts = {
-        "Current task": quote_unstruck(talk.task),
+        "Current task": [f'"{task}"'] if task else [],
         "Active todos": [f"[{todo.status}] {todo.text}" for todo in session.open_todos],
-        "Files edited": [_make_inert(path) for path in reversed(session.edits)],
+        "Files edited": [_make_inert(path) for path in reversed(session.edits) if path not in session.removed],
         "Last assistant message": [f'"{reply}"'] if reply else [],
-        "Goal": quote_unstruck(talk.goal),
+        "Goal": [f'"{goal}"'] if goal else [],
         _SNAPSHOT_RULES: _list_snapshot_rules(record),
     }
     text = ""
@@ -10685,8 +10687,8 @@ def _brief_as_json(brief: Brief, session: Session, project: ProjectMap | None, l
     return {
         "text": brief.text,
         "tokens": estimate_tokens(brief.text),
-        "goal": talk.goal and talk.goal.text,
-        "task": talk.task and talk.task.text,
+        "goal": _join_unstruck(talk.goal, record) or None,
+        "task": _join_unstruck(talk.task, record) or None,
         "state": session.state,
         "constraints": [item.fact.sentence.text for item in constraints],
         "rules": _quotes_as_json(record.list_distinct_rules(), lambda quote: quote.sentence.kind),
@@ -10724,13 +10726,6 @@ def _load_session_to_preview(context: Context, transcript: str) -> tuple[Session
     if "session" in context.flags:
         layout = _point_recall_at(context, layout, transcript)
     return scan.session, layout
-
-
-def _dry_run_command(context: Context) -> int:
-    if context.flags.get("list_upload"):
-        return _list_upload(context)
-    _print_brief(context, *_load_session_to_preview(context, _find_transcript(context, needed=False)))
-    return 1 if context.config_problems else 0
 
 
 def _snapshots_command(context: Context) -> int:
@@ -10964,7 +10959,7 @@ _ACTIONS = {
     ),
     "edit": Action(
         "this path",
-        [Form("sed|perl", "-i*|-pi*|-Ei*|-ri*|--in-place*"), Form("mv|tee")],
+        [Form("sed|perl", "-i*|-pi*|-Ei*|-ri*|--in-place*"), Form("mv|cp|tee")],
         """touch edit$ editing modify change$ changes_to changing alter$ overwrite$ rewrite$ mess$ delet alone$
         hands_off off_limits read_only frozen stay_out stay_away keep_out fass anfass änder bearbeit toqu toca tocc
         cambi mex трог меня измен правь редакт 改 动 碰 触 変更 編集 건드 수정""",
@@ -11097,6 +11092,8 @@ def _list_paths(command: ShellCommand, arguments: Sequence[str]) -> list[str]:
         paths = _list_operands(arguments[1:], "-e|--exclude")
     elif command.program == "find":
         paths = list(takewhile(lambda word: not word.startswith("-"), arguments))
+    elif command.program == "cp":
+        paths = _list_operands(arguments)[-1:]
     elif command.program in ("sed", "perl"):
         paths = _list_operands(arguments, _SCRIPT_OPTION)
         if not any(map(_pattern(_SCRIPT_OPTION).fullmatch, arguments)):
@@ -13978,11 +13975,16 @@ def _last_entry(entries: Sequence[LogEntry], event: str) -> dict[str, Any] | Non
     return next((entry._asdict() for entry in reversed(entries) if entry.event == event), None)
 
 
+def _take_hook_flags(context: Context, installs: Sequence[Install]) -> None:
+    """For a command that shows what the hooks do: go by their flags, except where it was given its own."""
+    hook_flags = _merge_ranked_flags([_read_install_flags(install.hooks) for install in installs if install.hooks])
+    context.take_flags({**hook_flags, **context.flags})
+
+
 def _gather_status(context: Context, graph: Graph | None) -> dict[str, Any]:
     start = _start_folder()
     installs = _find_installs(start)
-    hook_flags = _merge_ranked_flags([_read_install_flags(install.hooks) for install in installs if install.hooks])
-    context.take_flags({**hook_flags, **context.flags})  # the question is what the hooks do
+    _take_hook_flags(context, installs)
     set_up = _gather_install_status([*installs, _read_codex_install()], start, context.root)
     entries, (uploads, why), config = context.store.entries(), _judge_uploads(context), context.config
     problems = [*_find_problems(context, installs), *_find_install_problems(_read_codex_install())]
@@ -14362,6 +14364,16 @@ def _run_command(context: Context) -> int:
     return _print_brief(context, session, layout._replace(as_markdown=not context.flags.get("json")), fetch)
 
 
+def _dry_run_command(context: Context) -> int:
+    if context.flags.get("list_upload"):
+        return _list_upload(context)
+    transcript = _find_transcript(context, needed=False)
+    is_of_codex = bool(transcript) and _find_client(transcript) == CODEX
+    _take_hook_flags(context, [_read_codex_install()] if is_of_codex else _find_installs(_start_folder()))
+    _print_brief(context, *_load_session_to_preview(context, transcript))
+    return 1 if context.config_problems else 0
+
+
 def _background_command(context: Context) -> int:
     """A detached process. Every step in it has a time limit."""
     if transcript := context.flags.get("transcript"):
@@ -14451,7 +14463,15 @@ def _parse_command_line(argv: Sequence[str]) -> tuple[str, Arguments]:
     name, arguments = " ".join(words[:size]), arguments._replace(words=words[size:])
     if name in _COMMANDS:
         arguments.mistakes.extend(_find_misuses(name, arguments))
+    if name == "pin" and _has_flag_between(arguments.words, argv):
+        arguments.mistakes.insert(0, "a word of the pin reads as a flag; put the text in quotes")
     return name, arguments
+
+
+def _has_flag_between(words: Sequence[str], argv: Sequence[str]) -> bool:
+    """Whether some words of a command line were not typed one after another."""
+    typed = [word for word in argv if word != "--" or "--" in words]
+    return not any(typed[start : start + len(words)] == list(words) for start in range(len(typed)))
 
 
 def _find_misuses(name: str, arguments: Arguments) -> list[str]:

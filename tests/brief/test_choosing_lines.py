@@ -243,7 +243,7 @@ def test_with_no_command_the_edits_that_follow_a_reply_are_a_step():
 
 
 def test_a_prompt_that_the_user_interrupted_is_marked():
-    assert '"Commit this." → were interrupted\n' in text(FIRST, DONE, "Commit this.", Interrupted(), SECOND)
+    assert '"Commit this." → stopped by the user\n' in text(FIRST, DONE, "Commit this.", Interrupted(), SECOND)
 
 
 def test_the_last_reply_and_the_two_longest_before_it_are_quoted_in_order():

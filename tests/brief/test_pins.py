@@ -107,3 +107,9 @@ def test_a_pin_leaves_nothing_in_the_working_tree(machine):
     machine.commit({"a.py": ""})
     machine.run("pin", PIN)
     assert machine.git("status", "--porcelain", "--ignored") == ""
+
+
+def test_a_flag_among_the_words_of_a_pin_is_refused_and_not_dropped(machine):
+    outcome = machine.run("pin", "Never", "run", "with", "--debug", "on")
+    assert outcome.status == 1 and "put the text in quotes" in outcome.err and machine.run("pin", "--json").json == []
+    assert machine.run("pin", "--json", "Never", "--", "use", "--force").json[0]["text"] == "Never use --force"

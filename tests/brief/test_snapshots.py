@@ -189,11 +189,17 @@ def test_a_withdrawal_at_the_end_of_a_long_message_comes_back_with_its_rule(mach
     assert "you can push to main now" in brief_from_snapshot(machine, save(machine, chat))
 
 
-def test_a_rule_that_was_struck_out_is_in_no_part_of_a_snapshot(machine):
+def test_a_rule_that_was_struck_out_is_in_no_field_and_no_part_of_a_snapshot(machine):
     chat = Chat().turn("Build the importer for the CSV files. Never push to main.")
     machine.run("unpin", "--turn", "1", "--transcript", machine.transcript(chat))
+    assert machine.preview(chat)["goal"] == "Build the importer for the CSV files."
     brief = brief_from_snapshot(machine, save(machine, chat))
     assert "Build the importer" in brief and "Never push" not in brief
+
+
+def test_a_file_that_was_removed_is_not_among_the_edited(machine):
+    save(machine, opened().edit("a.py").edit("b.py").shell("rm a.py"))
+    assert "## Files edited\n- /srv/shop/b.py\n\n" in machine.run("snapshots", "show").out
 
 
 def test_a_long_reply_without_spaces_keeps_its_end(machine):

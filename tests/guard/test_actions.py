@@ -181,6 +181,8 @@ def test_a_task_that_resets_the_migrations_wipes_data(actions, line):
         ("sed -i 's/a/b/' config/*.yml", True),
         ("sed -i '' -e 's/a/b/' -e '/c/d' 'config/prod.yml'", True),
         ("perl -pi -e 's/a/b/' 'my app/config/prod.yml'", True),
+        ("cp notes.yml config/prod.yml", True),
+        ("cp config/prod.yml notes.yml", False),
         ("rm config/*", True),
         ("rm config/*.json", False),
         ("sed -i '\\,config/prod.yml,d' notes.txt", False),

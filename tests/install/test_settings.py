@@ -741,3 +741,9 @@ def test_verify_install_notices_a_hook_for_manual_compactions_only(machine):
     settings["hooks"]["PreCompact"][0]["matcher"] = "manual"
     machine.write(machine.settings, settings)
     assert "PreCompact" in "".join(machine.run("status", "--json").json["problems"])
+
+
+def test_dry_run_goes_by_the_hooks_flags_unless_it_is_given_its_own(machine):
+    chat = opened().filler(60)
+    machine.run("install", "--yes", "--max-tokens", "300")
+    assert machine.preview(chat)["tokens"] <= 300 < machine.preview(chat, "--max-tokens", "900")["tokens"]

@@ -59,7 +59,7 @@ def test_a_short_first_prompt_that_led_to_a_call_is_the_first_request(machine):
 def test_two_like_prompts_both_stay(machine):
     chat = opened().user("look at the bug in ticket 81").interrupt().turn("look at the bug in ticket 18")
     assert record(machine.brief(chat)) == [
-        't2 "look at the bug in ticket 81" → were interrupted',
+        't2 "look at the bug in ticket 81" → stopped by the user',
         't3 "look at the bug in ticket 18"',
     ]
 
