@@ -10,6 +10,8 @@ from support.client import real_client
 from support.codex import real_codex
 from support.conversation import install
 from support.machine import ROOT, WINDOWS, Machine
+from support.past import GOAL, OLD, RULE, TASK
+from support.saved import Saved
 
 import uncompact
 
@@ -72,6 +74,14 @@ def machine(tmp_path, pyz, bytecode_cache, outer_environment, capsys, monkeypatc
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     return machine
+
+
+@pytest.fixture
+def old(machine):
+    """An earlier session of the project, compacted once."""
+    chat = Saved(machine, OLD).turn(GOAL).turn(RULE).summarise().user(TASK).edit("mailer.py")
+    chat.save()
+    return chat
 
 
 @pytest.fixture

@@ -2,20 +2,11 @@
 
 import pytest
 from support.briefs import record, work
+from support.past import NEW, RULE, TASK
 from support.rows import Chat, opened
 from support.saved import Saved
 
 import uncompact
-
-GOAL, RULE, TASK = "Replace the cron jobs with a proper queue.", "Never skip a job.", "Port the mailer to Redis."
-OLD, NEW = "3f9c0000-aaaa", "3f9d1111-bbbb"
-
-
-@pytest.fixture
-def old(machine):
-    chat = Saved(machine, OLD).turn(GOAL).turn(RULE).summarise().user(TASK).edit("mailer.py")
-    chat.save()
-    return chat
 
 
 @pytest.fixture

@@ -3,21 +3,8 @@
 import json
 
 import pytest
+from support.past import GOAL, NEW, OLD, RULE, TASK, fails
 from support.saved import Saved
-
-GOAL, RULE, TASK = "Replace the cron jobs with a proper queue.", "Never skip a job.", "Port the mailer to Redis."
-OLD, NEW = "3f9c0000-aaaa", "3f9d1111-bbbb"
-
-
-@pytest.fixture
-def old(machine):
-    chat = Saved(machine, OLD).turn(GOAL).turn(RULE).summarise().user(TASK).edit("mailer.py")
-    chat.save()
-    return chat
-
-
-def fails(outcome, *causes):
-    return outcome.status == 1 and not outcome.out and all(cause in outcome.err for cause in causes)
 
 
 @pytest.fixture

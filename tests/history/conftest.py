@@ -1,13 +1,6 @@
 import pytest
-from history.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD
+from support.past import NEW, OTHER_GOAL, THIRD
 from support.saved import Saved
-
-
-@pytest.fixture
-def old(machine):
-    chat = Saved(machine, OLD).turn(GOAL).turn(RULE).summarise().user(TASK).edit("mailer.py")
-    chat.save()
-    return chat
 
 
 @pytest.fixture

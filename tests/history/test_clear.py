@@ -1,7 +1,7 @@
 """A /clear starts afresh, unless a plan was accepted or the user asks for more. What is brought back stays."""
 
 import pytest
-from history.past import (
+from support.past import (
     GOAL,
     NEW,
     OLD,

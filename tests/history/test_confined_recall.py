@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from history.past import OLD, RULE, fails, found
+from support.past import OLD, RULE, fails, found
 
 import uncompact
 

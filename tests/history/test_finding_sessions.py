@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from history.past import fails, listed
 from support.machine import needs_posix
+from support.past import fails, listed
 from support.saved import Saved
 
 

@@ -1,7 +1,7 @@
 """`learn`: what the user said across a project's sessions, for a model to propose pins from."""
 
 import pytest
-from history.past import (
+from support.past import (
     GOAL,
     NEW,
     OLD,

@@ -2,7 +2,6 @@
 
 import json
 
-from history.past import OLD, unlike_turns
 from support.conversation import (
     GOAL,
     OTHER_GOAL,
@@ -15,6 +14,7 @@ from support.conversation import (
     next_request,
     request_after_compaction,
 )
+from support.past import OLD, unlike_turns
 from support.saved import Saved
 
 VERBS = ("brief", "learn", "pin", "resume", "sessions", "unpin")

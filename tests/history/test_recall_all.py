@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from history.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD, Dated, found
+from support.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD, Dated, found
 from support.saved import Saved
 
 import uncompact

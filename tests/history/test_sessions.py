@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from history.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD, Dated, fails, found, listed, titled
+from support.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD, Dated, fails, found, listed, titled
 from support.saved import Saved
 
 import uncompact

@@ -1,8 +1,8 @@
 """The slash commands, as the hook that answers them."""
 
 import pytest
-from history.past import GOAL, NEW, OLD, OTHER_GOAL, PIN, RULE, SILENCE, TASK, given, slash, to_model, to_user
 from support.machine import ROOT
+from support.past import GOAL, NEW, OLD, OTHER_GOAL, PIN, RULE, SILENCE, TASK, given, slash, to_model, to_user
 from support.saved import Saved
 
 

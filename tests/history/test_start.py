@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from history.past import DAY, GOAL, NEW, OLD, OTHER_GOAL, PIN, RULE, SILENCE, TASK, save_aged
+from support.past import DAY, GOAL, NEW, OLD, OTHER_GOAL, PIN, RULE, SILENCE, TASK, save_aged
 from support.saved import Saved
 
 

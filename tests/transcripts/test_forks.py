@@ -2,23 +2,8 @@
 
 import pytest
 from support.briefs import goal_block
+from support.past import GOAL, OLD, RULE, TASK, found
 from support.saved import Saved
-
-GOAL, RULE, TASK = "Replace the cron jobs with a proper queue.", "Never skip a job.", "Port the mailer to Redis."
-OLD, NEW = "3f9c0000-aaaa", "3f9d1111-bbbb"
-
-
-@pytest.fixture
-def old(machine):
-    chat = Saved(machine, OLD).turn(GOAL).turn(RULE).summarise().user(TASK).edit("mailer.py")
-    chat.save()
-    return chat
-
-
-def found(machine, *arguments):
-    """The session, turn and text of each thing that `recall` finds the user to have said."""
-    results = machine.run("recall", "--json", *arguments).json["results"]
-    return sorted((hit.get("session", ""), hit["turn"], hit["text"]) for hit in results if hit["speaker"] == "user")
 
 
 @pytest.fixture
