@@ -793,10 +793,8 @@ def _list_worktrees(root: str) -> list[str]:
     if not repository:
         return [root]
     checkouts = [_find_main_checkout(repository)]
-    register = os.path.join(repository, "worktrees")
-    with suppress(OSError):
-        for name in sorted(os.listdir(register)):
-            checkouts.append(os.path.dirname(_read_git_link(os.path.join(register, name), "gitdir")))
+    for entry in sorted(_list_folder(os.path.join(repository, "worktrees"))):
+        checkouts.append(os.path.dirname(_read_git_link(entry, "gitdir")))
     checkouts.append(_find_checkout(root))  # it is not registered if it was moved by hand
     return [
         path
@@ -3650,13 +3648,17 @@ class Result(NamedTuple):
 _NO_OPEN_QUESTION = Called()
 
 
+def _list_asked_questions(arguments: dict[str, Any]) -> list[str]:
+    return [_text(_object(asked).get("question")) for asked in _array(arguments.get("questions"))]
+
+
 def _read_call(tool: str, arguments: dict[str, Any]) -> list[Any]:
     """What a call shows before it has a result."""
     if tool in PLAN_TOOLS:
         draft = PlanChanged("draft", _text(arguments.get("plan")), _text(arguments.get("planFilePath")))
         return [draft, Called("Is the plan approved?")]
     if tool == "AskUserQuestion":
-        return [Called(" ".join(_text(_object(asked).get("question")) for asked in _array(arguments.get("questions"))))]
+        return [Called(" ".join(_list_asked_questions(arguments)))]
     return [_NO_OPEN_QUESTION]
 
 
@@ -3731,7 +3733,7 @@ def _read_mcp(result: Result) -> Iterator[Any]:
     path = result.argument("destination", "path", "file_path", "filePath", "relative_path", "pathInProject")
     is_elsewhere = "repo" in result.arguments or result.arguments.get("dryRun")
     if name == "askuserquestion":  # an app's own form of the client's tool, which numbers its answers
-        questions = [_text(_object(asked).get("question")) for asked in _array(result.arguments.get("questions"))]
+        questions = _list_asked_questions(result.arguments)
         answers = _pattern(r"(?m)^\d+\. (.+)").findall(result.output)
         if len(answers) == len(questions):
             yield from (Answered(*pair, _text(result.row.get("uuid"))) for pair in zip(questions, answers))
@@ -4565,7 +4567,7 @@ class ClaudeReader(Reader):
             self._forget_queued(_find_element(text, "bash-input"))
             self.shell_input = self.offset
         if "<bash-std" in text and self.shell_input is not None:
-            line = _find_element(_join_texts(_list_blocks(_read_row_at(self.file, self.shell_input))), "bash-input")
+            line = _find_element(_row_text(_read_row_at(self.file, self.shell_input)), "bash-input")
             output = f"{_find_element(text, 'bash-stdout')}\n{_find_element(text, 'bash-stderr')}"
             self._note_all(_read_shell_run(Ran(line, False, None, output, runner="user"), self.folder))
             self.shell_input = None
@@ -4780,7 +4782,7 @@ def _has_later_codex_reply(path: str, offset: int) -> bool:
 
 
 def _parse_json_text(text: object) -> dict[str, Any]:
-    """The object in a JSON text inside a row; an empty one for anything else."""
+    """The object in a JSON text; an empty one for anything else."""
     return _object(_parse_stored_json(_text(text)))
 
 
@@ -5101,6 +5103,11 @@ def _list_all_transcripts() -> list[str]:
     return list(_drop_older_copies(_sort_newest_first([*_list_all_claude_transcripts(), *rollouts])))
 
 
+def _find_session_file(session: str) -> str:
+    """The newest transcript with exactly this id, in any project; or empty."""
+    return next((path for path in _list_all_transcripts() if _session_id(path) == session), "")
+
+
 def _find_project_transcripts(root: str, since: float = 0) -> Iterator[str]:
     """The main sessions started in a project, its worktrees or their subfolders, newest first, back to a time."""
     trees, rollouts = {root, *_list_worktrees(root)}, set(_list_rollout_files())
@@ -5181,7 +5188,7 @@ def _add_link(path: str, chain: Chain, link: LinkFound) -> Chain:
     """
     if len(chain.ancestors) >= MAX_LINKED_FILES:
         return chain
-    linked = next((found for found in _list_all_transcripts() if _session_id(found) == link.session), "")
+    linked = _find_session_file(link.session)
     if not linked:
         return chain._replace(missing=True)
     earlier, known = _find_ancestors(linked), [ancestor.path for ancestor in chain.ancestors]
@@ -5265,9 +5272,8 @@ def _find_transcript_by_id(context: Context, prefix: str) -> str:
 
 def _find_running_transcript() -> str:
     name = _current_session()
-    for path in _list_all_transcripts():
-        if _session_id(path) == name:
-            return path
+    if path := _find_session_file(name):
+        return path
     raise Problem(
         f"session {name} has no transcript in {_claude_folder()} or {_codex_folder()}; name one with --transcript"
     )
@@ -6261,7 +6267,7 @@ def _score_each_sentence(text: str) -> list[Sentence]:
 def _score_message(text: str) -> list[Sentence]:
     """All of a message, in order, as judged sentences."""
     sentences = _score_each_sentence(text)
-    own = {index: sentence.score for index, sentence in enumerate(sentences) if sentence.score > _NOT_THE_USERS}
+    own = {index: sentence.score for index, sentence in enumerate(sentences) if sentence.is_typed}
     if len(own) > 1:
         mean = sum(own.values()) / len(own)
         for index, score in own.items():
@@ -7485,10 +7491,7 @@ class Manifest(NamedTuple):
 
 
 def _read_json_manifest(text: str) -> Manifest:
-    try:
-        data = _object(json.loads(text))
-    except (ValueError, RecursionError):
-        return Manifest()
+    data = _parse_json_text(text)
     dependencies = _object(data.get("dependencies", data.get("require")))
     return Manifest(_text(data.get("name")), _text(data.get("description")), list(dependencies))
 
@@ -8130,10 +8133,7 @@ def _peek_inside(root: str, path: str) -> str:
 
 def _list_top_files(root: str) -> dict[str, str]:
     """The paths at a project's top, by lower-case name."""
-    try:
-        return {name.lower(): os.path.join(root, name) for name in sorted(os.listdir(root))}
-    except OSError:
-        return {}
+    return {os.path.basename(path).lower(): path for path in sorted(_list_folder(root))}
 
 
 def _merge_manifests(top: dict[str, str]) -> Manifest:
@@ -9057,6 +9057,14 @@ def _load_pins_for(session: Session, problems: list[str]) -> dict[str, Any]:
         with suppress(Problem, OSError), _editing(_pins_path(), _read_pins_file) as written:
             _migrate_strikes(written, session)
     return stored
+
+
+def _load_struck_rows(context: Context, session: Session) -> frozenset[str]:
+    return frozenset(_load_pins_for(session, context.problems)["struck"])
+
+
+def _load_project_pins(context: Context) -> list[str]:
+    return _list_pins(_load_pins_for(Session(), context.problems), context.root)
 
 
 def _strike_turn(context: Context, transcript: str, turn: int, undo: bool) -> list[str]:
@@ -10183,10 +10191,14 @@ def _offer_snapshot(text: str, sections: Sequence[str]) -> Offers:
     return offers
 
 
+def _find_old_snapshot_folder(root: str) -> str:
+    return _find_snapshot_folder(root, Config(snapshot_dir=OLD_SNAPSHOT_DIR))
+
+
 def _list_snapshot_folders(root: str, config: Config) -> list[str]:
     """Every folder that may hold a project's snapshots."""
-    earlier = _find_snapshot_folder(root, Config(snapshot_dir=OLD_SNAPSHOT_DIR))
-    return list(dict.fromkeys([_find_snapshot_folder(root, config), _usual_snapshot_folder(root), earlier]))
+    folders = [_find_snapshot_folder(root, config), _usual_snapshot_folder(root), _find_old_snapshot_folder(root)]
+    return list(dict.fromkeys(folders))
 
 
 def _read_snapshot(path: str) -> Snapshot | None:
@@ -10319,7 +10331,7 @@ SUBAGENT_TOKENS = 400  # for the rules that a subagent starts with
 
 def _choose_layout(context: Context, session: Session) -> Layout:
     sections = context.config.sections
-    if os.environ.get("PROMPT_IMPROVER_PRESERVE", "").strip().lower() in ("0", "false", "no", "off"):
+    if _as_word(os.environ.get("PROMPT_IMPROVER_PRESERVE", "")) in ("0", "false", "no", "off"):
         sections = tuple(section for section in sections if section != "goal")
     stored = _load_pins_for(session, context.problems)
     pins, struck = _list_pins(stored, context.root), frozenset(stored["struck"])
@@ -10456,7 +10468,7 @@ def _take_snapshot(context: Context, session: Session, compaction: Compaction) -
     """Save a compaction's snapshot, or bring it up to date if the session has gone on since."""
     if session.is_empty or not context.may_store_words or compaction.snapshot_at == session.at:
         return compaction
-    body = _render_snapshot_body(session, _choose_layout(context, session).struck)
+    body = _render_snapshot_body(session, _load_struck_rows(context, session))
     name = compaction.snapshot
     if not name:
         older = _find_snapshots(context.root, context.config)
@@ -12220,7 +12232,7 @@ def _describe_unfinished_session(context: Context, current: str) -> str:
 
 def _start_session(context: Context, payload: Payload) -> None:
     """Give a new session the pins, and tell the user of work that was left."""
-    pins = _list_pins(_load_pins_for(Session(), context.problems), context.root)
+    pins = _load_project_pins(context)
     text = ""
     if pins:
         layout = Layout(context.config.max_tokens, ("rules",), pins, purpose="pins")
@@ -12323,14 +12335,15 @@ def _merge_messages(context: Context, struck: Container[str], deadline: float) -
 
 def _list_what_was_said(context: Context, deadline: float = NEVER) -> tuple[list[dict[str, Any]], list[str]]:
     """As much as fits of what the user said, each with its sessions' numbers, and those sessions' transcripts."""
-    struck = frozenset(_load_pins_for(Session(), context.problems)["struck"])
+    struck = _load_struck_rows(context, Session())
     merged, transcripts = _merge_messages(context, struck, deadline)
     listed: list[dict[str, Any]] = []
     characters, tokens = 0, 0.0
     for words in merged:
         entry = {"text": words.text, "sessions": sorted(words.sessions)}
-        characters += _count_utf16_units(_word_merged_message(entry)) + 1
-        tokens += _measure_tokens(_word_merged_message(entry))
+        line = _word_merged_message(entry)
+        characters += _count_utf16_units(line) + 1
+        tokens += _measure_tokens(line)
         if characters > LEARN_SIZE or tokens > LEARN_TOKENS:
             break
         listed.append(entry)
@@ -12360,7 +12373,7 @@ def _write_learning_parts(context: Context, transcript: str) -> list[str]:
             if lines:
                 context.store_words("learn", transcripts, lines, _LEARNT_SECONDS)
                 context.store.put("learnt from", key, transcripts[0], _LEARNT_SECONDS)
-    pins = _list_pins(_load_pins_for(Session(), context.problems), context.root)
+    pins = _load_project_pins(context)
     pinned = _clip(" ".join(f'"{_make_quotable(pin)}"' for pin in pins), 400) or "nothing"
     parts = [f"{_HOW_TO_LEARN}\nAlready pinned: {pinned}"] if lines else []
     for line in lines:
@@ -12524,7 +12537,7 @@ def _word_audit(sessions: Sequence[dict[str, Any]], totals: dict[str, Any], of_a
 
 
 def _audit_session(context: Context, path: str) -> dict[str, Any]:
-    struck = frozenset(_load_pins_for(Session(), context.problems)["struck"])
+    struck = _load_struck_rows(context, Session())
     layout = Layout(context.config.max_tokens, context.config.sections, struck=struck, recall="uncompact recall")
     return {"transcript": path, **_audit_events(_read_events(path, lambda fact: not isinstance(fact, Output)), layout)}
 
@@ -12575,15 +12588,14 @@ def _list_json_members(text: str, opening: int) -> tuple[list[Span], int]:
             position += 1
         return position
 
-    decode = json.JSONDecoder().raw_decode
     spans: list[Span] = []
     start = skip(opening + 1)
     while text[start] not in "]}":
         key, after_key = len(spans), start
         if text[opening] == "{":
-            key, after_key = decode(text, start)
+            key, after_key = _decode_json(text, start)
         value = skip(after_key)
-        _, end = decode(text, value)
+        _, end = _decode_json(text, value)
         spans.append(Span(key, start, value, end))
         start = skip(end)
     return spans, start
@@ -13136,13 +13148,11 @@ _TURN_SECONDS = 2  # how long an entry waits for the others to sign in
 
 def _claim_event(flags: dict[str, Any], payload: dict[str, Any], store: Store) -> dict[str, Any] | None:
     """The flags with which the running entry answers an event, or None if a different entry answers it."""
-    if payload.get("uncompact_trial"):
-        return flags
-    start = _start_folder(_text(payload.get("cwd")))
     if not _arrives_first(flags, payload, store):
         return None
     if flags.get("client") == CODEX:  # Claude Code's settings have no say there
         return flags
+    start = _start_folder(_text(payload.get("cwd")))
     others = {key: value for key, value in flags.items() if key not in INSTALL_FLAGS}
     return {**others, **_choose_most_specific_flags(flags, _list_duplicate_hooks(flags, start), start)}
 
@@ -13406,7 +13416,7 @@ def _plan_uninstall(scopes: Sequence[str], root: str) -> list[FileChange]:
         changes += _plan_uninstalled_settings(owner, root, scopes)
     for scope in scopes:
         changes += _plan_slash_commands(scope, root, _list_installed_scopes(root) - set(scopes))
-    project = _read_install("project", _settings_path("project", root))
+    project = _read_scope_install("project", root)
     if "project" in scopes and project.hooks and not any(hook.chained for hook in project.hooks):
         changes.append(_plan_change(_copy_path("project", root), None))
     return _drop_unchanged(dict.fromkeys(changes))
@@ -13526,8 +13536,7 @@ def _list_additions(install: Install) -> list[str]:
     if _list_missing_slash_commands(install):
         additions.append("the slash commands' files")
     if "no_allow_recall" not in _read_install_flags(install.hooks):
-        holder = _rule_scope(install.scope)
-        allowed = _list_allowed_recalls(_read_install(holder, _settings_path(holder, install.root)).settings)
+        allowed = _list_allowed_recalls(_read_scope_install(_rule_scope(install.scope), install.root).settings)
         with suppress(Problem):
             if _choose_recall_to_allow(install.scope, install.root) not in allowed.values():
                 additions.append("the rule that allows recall")
@@ -13609,10 +13618,8 @@ def _managed_folder() -> str:
 def _read_managed_policy() -> dict[str, tuple[Any, str]]:
     """Each setting that an administrator made, with the file that has the last word on it."""
     paths = [os.path.join(_managed_folder(), "managed-settings.json")]
-    drop_ins = os.path.join(_managed_folder(), "managed-settings.d")
-    with suppress(OSError):
-        names = [name for name in os.listdir(drop_ins) if name.endswith(".json") and not name.startswith(".")]
-        paths += [os.path.join(drop_ins, name) for name in sorted(names)]
+    drop_ins = sorted(_list_folder(os.path.join(_managed_folder(), "managed-settings.d")))
+    paths += [path for path in drop_ins if path.endswith(".json") and not os.path.basename(path).startswith(".")]
     policy = {}
     for path in paths:
         with suppress(Problem):
@@ -13759,9 +13766,7 @@ def _plan_snapshot_moves(context: Context) -> list[tuple[str, str]]:
     """Where each snapshot goes that an earlier release left in a project, unless `snapshot_dir` wants it there."""
     moves = []
     for root in _list_known_projects(context):
-        old, new = (
-            _find_snapshot_folder(root, config) for config in (Config(snapshot_dir=OLD_SNAPSHOT_DIR), context.config)
-        )
+        old, new = _find_old_snapshot_folder(root), _find_snapshot_folder(root, context.config)
         if old not in (new, _usual_snapshot_folder(root)):
             moves += [(found.path, os.path.join(new, os.path.basename(found.path))) for found in _read_snapshots([old])]
     return moves
@@ -13983,11 +13988,11 @@ def _take_hook_flags(context: Context, installs: Sequence[Install]) -> None:
 
 def _gather_status(context: Context, graph: Graph | None) -> dict[str, Any]:
     start = _start_folder()
-    installs = _find_installs(start)
+    installs, codex = _find_installs(start), _read_codex_install()
     _take_hook_flags(context, installs)
-    set_up = _gather_install_status([*installs, _read_codex_install()], start, context.root)
+    set_up = _gather_install_status([*installs, codex], start, context.root)
     entries, (uploads, why), config = context.store.entries(), _judge_uploads(context), context.config
-    problems = [*_find_problems(context, installs), *_find_install_problems(_read_codex_install())]
+    problems = [*_find_problems(context, installs), *_find_install_problems(codex)]
     settings = {name: getattr(config, name) for name in ("max_tokens", "sections", "strict", "carry_over")}
     return {
         "version": __version__,
