@@ -5,7 +5,6 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import uncompact
 
@@ -14,14 +13,12 @@ PLUGIN = Path(__file__).with_name(".claude-plugin")
 
 def plugin_files() -> dict[Path, str]:
     """The plugin's files as the module would have them: the launcher, the slash commands, the version and hooks."""
-    hooks: dict[str, list[dict[str, Any]]] = {}
-    for event, group in uncompact._group_handlers(uncompact._make_handlers("plugin", "", {}, guard=False)):
-        hooks.setdefault(event, []).append(group)
+    hooks = {event: [group] for event, group in uncompact.make_handlers("plugin", Path(), guard=False).items()}
     manifest = json.loads((PLUGIN / "plugin.json").read_text(encoding="utf-8"))
     manifest.update(version=uncompact.__version__, hooks=hooks)
     files = {PLUGIN / "plugin.json": json.dumps(manifest, indent=2) + "\n", PLUGIN / "launch.py": uncompact.LAUNCHER}
-    for name in uncompact.SLASH_COMMANDS:
-        files[PLUGIN / "commands" / f"{name}.md"] = uncompact._write_slash_command(name)
+    for name, text in uncompact.write_slash_commands().items():
+        files[PLUGIN / "commands" / f"{name}.md"] = text
     return files
 
 
@@ -33,9 +30,9 @@ def main() -> int:
     try:
         if options.plugin:
             for path, text in plugin_files().items():
-                uncompact._write(str(path), text.encode(), 0o644)
+                uncompact.write_file(path, text.encode(), 0o644)
         else:  # the module holds the recipe, because `install` must make the same file from a pipx install too
-            uncompact._write(str(options.output), uncompact._build_zipapp(), 0o755)
+            uncompact.write_file(options.output, uncompact.build_zipapp(), 0o755)
     except uncompact.Problem as problem:
         print(problem, file=sys.stderr)
         return 1

@@ -65,7 +65,7 @@ def machine(tmp_path, pyz, bytecode_cache, outer_environment, capsys, monkeypatc
         monkeypatch.setenv(name, str(folder))
     monkeypatch.setenv("XDG_CACHE_HOME", str(bytecode_cache))
     monkeypatch.chdir(machine.project)
-    monkeypatch.setattr(uncompact, "_detach", lambda *request: machine.detached.append(request))
+    monkeypatch.setattr(uncompact, "detach", lambda *request: machine.detached.append(request))
     resolve = socket.getaddrinfo
 
     def loopback_only(host, *rest, **options):

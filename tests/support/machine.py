@@ -66,7 +66,7 @@ class Machine:
         self.config = self.config_home / "uncompact/config.json"
         self.pins = self.config.with_name("pins.json")
         self.store = self.data_home / "uncompact/store.sqlite3"
-        self.snapshots = self.data_home / "uncompact/snapshots" / uncompact._project_name(str(self.project))
+        self.snapshots = self.data_home / "uncompact/snapshots" / uncompact.name_project(self.project)
         self.old_snapshots = self.project / ".papercuts/compact-snapshots"  # where releases before 2.0.0 put them
         self.detached = []  # (arguments, variables) of each background process that `run` asked for
 
