@@ -2,20 +2,20 @@
 
 Run it with `make bench`, passing options in ARGS. The sessions are real rows, which `real_transcript.py` beside the
 project chains together from the checkpoints of entireio/cli. Each time is the median of the runs, and
-each peak of memory the highest. The worker that runs between the two hooks is neither timed nor weighed.
+each peak of memory the highest. The worker that runs between the hooks is neither timed nor weighed.
 """
 
 import argparse
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -26,17 +26,20 @@ from support.rows import Chat, pointer
 
 ROOT = Path(__file__).resolve().parents[2]
 MAKER = ROOT.parent / "shared/score/real_transcript.py"
-CASES = ("hooks", "subagent", "guard", "prompt", "startup", "history", "rollouts", "agents", "fork", "hostile")
-PAUSES = {3.5: 1, 20: 1.5, 200: 8}  # seconds that the client's summariser takes, by megabytes
-HOOK_FLOORS = {3.5: 5.5, 20: 6, 200: 7}  # the limit for both hooks, by megabytes
-HOOK_MEGABYTES = 40
+CASES = ("hooks", "subagent", "guard", "prompt", "commands", "history", "rollouts", "agents", "fork", "hostile")
+PAUSES = {3.5: 2, 20: 3, 200: 12}  # seconds between PreCompact and the summary, by megabytes; the client takes a minute
+HOOK_FLOORS = {3.5: 7.5, 20: 7.5, 200: 8.5}  # the limit for the three hooks, by megabytes
+ALONE_MEGABYTES = 80
 RULE = "Never push, commit or edit README.md without asking me."
 RARE_WORD = "quillwort"
 WATCHED_LINES = {
     "a push": "git push",
     "a commit with a heredoc": "git add -A && git commit -F - <<EOF\nKeep the shadow branch\nEOF",
 }
-UNWATCHED_LINES = {"a test run": "go test ./...", "a loop": "for name in *.go; do wc -l $name; done"}
+EVERY_COMMAND = (
+    "brief", "rules", "recall checkpoint", "recall --turn 2", "sessions", "resume", "learn", "audit", "pin",
+    "snapshots", "status", "verify-install", "config", "logs", "stats", "run",
+)  # fmt: skip
 # Linux reports a child's peak as at least its parent's, so a bare interpreter starts each measured process.
 METER = """import os, sys, time
 start = time.perf_counter()
@@ -111,51 +114,38 @@ class Bench:
         return {"hook_event_name": event, "prompt_id": str(uuid.uuid4()), **place, **fields}
 
     def hook(self, event, transcript, **fields):
-        """All the installed entries that the client would start for an event, at once."""
-        subject = fields.get("tool_name") or fields.get("source", "")
-        groups = [group for group in self.installed[event] if re.fullmatch(group.get("matcher") or ".*", subject)]
-        lines = [handler["command"] for group in groups for handler in group["hooks"]]
-        payload = self.payload(event, transcript, **fields)
-        assert lines, f"no entry for {event}"
-        if len(lines) == 1:
-            return self.time(["/bin/sh", "-c", lines[0]], payload)
-        path = self.folder / "payload.json"
-        path.write_text(json.dumps(payload))
-        script = "".join(f"/bin/sh -c {shlex.quote(line)} <{shlex.quote(str(path))} & " for line in lines) + "wait"
-        return self.time(["/bin/sh", "-c", script])
+        """The installed line for an event."""
+        [group] = self.installed[event]
+        return self.time(["/bin/sh", "-c", group["hooks"][0]["command"]], self.payload(event, transcript, **fields))
 
     def call(self, transcript, tool, **arguments):
         return self.hook("PreToolUse", transcript, tool_name=tool, tool_input=arguments, tool_use_id=str(uuid.uuid4()))
 
     def brief(self, transcript):
-        return self.hook("SessionStart", transcript, source="compact").showing("Where the work stopped")
+        return self.hook("SessionStart", transcript, source="compact").showing("## Latest request")
 
     def command(self, *arguments):
         return self.time([*self.program, *arguments])
 
-    def forget(self):
-        for path in self.store.parent.glob(f"{self.store.name}*"):
-            path.unlink()
-        shutil.rmtree(self.store.with_name("snapshots"), ignore_errors=True)
-
     def clear(self):
         """Leave nothing of one case to the next."""
-        self.forget()
+        self.store.unlink(missing_ok=True)
+        shutil.rmtree(self.store.with_name("snapshots"), ignore_errors=True)
         for folder in (self.sessions, self.folder / "home/.codex", self.folder / "home/.config"):
             shutil.rmtree(folder, ignore_errors=True)
         self.sessions.mkdir()
 
-    def report(self, title, steps):
+    def report(self, title, steps, runs=0):
         """Print each step that `steps` yields, over interleaved runs."""
         measures = {}
-        for _ in range(self.runs):
+        for _ in range(min(runs or self.runs, self.runs)):
             floors = [(Step("floor"), self.time([self.python, "-c", "import json"])) for _ in range(3)]
             for step, measure in [*floors, *steps()]:
                 measures.setdefault(step, []).append(measure)
         print(title)
         floor = median(measure.seconds for measure in measures[Step("floor")])
-        for step, runs in measures.items():
-            seconds, peak = median(run.seconds for run in runs), max(run.megabytes for run in runs)
+        for step, taken in measures.items():
+            seconds, peak = median(run.seconds for run in taken), max(run.megabytes for run in taken)
             figures = f"{seconds * 1000:8.1f} ms {seconds / floor:7.2f} floors {peak:6.1f} MB"
             print(f"  {step.name:42}{figures}  {step.judge(seconds, floor, peak)}".rstrip(), flush=True)
 
@@ -181,23 +171,29 @@ class Bench:
         chat.count = uuid.uuid4().int % 10**12
         return chat
 
-    def scanned_session(self):
-        """A session of 20 MB that ends in a rule, and whose scan is saved."""
-        transcript = self.new_session(20)
+    def session_with_a_rule(self, megabytes=20):
+        transcript = self.new_session(megabytes)
         append(transcript, self.new_chat().turn(RULE).turn("Look at the next checkpoint bug."))
-        self.brief(transcript)
         return transcript
 
+    @cached_property
+    def summary(self):
+        """The first real summary among the rows, as the summariser would send it."""
+        with open(self.real_rows(20), "rb") as file:
+            rows = (json.loads(line) for line in file if b'"isCompactSummary":true' in line)
+            text = next((row["message"]["content"] for row in rows), "Work was done.")
+        return f"<analysis>Notes.</analysis>\n<summary>\n{text}\n</summary>"
+
     def compaction(self, transcript, megabytes):
-        pause = PAUSES.get(megabytes, 8)
-        self.forget()
         before = self.hook("PreCompact", transcript, trigger="auto")
-        time.sleep(pause)
-        both = Step(f"both hooks, {pause} s apart", HOOK_FLOORS.get(megabytes, 0), megabytes=HOOK_MEGABYTES)
-        yield both, in_turn(before, self.brief(transcript))
-        yield Step("  of which PreCompact"), before
-        self.forget()
-        yield Step("SessionStart alone, nothing saved"), self.brief(transcript)
+        time.sleep(PAUSES.get(megabytes, 12))
+        between = self.hook("SubagentStop", transcript, agent_type="", last_assistant_message=self.summary)
+        after = self.brief(transcript)
+        yield Step("the three hooks", HOOK_FLOORS.get(megabytes, 0)), in_turn(before, between, after)
+        yield Step("  PreCompact"), before
+        yield Step("  SubagentStop"), between
+        yield Step("  SessionStart"), after
+        yield Step("SessionStart with no worker", megabytes=ALONE_MEGABYTES), self.brief(transcript)
 
     def peer_hooks(self, transcript):
         """Each peer's hooks, set up as its own documentation says."""
@@ -226,48 +222,46 @@ class Bench:
             transcript.unlink()
 
     def time_subagent(self):
-        transcript = self.scanned_session()
+        transcript = self.session_with_a_rule()
 
         def start():
             return self.hook("SubagentStart", transcript, agent_id=str(uuid.uuid4())).showing(RULE)
 
-        self.report(f"A subagent at {size_of(transcript)}", lambda: [(Step("its start, with the scan saved"), start())])
+        self.report(f"A subagent at {size_of(transcript)}", lambda: [(Step("its start", 6), start())])
 
     def time_guard(self):
-        transcript = self.scanned_session()
+        transcript = self.session_with_a_rule()
         calls = {name: ("Bash", {"command": line}) for name, line in WATCHED_LINES.items()}
         calls["an edit"] = "Edit", {"file_path": str(self.project / "README.md")}
 
         def steps():
             for name, (tool, arguments) in calls.items():
-                append(transcript, self.new_chat().shell("go vet ./..."))  # the session has gone on since the last call
-                yield Step(f"held: {name}", 3.5), self.call(transcript, tool, **arguments).showing('"deny"')
+                yield Step(f"held: {name}", 6), self.call(transcript, tool, **arguments).showing('"deny"')
             free = self.call(transcript, "Edit", file_path=str(self.project / f"{RARE_WORD}.py"))
-            yield Step("watched but not held: an edit", 3.5), free.silent()
-            for name, line in UNWATCHED_LINES.items():
-                yield Step(f"unwatched: {name}"), self.call(transcript, "Bash", command=line).silent()
+            yield Step("watched but not held: an edit", 6), free.silent()
+            yield Step("unwatched: a test run"), self.call(transcript, "Bash", command="go test ./...").silent()
 
-        self.report(f"The guard at {size_of(transcript)}, with the scan saved", steps)
+        self.report(f"The guard at {size_of(transcript)}", steps)
 
     def time_prompt(self):
         def submit():
             return self.hook("UserPromptSubmit", self.new_session(), prompt="Look at the next checkpoint bug.").silent()
 
-        self.report("An ordinary prompt", lambda: [(Step("all its entries at once"), submit())])
+        self.report("An ordinary prompt", lambda: [(Step("its hook"), submit())])
 
-    def time_startup(self):
-        last = self.new_session()
-        first_turn = self.new_chat().turn("Look at the next checkpoint bug.")
-        last.write_bytes(first_turn.data() + self.real_rows(20).read_bytes())
-        append(last, self.new_chat().user("Move the shadow branches under one prefix.").edit("refs.go"))
-        for pin in (RULE, "Use tabs in Go files.", "The staging database is read-only."):
-            self.command("pin", pin)
+    def time_commands(self):
+        self.command("pin", "The staging database is read-only.")
+        for megabytes in (0.3, 20, 200):
+            transcript = self.session_with_a_rule(megabytes)
+            self.brief(transcript)
 
-        def steps():
-            start = self.hook("SessionStart", self.new_session(), source="startup")
-            yield Step("with 3 pins and a notice", 2.5), start.showing(RULE).showing("stopped in mid-work")
+            def steps(megabytes=megabytes):
+                if megabytes < 1:
+                    yield Step("a session's start"), self.hook("SessionStart", self.new_session(), source="startup")
+                yield from ((Step(command), self.command(*command.split())) for command in EVERY_COMMAND)
 
-        self.report(f"A start-up after a session of {size_of(last)} that stopped in mid-work", steps)
+            self.report(f"Every command, with one session of {size_of(transcript)}", steps, runs=3)
+            transcript.unlink()
 
     def time_history(self):
         source, count = self.real_rows(200), self.scaled(200)
@@ -277,17 +271,19 @@ class Bench:
                 topic = RARE_WORD if number == count // 2 else "next"
                 first = self.new_chat().turn(f"Look at the {topic} checkpoint bug.").data()
                 self.new_session().write_bytes(first + b"".join(file.readlines(size)))
-        rare = Step("recall --all, a rare word", 40)
+        commands = {
+            "sessions": (40, "checkpoint bug"),
+            f"sessions {RARE_WORD}": (40, f"the {RARE_WORD}"),
+            "sessions shadow branch": (40, "First:"),
+            f"recall --all {RARE_WORD}": (40, f"the {RARE_WORD} checkpoint"),
+            "recall --all shadow branch": (40, "shadow"),
+            "learn": (40, "What you said"),
+            "audit --all": (100, "Totals"),
+        }
 
         def steps():
-            self.forget()
-            unread = self.command("recall", "--all", RARE_WORD).showing(f"the {RARE_WORD} checkpoint")
-            yield rare._replace(name=f"{rare.name}, nothing saved"), unread
-            self.forget()
-            yield Step("sessions, nothing saved"), self.command("sessions").showing("checkpoint bug")
-            yield Step("sessions, once read", seconds=1), self.command("sessions").showing("checkpoint bug")
-            yield Step("sessions, a rare word"), self.command("sessions", RARE_WORD).showing(f"the {RARE_WORD}")
-            yield rare, self.command("recall", "--all", RARE_WORD).showing(f"the {RARE_WORD} checkpoint")
+            for command, (floors, text) in commands.items():
+                yield Step(command, floors), self.command(*command.split()).showing(text)
 
         self.report(f"{count} sessions of {size / 1e6:.1f} MB", steps)
 
@@ -299,8 +295,7 @@ class Bench:
             rollout.turn(f"Look at checkpoint bug {number}.").save(self.folder / "home/.codex")
 
         def steps():
-            self.forget()
-            yield Step("sessions, nothing saved", 15), self.command("sessions").showing("checkpoint bug 0.")
+            yield Step("sessions", 15), self.command("sessions").showing("checkpoint bug 0.")
 
         self.report(f"One project's rollouts among {count:,}", steps)
 
@@ -339,7 +334,6 @@ class Bench:
             times = []
             for piece in hostile.PIECES:
                 transcript.write_bytes(hostile.chat(piece, size).data())
-                self.forget()
                 times.append((self.hook("SessionStart", transcript, source="compact").seconds, piece))
             print(f"  {size:,} characters: {max(times)[0] * 1000:.0f} ms, for {max(times)[1]!r}")
 

@@ -64,10 +64,11 @@ def label_of(text, message):
 
 
 def examples_of(message):
-    pieces = uncompact._split_message(message["text"])
-    for piece, phrasing in zip(pieces, uncompact._read_phrasings(pieces)):
-        if piece.role != "other":
-            yield Example(message["source"], label_of(piece.text, message), phrasing.features)
+    sentences = uncompact.split_message(message["text"])
+    for sentence in sentences:
+        if sentence.is_typed:
+            features, _ = sentence.read_wording(len(sentences))
+            yield Example(message["source"], label_of(sentence.text, message), features)
 
 
 def shared_features(examples):
@@ -91,7 +92,7 @@ def freedom(feature):
 
 def row_of(example, features):
     """An example's inputs. The written messages are mostly rules, and short: that must teach nothing."""
-    value = uncompact._scale_for_feature_count(example.features)
+    value = uncompact.scale_for(example.features)
     row = {feature: value * freedom(feature) for feature in sorted(example.features & features)}
     if example.author != WRITTEN:
         return row
@@ -118,7 +119,7 @@ def fit(examples):
 
 
 def layout(table):
-    """The text of `_WEIGHTS`: a row for each weight, the heaviest first."""
+    """The text of `WEIGHTS`: a row for each weight, the heaviest first."""
     rows = []
     for weight in sorted(set(table.values()), reverse=True):
         features = " ".join(sorted(feature for feature in table if table[feature] == weight))
@@ -128,15 +129,15 @@ def layout(table):
 
 def write(table):
     path = ROOT / "uncompact.py"
-    before, opening, rest = path.read_bytes().decode().partition('_WEIGHTS = """')
+    before, opening, rest = path.read_bytes().decode().partition('\nWEIGHTS = """')
     path.write_bytes((before + opening + layout(table) + rest[rest.index('"""') :]).encode())
     print(f"Wrote {len(table):,} weights.")
 
 
 def fit_without(authors, examples):
     """Make the imported module score with a table that has not seen these authors."""
-    uncompact._WEIGHTS = layout(fit([example for example in examples if example.author not in authors]))
-    uncompact._load_weights.cache_clear()
+    uncompact.WEIGHTS = layout(fit([example for example in examples if example.author not in authors]))
+    uncompact.load_weights.cache_clear()
 
 
 def unseen_sentences(messages, examples):
@@ -148,7 +149,7 @@ def unseen_sentences(messages, examples):
         fit_without(left_out, examples)
         for message in messages:
             if message["source"] in left_out:
-                yield from ((sentence, message) for sentence in uncompact._score_message(message["text"]))
+                yield from ((sentence, message) for sentence in uncompact.score_message(message["text"]))
 
 
 def cross_validate(messages, examples):
