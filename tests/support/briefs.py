@@ -1,40 +1,53 @@
 """Take a brief apart."""
 
+import re
+
 OPEN, CLOSE = "<original-goal-and-constraints>", "</original-goal-and-constraints>"
 
 
 def goal_block(brief):
+    """The pins and the user's earlier words, with their tags."""
     return brief[brief.index(OPEN) : brief.index(CLOSE) + len(CLOSE)] if OPEN in brief else ""
 
 
 def _under(heading, brief):
-    lines = brief.partition(f"## {heading}\n")[2].partition("\n## ")[0].splitlines()
-    return [line for line in lines if not line.startswith(("Left out: ", "To search: "))]
+    lines = brief.partition(f"## {heading}")[2].partition("\n## ")[0].splitlines()[1:]
+    return [line for line in lines if not line.startswith(("No room for ", "To search: "))]
+
+
+def latest(brief):
+    """The lines of the latest request and the work on it."""
+    return _under("Latest request", brief)
+
+
+def learnt(brief):
+    """The lines of what the session learnt."""
+    return _under("Learnt", brief)
 
 
 def record(brief):
-    """The lines of what the user said."""
-    return _under("What the user said", brief)
+    """The lines of what the user said, in order: the earlier ones, then from the latest request on, in quotes."""
+    return [line for line in goal_block(brief).splitlines() + latest(brief) if re.match(r"t\d+ ", line)]
 
 
 def work(brief):
-    """The lines of where the work stopped."""
-    return _under("Where the work stopped", brief)
+    """The lines of the work and of what was learnt, without the user's words."""
+    return [line for line in latest(brief) + learnt(brief) if not re.match(r"t\d+ ", line)]
 
 
 def steps(brief):
     """What the model last wrote and ran, in order."""
-    return [line.removeprefix("- ") for line in work(brief) if line.startswith("- ")]
+    return [line.removeprefix("- ") for line in latest(brief) if line.startswith("- ")]
 
 
 def after(lead, brief):
-    """The rest of the line that starts with `lead`; empty if the brief has work to show but no such line."""
-    assert work(brief)
-    return next((line[len(lead) :] for line in brief.splitlines() if line.startswith(lead)), "")
+    """The rest of the line that starts with `lead`; empty if the brief has a latest request but no such line."""
+    lines = [line[len(lead) :] for line in brief.splitlines() if line.startswith(lead)]
+    assert lines or latest(brief)
+    return lines[0] if lines else ""
 
 
 def left_out(brief):
-    """The counts on the last line, by singular noun."""
-    counts = brief.splitlines()[-1].partition("Left out: ")[2].partition(".")[0]
-    pairs = (count.removeprefix("words from ").split(" ", 1) for count in counts.split(", ") if count)
-    return {noun.removesuffix("s"): int(number.replace(",", "")) for number, noun in pairs}
+    """The counts on the last line, under "pin" and "sentence"."""
+    counts = re.findall(r"([\d,]+) (pin|sentence)", brief.splitlines()[-1].partition("To search")[0])
+    return {noun: int(number.replace(",", "")) for number, noun in counts}
