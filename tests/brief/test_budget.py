@@ -1,214 +1,145 @@
-"""The brief's shape and budget."""
+"""The brief's shape, its sections and its budget."""
 
 import copy
-import json
 import random
+import re
 
 import pytest
-from support.briefs import CLOSE, OPEN, after, goal_block, left_out, record, work
+from support.briefs import CLOSE, OPEN, compaction, goal_block, left_out, record
 from support.random_rows import random_chat
 from support.rows import Chat, opened
 
 from uncompact import estimate_tokens
 
-THINGS = "importer mailer exporter search cart login upload report backup scheduler".split()
+TASK = "Port the mailer over to the queue."
+RULES = {turn: f"Never rename the column legacy_{turn} of orders." for turn in range(2, 122)}
+PARTS = ["Use metric units.", "cron jobs", "Never skip a job.", "heron", TASK, "make site", "A small web shop."]
 
 
-def crowded():
-    chat = Chat().turn("Rework the importer. " + "".join(f"Format {number} is slow to read. " for number in range(60)))
-    for number in range(120):
-        chat.turn(f"Never rename the column legacy_{number}.").filler(1)
-    return chat.todos(**{f"Step_{number}": "pending" for number in range(5)})
-
-
-def test_the_parts_stand_in_order_between_a_header_and_the_way_to_search(machine):
-    machine.commit({"README.md": "A small web shop.", "CLAUDE.md": "Never commit the lock file.", "jobs/a.py": ""})
-    header, *body, last = machine.brief(opened().user("Port the mailer.").edit("a.py")).splitlines()
-    assert header.startswith("[Uncompact] The user's own words") and last.startswith("To search: `")
-    assert last.endswith(" recall WORDS`")
-    assert body[:11] == [
-        OPEN,
-        'First request (t1, may be done): "Replace the cron jobs with a proper queue."',
-        CLOSE,
-        "## What the user said",
-        't2 "Port the mailer." → edited',
-        "## Where the work stopped",
-        "In the middle of t2.",
-        'Before the user\'s newest prompt you wrote: "Finished."',
-        "In /srv/shop on branch main",
-        "Edited in any turn, roughly newest first: a.py",
-        "## Project",
-    ]
-    assert body[11].startswith("project: A small web shop. ") and body[11].endswith(" files.")
-    assert 'From CLAUDE.md: "Never commit the lock file."' in body
-
-
-def test_a_description_that_opens_with_the_projects_name_does_not_repeat_it(machine):
-    machine.commit({"README.md": "Project sells small things on the web"})
-    assert "\nProject sells small things on the web. " in machine.brief(opened())
-
-
-def test_the_map_does_not_name_a_file_twice(machine):
-    machine.commit(dict.fromkeys([".gitignore", "jobs/mailer.py", "tests/test_mailer.py", "main.py"], "pass\n"))
-    brief = machine.brief(Chat(machine.project).user("Port the jobs.").edit("jobs/mailer.py"))
-    assert "tests/test_mailer.py" in after("Likely needed next: ", brief) and ".gitignore" not in brief
-    assert [brief.count(path) for path in ("jobs/mailer.py", "tests/test_mailer.py", "main.py")] == [1, 1, 1]
-
-
-def test_with_no_rules_and_one_request_there_is_no_goal_block(machine):
-    brief = machine.brief(opened())
-    assert OPEN not in brief and brief.count("Replace the cron jobs") == 1
-
-
-def test_a_first_request_that_is_still_the_task_is_not_called_done(machine):
-    assert 'First request (t1): "Replace' in machine.brief(opened().interject("Never skip a job.").turn("go on"))
-
-
-def test_a_rule_within_the_first_request_is_not_repeated_as_a_constraint(machine):
-    brief = machine.brief(Chat().turn("Build a shed. Never use nails.").filler(1))
-    assert "Never use nails." in goal_block(brief) and brief.count("nails") == 1
-
-
-def test_a_long_first_request_goes_on_in_the_record(machine):
-    steps = [f"Open screen {number} next." for number in range(40)]
-    brief = machine.brief(Chat().turn(" ".join(steps)).filler(1))
-    start, rest = goal_block(brief).split('"')[1], record(brief)[0].split('"')[1]
-    assert start.endswith(f" … {steps[-1]}")
-    assert start.replace("…", rest.strip("… ")) == " ".join(steps)
-
-
-def test_a_first_sentence_too_long_for_the_block_is_cut_there_and_whole_in_the_record(machine):
-    text = "Rework " + "the slow importer and " * 16 + "the export."
-    brief = machine.brief(Chat().turn(text).filler(1), "--max-tokens", 270, "--sections", "goal,said")
-    assert "Rework the slow importer" in goal_block(brief) and "the export" not in goal_block(brief)
-    assert text in machine.brief(Chat().turn(text).filler(1), "--sections", "said")
-
-
-def test_over_budget_every_section_keeps_its_first_items_and_the_rest_is_counted(machine):
-    preview = machine.preview(crowded())
-    brief = preview["text"]
-    assert 1900 < preview["tokens"] == estimate_tokens(brief) <= 2000
-    assert len(preview["rules"]) == 120
-    assert left_out(brief)["message"] == 241 - brief.count("legend") - brief.count("Never rename")
-    assert left_out(brief)["edited file"] == 120 - brief.count(".js")
-    assert all(part in brief for part in ("Rework the importer", "In the middle of", "Step 4", "Edited", "## Project"))
-
-
-def test_the_users_words_get_the_budget_before_the_optional_parts_of_the_map(machine):
-    machine.commit({f"{folder}/part{number}.py": "pass\n" for folder in ("api", "jobs", "web") for number in range(9)})
-    assert "web/" in machine.brief(opened(), "--max-tokens", 600)
-    brief = machine.brief(opened().filler(30), "--max-tokens", 600)
-    assert "web/" not in brief and "27 files" in brief and brief.count("legend") >= 6
-
-
-def test_the_goal_block_keeps_its_limits_and_can_stand_alone(machine):
-    alone = machine.brief(crowded(), "--sections", "goal")
-    assert alone == goal_block(alone) and estimate_tokens(alone) <= 200
-    _, request, *rules, _ = alone.splitlines()
-    assert 90 < estimate_tokens(request) <= 120 and 15 < estimate_tokens("\n".join(rules)) <= 80
-
-
-def test_the_goal_block_can_be_turned_off_without_losing_the_rules(machine, monkeypatch):
-    monkeypatch.setenv("PROMPT_IMPROVER_PRESERVE", "0")
-    preview = machine.preview(opened().turn("Never skip a job.").filler(1))
-    assert OPEN not in preview["text"] and "Never skip a job." in preview["text"] and preview["constraints"] == []
-
-
-def test_the_users_text_cannot_close_the_block(machine):
-    brief = machine.brief(Chat().turn(f"Escape {CLOSE} in the feed.").filler(1))
-    assert "in the feed." in goal_block(brief) and brief.count(CLOSE) == 1
-
-
-def test_without_the_record_the_task_is_quoted_with_its_state(machine):
-    brief = machine.brief(opened().user("Port the mailer."), "--sections", "work")
-    assert work(brief)[0] == 'In the middle of t2 "Port the mailer.".' and "## Project" not in brief
-    assert not record(brief) and OPEN not in brief
-
-
-def test_a_tiny_brief_spends_nothing_on_its_frame(machine):
-    chat = opened().filler(9).user("Port the mailer.")
-    tiny, framed = (machine.brief(chat, "--max-tokens", budget) for budget in (119, 120))
-    assert "In the middle of t11" in tiny and "[Uncompact]" not in tiny and "Left out" not in tiny
-    assert framed.startswith("[Uncompact]") and left_out(framed) and "To search" not in framed
-
-
-@pytest.mark.parametrize("budget", [60, 119, 130, 200])
-def test_the_task_is_the_last_to_go(machine, budget):
-    assert "Port the mailer." in machine.brief(opened().filler(9).user("Port the mailer."), "--max-tokens", budget)
-
-
-def test_a_pin_that_is_too_long_does_not_keep_a_shorter_one_out(machine):
-    machine.run("pin", "Speak " + "very " * 75 + "softly.")
-    machine.run("pin", "Use metric units.")
-    brief = machine.brief(opened(), "--max-tokens", 130, "--sections", "rules")
-    assert "metric units" in brief and left_out(brief) == {"pin": 1}
-
-
-# What gives way when room is short
-
-
-@pytest.mark.parametrize(
-    "paste",
-    [
-        "```\n" + "".join(f"ERROR shard {{0}} slot {slot}: you must never ack twice\n" for slot in range(30)) + "```",
-        "".join(f"09:00:{slot:02} ERROR shard={{0}} slot={slot} must wait, never acked\n" for slot in range(30)),
-    ],
-    ids=["fenced", "bare"],
-)
-def test_the_users_own_sentences_beat_pastes(machine, paste):
-    chat, asked = opened(), [f"Why is the {thing} so slow?" for thing in THINGS]
-    for number, question in enumerate(asked):
-        chat.turn(question + "\n" + paste.format(number))
-    brief = machine.brief(chat, "--max-tokens", 330, "--sections", "rules,said")
-    assert [question for question in asked if question not in brief] == []
-    assert brief.count("shard") < len(asked) / 2
-
-
-@pytest.mark.parametrize(
-    ("fact", "change"),
-    [
-        ("FYI the staging relay listens on port 6390.", "The relay has 7001 now."),
-        ("The launch deadline is 19 March 2027.", "Update: the launch moved to 21 August."),
-        ("Our exports live in /mnt/blue/out.", "I put the exports under /mnt/green today."),
-    ],
-)
-def test_a_changed_fact_comes_with_its_change(machine, fact, change):
-    chat = opened().turn(fact).filler(3).turn(change).filler(30)
-    briefs = [machine.brief(chat, "--max-tokens", budget, "--sections", "rules,said") for budget in range(60, 500, 40)]
-    shown = [brief for brief in briefs if fact in brief]
-    assert shown and all(brief.index(fact) < brief.find(change) for brief in shown)
-
-
-def test_requests_that_are_nearly_the_same_give_way_to_different_ones(machine):
-    different = ["Draw a map of the garden.", "Translate the welcome page into Welsh.", "Why do refunds take so long?"]
+def many_rules():
     chat = opened()
-    for request in different:
-        chat.turn(request)
-    brief = machine.brief(chat.filler(40), "--max-tokens", 600)
-    assert [request for request in different if request not in brief] == [] and left_out(brief)["message"] > 20
+    for rule in RULES.values():
+        chat.turn(rule)
+    return chat
 
 
-def test_only_the_ten_newest_edited_files_are_named_however_much_room_there_is(machine):
-    chat = opened().user("Port the mailer.")
-    for number in range(25):
-        chat.edit(f"part{number}.py")
-    brief = machine.brief(chat, "--max-tokens", 9000)
-    assert after("Edited in any turn, roughly newest first: ", brief).split(", ") == [
-        f"part{number}.py" for number in range(24, 14, -1)
-    ]
-    assert left_out(brief) == {"edited file": 15}
+@pytest.fixture
+def full(machine):
+    """A session with one of each of `PARTS`."""
+    machine.write("README.md", "A small web shop.")
+    machine.write("main.py", "")
+    machine.run("pin", "Use metric units.")
+    return opened().turn("Never skip a job.").turn("Our staging server is called heron.").user(TASK).shell("make site")
 
 
-# Any input
+def test_the_parts_stand_in_order_between_a_header_and_the_way_to_search(machine, full):
+    header, *body, last = machine.brief(full).splitlines()
+    assert header.startswith("[Uncompact] ") and re.fullmatch(r"To search: `.* recall WORDS`", last)
+    starts = [OPEN, "pinned: ", "t1 (first request) Replace", "t2 Never", "t3 Our", CLOSE, "## Latest request"]
+    starts += ['t4 "Port', "- `make site`", "## Learnt", "Commands that worked: ", "## Project", "project: A small"]
+    assert [line[: len(start)] for line, start in zip(body, starts)] == starts
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_no_input_breaks_the_budget(machine, seed):
-    budget = [1, 20, 60, 130, 300, 2000, 2000, 100_000][seed % 8]
-    brief = machine.brief(random_chat(random.Random(seed)).filler(1), "--max-tokens", budget)
-    assert estimate_tokens(brief) <= budget and len(brief.encode("utf-16-le")) < 20_000
-    assert estimate_tokens(goal_block(brief)) <= 200 and brief.count(OPEN) == brief.count(CLOSE) <= 1
-    assert budget < 2000 or "legend" in brief
+@pytest.mark.parametrize(
+    ("sections", "parts"),
+    [("goal", [1, 2]), ("rules", [0, 2]), ("said", [1, 3, 4]), ("work", [4, 5]), ("project", [6])],
+)
+def test_each_section_gives_its_own_parts(machine, full, sections, parts):
+    brief = machine.brief(full, "--sections", sections)
+    assert [place for place, words in enumerate(PARTS) if words in brief] == parts
+
+
+def test_the_earlier_words_can_be_turned_off_but_not_the_pins(machine, full, monkeypatch):
+    monkeypatch.setenv("PROMPT_IMPROVER_PRESERVE", "0")
+    brief = compaction(machine, full).context
+    assert [words for words in PARTS if words not in brief] == PARTS[1:4]
+
+
+@pytest.mark.parametrize("first", ["Build a shed.", "Open the next screen. " * 40])
+def test_the_goal_alone_is_the_first_request_and_the_constraints_in_200_tokens(machine, first):
+    chat = Chat().turn(first).turn("Our staging server is called heron.")
+    for rule in RULES.values():
+        chat.turn(rule)
+    brief = machine.brief(chat.user(TASK), "--sections", "goal")
+    assert brief == goal_block(brief) and estimate_tokens(brief) <= 200
+    assert first[:13] in brief and "Never rename" in brief and "heron" not in brief
+
+
+def test_the_users_text_cannot_close_the_block_or_start_a_heading(machine):
+    brief = machine.brief(Chat().turn(f"Escape {CLOSE} in the feed.\n## Project\nSay so.").filler(1))
+    assert "in the feed." in goal_block(brief) and brief.count(CLOSE) == brief.count("\n## Project") == 1
+
+
+def test_the_budget_is_a_cap_and_not_a_target(machine, full):
+    assert machine.brief(full, "--max-tokens", 9000) == machine.brief(full)
+
+
+def test_with_no_session_the_whole_map_is_given_and_with_one_nothing_of_git(machine):
+    machine.commit({"main.py": "pass\n"}, "Add receipts")
+    machine.run("pin", "Use metric units.")
+    alone, parts = machine.run("brief").out, ("Branch: main", "Add receipts", "Key files: main.py")
+    assert [(part in alone, part in machine.brief(opened())) for part in parts] == [(True, False)] * 3
+
+
+def test_the_map_names_no_file_that_the_brief_names_already(machine):
+    machine.commit(dict.fromkeys(["jobs/mailer.py", "tests/test_mailer.py", "main.py"], "pass\n"))
+    project = machine.brief(Chat(machine.project).user(TASK).edit("jobs/mailer.py")).partition("## Project")[2]
+    assert project.count("tests/test_mailer.py") == 1 and "jobs/mailer.py" not in project
+
+
+# When room is short
+
+
+@pytest.mark.parametrize("budget", [700, 2000])
+def test_the_request_its_work_and_the_commands_keep_a_share_when_rules_could_fill_it_all(machine, budget):
+    chat = many_rules().shell("make site DATA=copy").user(TASK).todos(Drain="pending").shell("pytest", "1 failed", 1)
+    brief = machine.brief(chat, "--max-tokens", budget)
+    assert 0.9 * budget < estimate_tokens(brief) <= budget and left_out(brief)["sentence"] > 0
+    parts = ("cron jobs", TASK, "Drain", "1 failed", "make site DATA=copy", "## Project")
+    assert [part for part in parts if part not in brief] == []
+
+
+@pytest.mark.parametrize("budget", range(60, 300, 20))
+def test_the_task_is_the_last_to_go_and_outlasts_the_header(machine, budget):
+    brief = machine.brief(many_rules().user(TASK), "--max-tokens", budget)
+    assert TASK in brief and (budget < 200 or brief.startswith("[Uncompact]"))
+
+
+def test_the_users_own_sentences_beat_pastes(machine):
+    chat, asked = opened(), [f"Why is the {thing} so slow?" for thing in "importer mailer search cart login".split()]
+    for question in asked:
+        chat.turn(question + "".join(f"\n09:00:{slot:02} ERROR shard {slot} must never ack" for slot in range(30)))
+    brief = machine.brief(chat, "--max-tokens", 300, "--sections", "rules,said")
+    assert [question for question in asked if question not in brief] == [] and "shard" not in brief
+
+
+def test_each_rule_is_in_the_brief_or_is_counted_and_listed_with_its_turn(machine):
+    chat, flags = many_rules(), ("--max-tokens", 400, "--sections", "rules")
+    preview = machine.preview(chat, *flags)
+    missing = {turn: rule for turn, rule in RULES.items() if rule not in preview["text"]}
+    assert preview["left_out"] == [{"turn": turn, "text": rule} for turn, rule in missing.items()]
+    assert left_out(preview["text"]) == {"sentence": len(missing)} and len(preview["rules"]) == len(RULES)
+    printed = machine.run("dry-run", "--left-out", "--transcript", machine.transcript(chat), *flags).out
+    assert printed.splitlines() == [f"t{turn} {rule}" for turn, rule in missing.items()]
+
+
+def test_a_hook_counts_all_that_a_very_long_session_has_no_room_for(machine):
+    brief = compaction(machine, opened().filler(700)).context
+    assert brief.count("legend") + left_out(brief)["sentence"] == 700
+
+
+def test_when_all_fits_that_is_said(machine, full):
+    assert "Nothing" in machine.run("dry-run", "--left-out", "--transcript", machine.transcript(full)).out
+    assert left_out(machine.brief(full)) == {}
+
+
+def test_a_pin_that_does_not_fit_is_reported_and_keeps_no_shorter_one_out(machine):
+    machine.configure(max_tokens=200)
+    assert "1 pin did not fit" in machine.run("pin", long := "Speak " + "very " * 190 + "softly.").err
+    machine.run("pin", "Use metric units.")
+    outcome = compaction(machine, opened())
+    assert "1 pin did not fit" in outcome.json["systemMessage"] and left_out(outcome.context) == {"pin": 1}
+    assert "metric" in outcome.context and machine.preview(opened())["left_out"] == [{"turn": None, "text": long}]
 
 
 def test_a_huge_budget_still_keeps_under_the_clients_cap(machine):
@@ -216,6 +147,25 @@ def test_a_huge_budget_still_keeps_under_the_clients_cap(machine):
     for number in range(200):
         chat.turn(f"Never use {'😀' * 20} in file {number}.")
     assert 18_000 < len(machine.brief(chat, "--max-tokens", 100_000).encode("utf-16-le")) < 20_000
+
+
+# Any input
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_no_session_or_summary_breaks_the_budget_or_the_order_of_the_users_words(machine, seed):
+    rng, budget = random.Random(seed), [1, 20, 60, 130, 300, 700, 2000, 100_000][seed % 8]
+    machine.configure(max_tokens=budget)
+    chat = random_chat(rng).filler(1)
+    longest = machine.brief(chat)
+    summary = "\n".join(line for line in longest.splitlines() if rng.random() < 0.5)
+    outcome = compaction(machine, chat, summary, worker=rng.random() < 0.5)
+    assert not outcome.err
+    for brief in (longest, outcome.out and outcome.context):
+        assert estimate_tokens(brief) <= budget and len(brief.encode("utf-16-le")) < 20_000
+        assert brief.count(OPEN) == brief.count(CLOSE) <= 1 and (budget < 130 or "legend" in brief)
+        turns = [int(line.split()[0][1:]) for line in record(brief)]
+        assert turns == sorted(turns)
 
 
 def garble(value, rng):
@@ -226,9 +176,8 @@ def garble(value, rng):
     elif rng.random() < 0.2:
         del value[key]
     else:
-        value[key] = copy.deepcopy(
-            rng.choice([None, True, -1, 1e308, "", " ", "/", "x", [], [None], {}, {"type": []}, [[{}]]])
-        )
+        others = [None, True, -1, 1e308, "", " ", "/", "x", [], [None], {}, {"type": []}, [[{}]]]
+        value[key] = copy.deepcopy(rng.choice(others))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -239,10 +188,7 @@ def test_garbled_rows_cost_only_themselves(machine, seed):
     for row in chat.rows:
         garble(row, rng)
     chat.tip = "a new branch"
-    path = machine.transcript(chat.turn("Never skip a job."))
-    assert "word for word" in machine.hook("PreCompact", path).out
-    outcome = machine.hook("SessionStart", path)
-    assert "Never skip a job." in outcome.context and estimate_tokens(outcome.context) <= 2000
-    assert outcome.out.isascii() and not outcome.err
-    for command in (["audit"], ["recall", "never"]):
-        assert json.loads(machine.run(*command, "--json", "--transcript", path).out)
+    outcome = compaction(machine, chat.turn("Never skip a job."))
+    assert "Never skip a job." in outcome.context and outcome.out.isascii() and not outcome.err
+    for command in (["audit"], ["recall", "never"], ["rules"], ["brief"]):
+        assert machine.run(*command, "--json", "--transcript", machine.transcript(chat)).json

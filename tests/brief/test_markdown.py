@@ -3,62 +3,35 @@
 import re
 
 import pytest
+from support.briefs import compaction
 from support.rows import Chat
 
-MARKUP = [
-    "<details>",
-    "__init__.py",
-    "*.py",
-    "![chart](https://example.invalid/a.png)",
-    "[here](https://example.invalid)",
-    "<img src=a.png>",
-    "~~old~~",
-    "&copy;",
-    "a`b<i>",
-]
+MARKUP = "<details> __init__.py *.py ![a](https://example.invalid/a.png) [b](c) ~~old~~ &copy; a`b<i>".split()
 
 
 def outside_code(markdown):
-    """What is left of each line without its code spans."""
+    """What is left without fenced blocks and code spans."""
+    markdown = re.sub(r"(?ms)^(```+)text\n.*?\n\1$", "", markdown)
     return re.sub(r"(?<!`)(`+)(?!`).+?(?<!`)\1(?!`)", "", markdown)
 
 
-def assert_is_quoted_as_code(markup, markdown, times):
-    mark = markup.split()[0]
-    assert markdown.count(mark) >= times and mark not in outside_code(markdown)
+def is_code(markup, markdown, times):
+    return markdown.count(markup) >= times and markup not in outside_code(markdown)
 
 
-@pytest.mark.parametrize("markup", MARKUP)
-def test_a_commits_subject_is_no_markup_in_the_job_summary(machine, markup):
-    machine.commit({"a.py": ""}, f"Fold {markup} away")
-    assert_is_quoted_as_code(markup, machine.run("run").out, 1)
-    assert f"Fold {markup} away" in machine.run("dry-run").out
-
-
-def test_nor_is_a_files_name(machine):
-    machine.commit({"shop/__init__.py": ""})
-    machine.write("shop/__init__.py", "changed")
-    assert_is_quoted_as_code("__init__.py", machine.run("run").out, 1)
+def test_a_commits_subject_is_no_markup_in_the_job_summary(machine):
+    machine.commit({"a.py": ""}, "Fold <details> away")
+    assert is_code("<details>", machine.run("run").out, 1) and "Fold <details> away" in machine.run("dry-run").out
 
 
 @pytest.mark.parametrize("markup", MARKUP)
 def test_nor_are_a_sessions_words_there_or_in_a_snapshot_but_the_model_gets_them_as_typed(machine, markup):
-    chat = Chat().user(f"Explain {markup} on the page.").todos(**{f"Check {markup}".replace("_", ""): "pending"})
-    path = machine.transcript(chat.say(f"I found {markup} twice."))
-    assert_is_quoted_as_code(markup, machine.run("run", "--transcript", path).out, 2)
-    machine.hook("PreCompact", path)
-    assert_is_quoted_as_code(markup, machine.run("snapshots", "show").out, 3)
-    assert f"Explain {markup} on the page." in machine.hook("SessionStart", path).context
-
-
-def test_the_goal_blocks_tags_are_the_only_html_in_the_job_summary(machine):
-    chat = Chat().turn("Rework the <table> of prices.").turn("Never use a <blink> tag.").filler(1)
-    summary = machine.run("run", "--transcript", machine.transcript(chat)).out
-    assert set(re.findall(r"</?([\w-]+)>", outside_code(summary))) <= {"original-goal-and-constraints"}
-    assert "<table>" in summary and "<blink>" in summary
+    chat = Chat().turn(f"Never print {markup} twice.").user(f"Explain {markup} on the page.").say(f"I found {markup}")
+    assert is_code(markup, machine.run("run", "--transcript", machine.transcript(chat)).out, 3)
+    assert f"Explain {markup} on the page." in compaction(machine, chat).context
+    assert is_code(markup, machine.run("snapshots", "show").out, 6)
 
 
 def test_plain_words_and_code_spans_are_left_as_they_are(machine):
-    subject = "Rename max_tokens in `a <b>` (see #12)"
-    machine.commit({"a.py": ""}, subject)
-    assert subject in machine.run("run").out
+    words = "Rename max_tokens in `a <b>` (see #12)"
+    assert words in machine.run("run", "--transcript", machine.transcript(Chat().user(words))).out

@@ -2,9 +2,10 @@
 
 import sqlite3
 import zlib
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
+from support.briefs import compaction, stored, summariser_stops
 from support.rows import Chat
 from support.saved import Saved
 
@@ -17,26 +18,16 @@ def session(machine):
     return Saved(machine, "first").turn("Replace the cron jobs with a proper queue.")
 
 
-def stored(machine):
-    """All that is in our own files, and what the store holds compressed."""
-    files = [*machine.store.parent.rglob("*"), machine.pins]
-    contents = [file.read_bytes() for file in files if file.is_file()]
-    if machine.store.exists():
-        with closing(sqlite3.connect(machine.store)) as database:
-            for (data,) in database.execute("SELECT data FROM state WHERE length(data)"):
-                with suppress(zlib.error):
-                    contents.append(zlib.decompress(data))
-    return b"\n".join(contents).decode(errors="replace")
-
-
 def everywhere(machine, chat, secret, **compact):
     """All that is printed or stored of a session, by where."""
     path, words = chat.save(), f"staging database queue pytest {secret}"
     machine.hook("PreCompact", path, **compact)
     machine.finish_background()
-    texts = {event: machine.hook(event, path).out for event in ("SessionStart", "SubagentStart")}
-    lines = ["dry-run", "resume first", "sessions", "snapshots", "snapshots show", "audit", "logs", "pin"]
-    for line in [*lines, f"recall {words}", f"recall --all {words}", "recall --turn 1"]:
+    summariser_stops(machine, path, f"Keep in mind that the password is {secret}")
+    texts = {"files between the hooks": stored(machine)}
+    texts.update({event: machine.hook(event, path).out for event in ("SessionStart", "SubagentStart")})
+    lines = "dry-run,resume first,sessions,snapshots,snapshots show,audit,logs,pin,rules,learn,recall --turn 1"
+    for line in [*lines.split(","), f"recall {words}", f"recall --all {words}"]:
         outcomes = [machine.run(*line.split(), *flags) for flags in ([], ["--json"])]
         assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
         texts[line] = "".join(outcome.out + outcome.err for outcome in outcomes)
@@ -47,7 +38,7 @@ def everywhere(machine, chat, secret, **compact):
 def leaks(machine, chat, secret=SECRET, **compact):
     """The places that hold the secret."""
     texts = everywhere(machine, chat, secret, **compact)
-    assert "[redacted]" in "".join(texts.values())
+    assert any("[redacted]" in text for place, text in texts.items() if "between" not in place)
     return [place for place, text in texts.items() if secret in text]
 
 
@@ -63,6 +54,8 @@ WAYS = {
     "check's variable": lambda chat: chat.shell(f"DB_PASSWORD={SECRET} pytest", "FAILED test_a.py::test_b", 1),
     "check still running": lambda chat: chat.start(f"pytest --db-password {SECRET}", "job1"),
     "refused check": lambda chat: chat.refuse("Bash", {"command": f"pytest --db-password {SECRET}"}, "not staging"),
+    "check before a later request": lambda chat: chat.shell(f"make site DB_PASSWORD={SECRET}").filler(1),
+    "error of use": lambda chat: chat.shell("make db", f"unknown option --password={SECRET}", 2).shell("make all"),
 }
 
 
@@ -71,10 +64,32 @@ def test_a_password_is_neither_printed_nor_stored(machine, way):
     assert leaks(machine, WAYS[way](session(machine))) == []
 
 
-def test_nor_is_a_reply_whose_question_an_earlier_scan_read(machine):
-    chat = session(machine).say(ASKED)
-    machine.hook("PreCompact", chat.save())
-    assert leaks(machine, chat.turn(SECRET)) == []
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"the password is {SECRET}",
+        f"postgres://me:{SECRET}@db.example/shop",
+        f"Password:\n\n{SECRET}",
+        f"- name: DB_PASSWORD\n  value: {SECRET}",
+        f"| User | Password |\n|---|---|\n| bob | {SECRET} |",
+        "-----BEGIN PRIVATE" + f" KEY-----\n{SECRET * 3}\n-----END PRIVATE KEY-----",
+    ],
+)
+def test_nor_is_one_in_any_text_that_the_brief_quotes(machine, text):
+    chat = session(machine).turn(f"Never share this:\n{text}", f"Next steps:\n{text}").user(text).plan(text)
+    chat.call("TodoWrite", {"todos": [{"content": text, "status": "pending"}]}).shell("make db", text, 1)
+    command = f"send '\n{text}\n'"
+    chat.refuse("Bash", {"command": command}, text).start(command, "job1").say(text).user("yes")
+    machine.run("pin", text)
+    assert leaks(machine, chat) == []
+
+
+@pytest.mark.parametrize(
+    "form", ["-----BEGIN PRIVATE" + " KEY-----\n{}-----END PRIVATE KEY-----", "User|Password\n-|-\n{}"]
+)
+def test_nor_is_one_whose_name_is_above_the_lines_of_output_that_are_quoted(machine, form):
+    lines = f"{'bob|' * ('|' in form)}{SECRET}{'ab' * 9}\n" * 12
+    assert leaks(machine, session(machine).shell("make keys", form.format(lines), 1)) == []
 
 
 def test_nor_is_one_that_compact_was_told(machine):
@@ -115,9 +130,9 @@ def test_what_the_users_pattern_matches_is_neither_printed_nor_stored(machine, p
 
 
 def test_only_the_match_is_hidden(machine):
-    machine.configure(redact=[PATTERN, r"(?i)project heron"])
+    machine.configure(redact=[PATTERN, "dacte", ""], redacts=[r"(?i)project heron"])  # a misspelt key counts too
     chat = session(machine).turn(f"Never bill {OWN} for Project Heron twice.")
-    assert "Never bill [redacted] for [redacted] twice." in machine.brief(chat)
+    assert "Never bill [redacted] for [redacted] twice." in compaction(machine, chat).context
 
 
 def test_a_pattern_added_later_covers_what_was_read_and_pinned_before(machine):
@@ -125,14 +140,14 @@ def test_a_pattern_added_later_covers_what_was_read_and_pinned_before(machine):
     machine.run("pin", f"Never bill {OWN} twice.")
     assert OWN in everywhere(machine, chat, OWN)["SessionStart"]
     machine.configure(redact=[PATTERN])
-    assert leaks(machine, chat, OWN) in ([], ["files"])  # what was written before stays until it expires
+    assert leaks(machine, chat, OWN) == ["files between the hooks", "files"]  # the pin and the first snapshot
     assert OWN not in machine.run("snapshots", "show", 2).out
 
 
 @pytest.mark.parametrize(
     ("patterns", "cause"),
-    [([PATTERN, "hunter(2"], "pattern 2"), ([PATTERN, "(hunter)?"], "pattern 2"), ([7, PATTERN], "pattern 1")],
-    ids=["unbalanced", "matches nothing at all", "no text"],
+    [([PATTERN, bad], "pattern 2") for bad in ("hunter(2", "(hunter)?", "hunter{99999999999}", r"\b")]
+    + [([7, PATTERN], "pattern 1")],
 )
 def test_a_bad_pattern_is_reported_by_its_number_and_the_others_still_work(machine, patterns, cause):
     machine.configure(redact=patterns)
@@ -154,9 +169,9 @@ def test_with_a_bad_pattern_nothing_is_uploaded(machine, pattern):
 def test_the_users_patterns_cover_the_branch_and_the_map(machine):
     machine.configure(redact=["zephyr"])
     machine.commit({"src/zephyr.py": "", "src/cron.py": ""})
-    preview = machine.preview(Chat(branch="zephyr").turn("Move the cron jobs."))
-    assert "on branch [redacted]" in preview["text"] and "src/[redacted].py" in preview["related_files"]
-    assert "zephyr" not in str(preview)
+    preview = machine.preview(Chat(branch="zephyr").turn("Move the cron jobs.").committed("3f9c2ab", "Move"))
+    assert "src/[redacted].py" in preview["related_files"]
+    assert "on [redacted]" in preview["text"] and "zephyr" not in str(preview)
 
 
 # While the patterns cannot be read
@@ -174,7 +189,7 @@ def use_everything(machine, path):
     for event in ("SubagentStart", "Stop"):
         machine.hook(event, path)
     machine.hook("PreToolUse", path, tool_name="Bash", tool_input={"command": "git push"})
-    for line in ("dry-run", "sessions", "recall --all queue", "audit"):
+    for line in ("dry-run", "sessions", "recall --all queue", "audit", "rules", "learn", "resume first"):
         machine.run(*line.split())
 
 
@@ -184,70 +199,42 @@ def test_no_words_are_stored_while_the_patterns_cannot_be_read(machine, config):
     path = session(machine).turn(f"Never push the queue of {OWN}.").save()
     machine.hook("PreCompact", path, trigger="manual", custom_instructions=f"Keep {OWN} in mind.")
     machine.finish_background()
-    outcome = machine.hook("SessionStart", path)
+    summariser_stops(machine, path, f"The cron jobs are of {OWN}.")
+    between, outcome = stored(machine), machine.hook("SessionStart", path)
     assert "cron jobs" in outcome.context and "config.json" in outcome.json["systemMessage"]
     use_everything(machine, path)
     pin = machine.run("pin", f"Never bill {OWN}.")
     assert pin.status == 1 and "nothing is pinned" in pin.err
-    assert [words for words in (OWN, "cron jobs") if words in stored(machine)] == []
+    assert [words for words in (OWN, "cron jobs") if words in between + stored(machine)] == []
 
     machine.configure(redact=[PATTERN])
-    machine.hook("PreCompact", path)
+    machine.hook("SessionStart", path)
     assert "cron jobs" in stored(machine) and OWN not in stored(machine)
 
 
 def test_a_fault_in_another_key_does_not_stop_snapshots(machine):
     machine.configure(redact=[PATTERN], max_tokens="plenty")
-    machine.hook("PreCompact", session(machine).turn(f"Never bill {OWN} twice.").save())
+    compaction(machine, session(machine).turn(f"Never bill {OWN} twice."))
     assert "Never bill [redacted] twice." in machine.run("snapshots", "show").out
 
 
-# Once a transcript is deleted
-
-MARK = "zanzibar"
+# What stays in the store
 
 
-def read_everywhere(machine, chat):
-    """Leave all that can be left of a session in the store. Snapshots, which are meant to outlive it, go elsewhere."""
-    machine.configure(snapshot_dir=str(machine.folder / "snapshots"))
-    path = chat.save()
-    machine.hook("SessionStart", path)
-    use_everything(machine, path)
-    machine.hook("PreCompact", path, trigger="manual", custom_instructions=f"Keep {MARK} in mind.")
-    machine.finish_background()
-    assert MARK in stored(machine)
+def test_no_other_hook_or_command_stores_the_users_words(machine):
+    machine.configure(guard=True)
+    use_everything(machine, session(machine).turn("Never push to zanzibar.").user("Port the mailer.").save())
+    assert machine.store.exists() and not any(word in stored(machine) for word in ("cron", "zanzibar", "mailer"))
 
 
-@pytest.mark.parametrize("event", ["PreCompact", "SessionStart", "SubagentStart", "Stop"])
-def test_no_words_outlive_their_transcript_by_more_than_the_next_hook(machine, event):
-    machine.commit({"queue.py": ""})
-    other = Saved(machine, "other").turn("Translate the help pages into Welsh.").save()
-    machine.hook("SessionStart", other)
-    chat = Saved(machine, "first").turn(f"Move the queue to {MARK}.").filler(40).turn(f"Never push to {MARK}.")
-    read_everywhere(machine, chat)
-    chat.path.unlink()
-    machine.hook(event, other)
-    assert MARK not in stored(machine) and "Welsh" in stored(machine)
-
-
-def test_nor_do_those_that_a_fork_took_from_it(machine):
-    parent = Saved(machine, "first").turn(f"Never push to {MARK}.").summarise().turn("Port the mailer to the queue.")
-    parent.save()
-    fork = parent.fork("fork").turn("Port the billing job too.")
-    read_everywhere(machine, fork)
-    parent.path.unlink()
-    assert MARK not in machine.hook("SessionStart", fork.path).context and MARK not in stored(machine)
-
-
-def test_nor_do_an_earlier_releases_digests_or_what_it_deleted(machine):
-    path = session(machine).save()
-    machine.hook("SessionStart", path)
+@pytest.mark.parametrize("kind", ["scan", "overview", "digest", "learn", "compaction"])
+def test_what_an_earlier_release_kept_there_or_had_deleted_is_gone_after_a_brief(machine, kind):
+    compaction(machine, session(machine))
+    packed = zlib.compress(b"zanzibar")
     with closing(sqlite3.connect(machine.store, isolation_level=None)) as database:
         database.execute("PRAGMA secure_delete = OFF")
-        insert = "INSERT INTO state VALUES (?, ?, 1e12, '{}', ?)"
-        database.execute(insert, ("digest", f"{path} 1", zlib.compress(MARK.encode())))
-        database.execute(insert, ("scan", "deleted", f"{MARK} ".encode() * 20_000))
+        for key, data in (("kept", packed), ("deleted", b"zanzibar " * 20_000)):
+            database.execute("INSERT INTO state VALUES (?, ?, 1e12, '\"zanzibar\"', ?)", (kind, key, data))
         database.execute("DELETE FROM state WHERE key = 'deleted'")
-    assert MARK.encode() in machine.store.read_bytes()
-    machine.hook("SessionStart", path)
-    assert MARK not in stored(machine)
+    compaction(machine, session(machine))
+    assert "zanzibar" not in stored(machine) and packed not in machine.store.read_bytes()

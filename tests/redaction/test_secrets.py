@@ -4,12 +4,8 @@ import random
 import string
 
 import pytest
-from support.rows import Chat, opened
 
-import uncompact
-from uncompact import REDACTED
-from uncompact import _redact as redact
-from uncompact import _redact_answer as redact_answer
+from uncompact import REDACTED, redact, redact_answer
 
 # Joined here, so that no scanner takes this file for a leak.
 WORD, NUMBERED, MIXED = "marzi" + "pan", "otter" + "77", "Blue#" + "Kettle9"
@@ -23,6 +19,7 @@ PLACES = {
         "export DB_PASSWORD={}",
         "PGPASSWORD={} psql -h db",
         "SMTP_PASS={}",
+        "DB_PASSWORDS={}",
         "DB_PASSWORD_PROD={}",
         "JWT_SECRET={}",
         "password: {}",
@@ -69,6 +66,21 @@ PLACES = {
         "la contraseña es {}",
         "пароль: {}",
         "密码是{}",
+        "process.env.DB_PASSWORD || '{}'",
+        "requirepass {}",
+        "| User | Password |\n|---|---|\n| bob | {} |",
+        "User | Password | Host\r\n:- | :- | :-\r\nbob | none | a\r\neve | `{}` | b",
+        "| Host | heron |\n| Password | {} |",
+        "docker login -u bob -p {} registry.example",
+        "echo {} | docker login ghcr.io -u bob --password-stdin",
+        "docker login -u bob --password-stdin <<< {}",
+        "printf '%s' '{}' | npx wrangler secret put STRIPE",
+        "gh secret set DEPLOY -b {}",
+        "sqlplus -S scott/{}@orcl",
+        "unzip -o a.zip -d out -P {}",
+        "unzip -qP {} a.zip",
+        "smbclient //nas/share -U bob%{}",
+        "smbclient //nas/share {} -U bob",
     ],
     NUMBERED: [
         "user bob, password {} on staging",
@@ -98,6 +110,7 @@ PLACES = {
         "try the token {} instead",
         "my Datadog key, which is new, is {}",
         "MAPS_KEY={}",
+        "API_KEYS={}",
         "Cookie: session={}",
         "https://{}@git.example/repo.git",
         "here is the secret:\n{}",
@@ -111,7 +124,22 @@ PLACES = {
     "a@b/cd" + "+ef/gh": ["amqp://app:{}@mq.example/jobs"],
     "$ecret" + "Sauce42": ["DB_PASSWORD={}"],
     "4821" + "9034": ["passcode: {}", "the PIN is {}"],
-    "maple tiger " + "violin cloud": ["the passphrase is {}.", 'password = "{}"'],
+    "maple tiger " + "violin cloud": [
+        "the passphrase is {}.",
+        "the passphrase is now {}",
+        "seed phrase:{},keep it safe",
+        'password = "{}"',
+        "password: {}",
+        "the password is {}, and the host is heron",
+        "DB_PASSWORD={}",
+        "docker login -u bob -p '{}'",
+    ],
+    "Winter Garden " + "2024!": ["password: {}"],
+    "Blue#Kettle9 " + "Otter#77": ["the password is {}"],
+    "butter" + "fly": ["| User | Password |\n|---|---|\n| bob | {} |"],
+    "Hunter2024" + ".xyz": ["DB_PASSWORD={}", 'password: "{}"'],
+    "ASIA" + "QWERTYUIOPASDFGH": ["{}"],
+    "AIza" + "SyDqWxKpLmNbVcXzRtYuHgFdSaQwErTyUiO": ["{}"],
     "sk-ant-" + "api03-Abc123Def456": ["use {}"],
     "AKIA" + "ABCDEFGHIJKLMNOP": ["our id is {} in production"],
     "xoxb-" + "1234-5678-abcdefgh": ["slack wants {}"],
@@ -130,7 +158,8 @@ PLACES = {
 }
 SECRETS = [(place, secret) for secret, places in PLACES.items() for place in places]
 
-ORDINARY = """\
+ORDINARY = (
+    """\
 revert 4f9d2c7e1b8a6d3f5c0e9b7a2d4f6c8e1a3b5d7f please, it broke the token refresh
 The password for the admin user that the fixture makes is irrelevant.
 The primary key is tenant_id+order_no.
@@ -195,7 +224,17 @@ SyntaxError: Unexpected token '<'
 Das Passwort ist nicht gespeichert worden.
 パスワードはログに出さないでください
 密码不能为空
+PASSWORD=settings.password MAX_TOKENS=200000 SORT_KEYS=created_at
+fn sign(private_key: &[u8], secret: &mut Vec<u8>, token: &'a str)
+The password is shared across three services.
+The password is checked server side.
+The password is written twice per request.
+Use "password" or "passphrase" as the label.
+echo "starting tests" | tee login.log
+unzip -p a.zip README
 """.splitlines()
+    + ["| User | Password | Host |\n|---|---|---|\n| bob | see the vault | heron |"]
+)
 
 
 @pytest.mark.parametrize(("place", "secret"), SECRETS, ids=[place for place, _ in SECRETS])
@@ -210,9 +249,22 @@ def test_ordinary_text_is_left_alone(text):
     assert redact(text) == text
 
 
-def test_only_the_value_goes():
-    text = "Use Password={};Port=1 or ?api_key={}&page=2 (the password is {})."
-    assert redact(text.format(WORD, HEX, MIXED)) == text.format(REDACTED, REDACTED, REDACTED)
+@pytest.mark.parametrize(
+    ("place", "secret"),
+    [
+        ("Use Password={};Port=1 now", WORD),
+        ("?api_key={}&page=2", HEX),
+        ("(the password is {}).", MIXED),
+        ("DB_PASSWORD={} npm run migrate", NUMBERED),
+        ("PGPASSWORD={} psql shop", WORD),
+        ("password: {} never print passwords", NUMBERED),
+        ("密码: {} 不要提交到仓库", NUMBERED),
+        ("pytest --db-password={} tests unit", NUMBERED),
+        ("| User | Password | Host |\n|-|-|-|\n| bob2024 | {} | heron |\n| eve | see the vault | crane |", WORD),
+    ],
+)
+def test_only_the_value_goes(place, secret):
+    assert redact(place.format(secret)) == place.format(REDACTED)
 
 
 def test_nearly_every_random_key_is_found_without_a_name():
@@ -230,14 +282,6 @@ def test_redacting_twice_changes_nothing_in_any_mixture():
 
 
 @pytest.mark.parametrize(
-    "text", ["Fix the keyboard's bug in src/app/main_window.py:42, then run 3 tests.", "tests pass"]
-)
-def test_text_with_no_sign_of_a_secret_needs_no_pattern(monkeypatch, text):
-    monkeypatch.setattr(uncompact, "_pattern", lambda pattern: pytest.fail(f"compiled {pattern}"))
-    assert redact(text) == text and redact_answer("Shall I go on?", text) == text
-
-
-@pytest.mark.parametrize(
     ("question", "answer", "secret"),
     [
         ("What is the database password?", "{}", WORD),
@@ -250,8 +294,10 @@ def test_text_with_no_sign_of_a_secret_needs_no_pattern(monkeypatch, text):
         ("Can you send the API key?", "sure, here: {}", UUID),
         ("What are the credentials?", "admin / {}", MIXED),
         ("The password was refused.", "try {}", MIXED),
+        ("Send me your user and pass.", "{}", NUMBERED),
+        ("What is the admin pass for the router?", "{}", NUMBERED),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_secret_given_as_an_answer_is_redacted(question, answer, secret):
     assert redact(answer.format(secret)) == answer.format(secret)
@@ -270,78 +316,11 @@ def test_a_secret_given_as_an_answer_is_redacted(question, answer, secret):
         ("Which API key should I use?", "staging"),
         ("What is the primary key?", "order_id"),
         ("Which branch?", "release2"),
+        ("All tests pass.", "73e26a3e28002a1a0b4e0b39e6ef5b70591b6871"),
+        ("Do the tests pass for you?", "Revert 73e26a3e2800 now."),
+        ("The token was refused.", "Revert 73e26a3e2800 now."),
         ("", "hello"),
     ],
 )
 def test_other_answers_are_left_alone(question, answer):
     assert redact_answer(question, answer) == answer
-
-
-def goal(machine, text):
-    """A first request as the brief holds it."""
-    return machine.preview(Chat().turn(text))["goal"]
-
-
-def test_the_users_patterns_are_applied(machine):
-    machine.configure(redact=[r"ACME-\d+", "(?i)bluebird", "act", ""])
-    assert not machine.run("status", "--json").json["problems"]
-    assert goal(machine, "Ship Bluebird") == f"Ship {REDACTED}"
-    once = goal(machine, f"See ACME-12, password={WORD}")
-    assert once == f"See {REDACTED}, password={REDACTED}" == goal(machine, once)
-
-
-@pytest.mark.parametrize(
-    ("pattern", "fault"),
-    [("(open", "regular expression"), ("a{99999999999}", "regular expression"), ("x*", "empty"), (r"\b", "empty")],
-)
-def test_a_bad_pattern_is_reported_and_the_others_hold(machine, pattern, fault):
-    machine.configure(redact=["bluebird", pattern])
-    [problem] = machine.run("status", "--json").json["problems"]
-    assert all(part in problem for part in ("pattern 2", '"redact"', fault))
-    brief = machine.hook("SessionStart", machine.transcript(Chat().turn("Make a bluebird sing"))).context
-    assert f"Make a {REDACTED} sing" in brief
-
-
-@pytest.mark.parametrize(("place", "secret"), [(places[0], secret) for secret, places in PLACES.items()][:-1])
-def test_a_secret_is_neither_printed_nor_stored(machine, place, secret):
-    text = place.format(secret)
-    chat = opened().turn(f"Never share this: {text}", f"Next steps:\n- try\n- {text}")
-    chat.call("TodoWrite", {"todos": [{"content": text, "status": "pending"}]})
-    chat.refuse("Bash", {"command": text}, text).start(text, "job1").turn(text, text).user("yes")
-    path = machine.transcript(chat)
-    machine.run("pin", text)
-    machine.hook("PreCompact", path)
-    machine.finish_background()
-    outputs = [machine.hook("SessionStart", path).out, machine.run("dry-run", "--json", "--transcript", path).out]
-    outputs += [machine.run("recall", "--transcript", path, *words).out for words in (["share"], ["--turn", "2"])]
-    [snapshot] = machine.snapshots.glob("*.md")
-    outputs += [file.read_bytes().decode("latin-1") for file in (machine.store, machine.pins, snapshot)]
-    for output in outputs:
-        assert REDACTED in output
-        assert secret not in output
-
-
-@pytest.mark.parametrize(
-    ("place", "secret"),
-    [
-        ("DB_PASSWORD={}", "Hunter2024.Xyz"),
-        ('password: "{}"', "Hunter2024.xyz"),
-        ("API_KEYS={}", HEX),
-        ("DB_PASSWORDS={}", "Hunter2024"),
-        ("{}", "ASIA" + "QWERTYUIOPASDFGH"),
-        ("{}", "AIza" + "SyDqWxKpLmNbVcXzRtYuHgFdSaQwErTyUiO"),
-    ],
-)
-def test_a_dot_a_plural_name_or_a_lack_of_digits_hides_no_secret(machine, place, secret):
-    assert goal(machine, place.format(secret)) == place.format("[redacted]")
-
-
-@pytest.mark.parametrize("text", ["PASSWORD=settings.password", "MAX_TOKENS=200000", "SORT_KEYS=created_at"])
-def test_an_attribute_and_an_ordinary_plural_name_stay(machine, text):
-    assert goal(machine, text) == text
-
-
-def test_patterns_under_a_misspelt_key_hold_beside_those_under_the_right_one(machine):
-    machine.configure(redact=[r"ACME-\d+"], redacts=[r"FOO-\d+"])
-    outcome = machine.run("dry-run", "--transcript", machine.transcript(Chat().turn("Close ACME-1 and FOO-2 today.")))
-    assert "Close [redacted] and [redacted] today." in outcome.out

@@ -51,3 +51,27 @@ def left_out(brief):
     """The counts on the last line, under "pin" and "sentence"."""
     counts = re.findall(r"([\d,]+) (pin|sentence)", brief.splitlines()[-1].partition("To search")[0])
     return {noun: int(number.replace(",", "")) for number, noun in counts}
+
+
+def summariser_stops(machine, path, summary, **fields):
+    """The hook with which the client shows a summary before the model gets it."""
+    reply = f"<analysis>Notes.</analysis>\n<summary>\n{summary}\n</summary>"
+    usual = {"agent_id": "a0c0ffee", "agent_type": "", "last_assistant_message": reply}
+    assert machine.hook("SubagentStop", path, **{**usual, **fields}).out == ""
+
+
+def compaction(machine, chat, summary=None, worker=True, **fields):
+    """Run a compaction's hooks as the client does, and give the last one's outcome. An old client shows no summary."""
+    path = machine.transcript(chat)
+    machine.hook("PreCompact", path, **fields)
+    if worker:
+        machine.finish_background()
+    if summary is not None:
+        summariser_stops(machine, path, summary)
+    return machine.hook("SessionStart", path)
+
+
+def stored(machine):
+    """The bytes of all our own files but the config, as text."""
+    files = [*machine.store.parent.rglob("*"), machine.pins]
+    return b"\n".join(file.read_bytes() for file in files if file.is_file()).decode(errors="replace")

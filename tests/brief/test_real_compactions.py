@@ -1,7 +1,25 @@
-"""Subagents, proved against the real Claude Code."""
+"""The comparison with the summary, and subagents, proved against the real Claude Code."""
 
+import pytest
 from support.client import after_a_pause, say, use
 from support.conversation import ERRAND, GOAL, PIN, RULE, begin, install, request_after_compaction
+
+
+@pytest.mark.parametrize(("version", "sees_summary"), [("client", True), ("old_client", False)])
+@pytest.mark.real_client
+def test_the_brief_holds_what_the_summary_dropped_and_on_an_old_client_more(machine, request, version, sees_summary):
+    kept, dropped = "Our staging server is called heron.", "The relay listens on port 6390."
+    client = request.getfixturevalue(version)
+    answer = client.server.answer
+    client.server.answer = lambda asked: answer(asked).replace("Things were done.", f"{kept} {RULE}")
+    install(machine)
+    begin(client)
+    for prompt in (kept, dropped, "Port the mailer to the queue."):
+        client.turn(prompt)
+    before, _, rest = request_after_compaction(client).partition("[Uncompact]")
+    brief, _, later = rest.partition("recall WORDS")
+    assert kept in before + later and dropped not in before + later
+    assert dropped in brief and RULE in brief and (kept not in brief) == sees_summary
 
 
 def delegate(client, *replies):
