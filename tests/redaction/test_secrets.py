@@ -158,8 +158,7 @@ PLACES = {
 }
 SECRETS = [(place, secret) for secret, places in PLACES.items() for place in places]
 
-ORDINARY = (
-    """\
+ORDINARY = """\
 revert 4f9d2c7e1b8a6d3f5c0e9b7a2d4f6c8e1a3b5d7f please, it broke the token refresh
 The password for the admin user that the fixture makes is irrelevant.
 The primary key is tenant_id+order_no.
@@ -233,8 +232,7 @@ Use "password" or "passphrase" as the label.
 echo "starting tests" | tee login.log
 unzip -p a.zip README
 """.splitlines()
-    + ["| User | Password | Host |\n|---|---|---|\n| bob | see the vault | heron |"]
-)
+ORDINARY.append("| User | Password | Host |\n|---|---|---|\n| bob | see the vault | heron |")
 
 
 @pytest.mark.parametrize(("place", "secret"), SECRETS, ids=[place for place, _ in SECRETS])
