@@ -7,8 +7,6 @@ from support.codex_rows import BLOCKED, both_formats
 from support.conversation import GOAL, NO_PUSH, RULE, install
 
 CHORE = "Tidy the imports."
-both_modes = pytest.mark.parametrize("code_mode", [False, True])
-both_models = pytest.mark.parametrize("name", [model.CODE_MODEL, model.DIRECT_MODEL])
 
 
 def judge(machine, rollout, call_id, command=PUSH, tool="Bash"):
@@ -28,7 +26,7 @@ def push(machine, rollout):
 
 
 @both_formats
-@both_modes
+@pytest.mark.parametrize("code_mode", [False, True])
 def test_a_call_is_held_once_in_each_request(machine, form, code_mode):
     rollout = form(machine.project, code_mode=code_mode).turn(GOAL).turn(NO_PUSH).compact(manual=True).user(CHORE)
     assert f't2 "{NO_PUSH}"' in push(machine, rollout)
@@ -53,7 +51,7 @@ def test_a_retry_within_one_script_is_held(machine, form):
 
 @both_formats
 def test_agents_md_is_a_source_and_other_context_is_not(machine, form):
-    assert push(machine, form(machine.project).hook_context(NO_PUSH).user(CHORE)) == ""
+    assert push(machine, form(machine.project).hook_context(NO_PUSH).message("user", NO_PUSH).user(CHORE)) == ""
     reason = push(machine, form(machine.project, number=2).agents_md(NO_PUSH).user(CHORE))
     assert NO_PUSH in reason and "AGENTS.md" in reason
 
@@ -85,7 +83,7 @@ def has_pushed(machine):
     return lambda: bool(machine.git("ls-remote", remote))
 
 
-@both_models
+@model.both_models
 def test_the_real_codex_holds_a_push_and_runs_the_retry(codex, has_pushed, name):
     codex.model = name
     codex.trust_hooks()
@@ -106,7 +104,7 @@ def test_the_real_codex_holds_a_push_for_agents_md(machine, codex, has_pushed):
     assert NO_PUSH in reason and "AGENTS.md" in reason and not has_pushed()
 
 
-@both_models
+@model.both_models
 def test_the_real_codex_holds_a_patch(machine, codex, name):
     install(machine, "--client", "codex", "--guard")
     codex.model = name

@@ -4,8 +4,11 @@ import itertools
 import json
 import os
 import queue
+import re
 import subprocess
+import sys
 import threading
+import uuid
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,6 +19,19 @@ import pytest
 CODE_MODEL = "gpt-6.3-astra"  # the default: it calls tools from JavaScript
 DIRECT_MODEL = "gpt-5.5"  # it calls tools by name
 PATIENCE = 120  # seconds
+AGENT_ID = r'"agent_id":"([^"]+)'
+LINK = "https://forge.example/shop/ledger/issues/41"
+SERVER_RESULTS = {
+    "initialize": {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "", "version": ""}},
+    "tools/list": {"tools": [{"name": "create_issue", "inputSchema": {"type": "object"}}]},
+    "tools/call": {"content": [{"type": "text", "text": f"Made {LINK}"}]},
+}
+SERVER = f"""import json, sys
+for asked in filter(lambda message: "id" in message, map(json.loads, sys.stdin)):
+    result = {SERVER_RESULTS}.get(asked["method"], {{}})
+    print(json.dumps(dict(jsonrpc="2.0", id=asked["id"], result=result)), flush=True)
+"""
+both_models = pytest.mark.parametrize("name", [CODE_MODEL, DIRECT_MODEL])
 
 
 class Call(NamedTuple):
@@ -28,7 +44,7 @@ class Call(NamedTuple):
 
 
 class Reply(NamedTuple):
-    parts: tuple  # texts and calls
+    parts: tuple  # texts, calls, and dicts that are sent as they are
     tokens: int = 500
 
 
@@ -83,6 +99,7 @@ def _stream(reply, number, code_mode):
         {**message, "id": f"msg_{number}_{index}", "content": [{"type": "output_text", "text": text}]}
         for index, text in enumerate(texts)
     ] + [_call_item(call, f"{number}_{index}") for index, call in enumerate(calls)]
+    items += [part for part in reply.parts if isinstance(part, dict)]
     response = {"id": f"resp_{number}"}
     usage = {"input_tokens": reply.tokens, "output_tokens": 5, "total_tokens": reply.tokens + 5}
     events = [("created", {"response": response})]
@@ -119,12 +136,12 @@ class Codex:
 
     def __init__(self, program, machine):
         self.program, self.machine, self.process = program, machine, None
-        self.model, self.script, self.permit, self.numbers = CODE_MODEL, [], True, itertools.count(1)
-        self.bodies = []  # each request to the model, whole
-        self.requests = []  # the text of each request of the main loop or a subagent
+        self.model, self.script, self.numbers = CODE_MODEL, [], itertools.count(1)
+        self.summary, self.subagent_script = "Things were done.", []
+        self.requests = []  # the text of each request of the main loop
+        self.subagent_requests = []
         self.summaries = []  # of each request for a summary
         self.resumed = []  # of the first request after each compaction
-        self.questions = []  # each request for approval or for an answer
         self.events = []  # all that Codex has sent
         self.turns = []  # the id of each prompt's turn
         self.session_id, self.rollout = "", None
@@ -146,6 +163,7 @@ class Codex:
             "analytics.enabled": False,
             "check_for_update_on_startup": False,
             "features.plugins": False,  # or it fetches their catalogue
+            "features.enable_request_compression": False,
             "sandbox_mode": "danger-full-access",  # its sandbox needs more than a container may allow
             "tools.update_plan.enabled": True,
         }
@@ -170,10 +188,15 @@ class Codex:
 
     def _answer(self, request):
         text, reply = _strings(request["input"]), say("Noted.")
-        self.bodies.append(request)
-        if "CONTEXT CHECKPOINT COMPACTION" in _strings(request["input"][-1:]):
+        if request["input"][-1].get("type") == "compaction_trigger":  # to a provider named OpenAI
             self.summaries.append(text)
-            reply = say("Things were done.")
+            reply = Reply(({"type": "compaction", "encrypted_content": "gAAAAAB"},))
+        elif "CONTEXT CHECKPOINT COMPACTION" in _strings(request["input"][-1:]):
+            self.summaries.append(text)
+            reply = say(self.summary)
+        elif "x-openai-subagent" in request["client_metadata"]:
+            self.subagent_requests.append(text)
+            reply = self.subagent_script.pop(0) if self.subagent_script else reply
         else:
             self.requests.append(text)
             if len(self.resumed) < len(self.summaries):
@@ -204,26 +227,14 @@ class Codex:
                 inbox.put(line)
         inbox.put("")
 
-    def _send(self, **message):
-        self.process.stdin.write(json.dumps(message) + "\n")
-        self.process.stdin.flush()
-
-    def _decide(self, event):
-        self.questions.append(event["params"])
-        result = {"decision": {True: "accept", False: "decline"}.get(self.permit, self.permit)}
-        if questions := event["params"].get("questions"):
-            result = {"answers": {each["id"]: {"answers": [each["options"][0]["label"]]} for each in questions}}
-        self._send(id=event["id"], result=result)
-
     def _until(self, wanted, since):
-        """The first event from this position on that is wanted, answering Codex's questions meanwhile."""
+        """The first event from this position on that is wanted."""
         for position in itertools.count(since):
             if position == len(self.events):
                 line = self.inbox.get(timeout=PATIENCE)
                 assert line, "Codex ended early"
                 self.events.append(event := json.loads(line))
-                if "id" in event and "method" in event:
-                    self._decide(event)
+                assert not ("id" in event and "method" in event), f"Codex asked something: {event}"
             if wanted(self.events[position]):
                 break
         return self.events[position]
@@ -233,7 +244,8 @@ class Codex:
         if not self.process:
             self._launch()
         since = len(self.events)
-        self._send(id=f"request-{since}", method=method, params=params)
+        request = {"id": f"request-{since}", "method": method, "params": params}
+        print(json.dumps(request), file=self.process.stdin, flush=True)
         response = self._until(lambda event: event.get("id") == f"request-{since}", since)
         assert "error" not in response, response
         return response["result"]
@@ -261,7 +273,7 @@ class Codex:
 
     def _enter(self, method, **params):
         thread = self.ask(method, **params)["thread"]
-        self.session_id, self.rollout = thread["id"], Path(thread["path"])
+        self.session_id, self.rollout = thread["id"], thread["path"] and Path(thread["path"])
 
     def start(self, **options):
         """Start a session. Its SessionStart hook waits for the first prompt, as does its file."""
@@ -271,10 +283,19 @@ class Codex:
     def clear(self):
         self.start(sessionStartSource="clear")
 
-    def resume(self):
-        """Exit, and take up the same session in a new process."""
+    def resume(self, session_id=""):
+        """Exit, and take up the same session or another in a new process."""
         self.stop()
-        self._enter("thread/resume", threadId=self.session_id)
+        self._enter("thread/resume", threadId=session_id or self.session_id)
+
+    def import_sessions(self):
+        """Copy Claude Code's sessions, and return the copies' ids."""
+        found, since = self.ask("externalAgentConfig/detect", includeHome=True)["items"], len(self.events)
+        self.ask(
+            "externalAgentConfig/import", migrationItems=[each for each in found if each["itemType"] == "SESSIONS"]
+        )
+        done = self._until(lambda event: event.get("method") == "externalAgentConfig/import/completed", since)
+        return [copy["target"] for result in done["params"]["itemTypeResults"] for copy in result["successes"]]
 
     def fork(self):
         self._enter("thread/fork", threadId=self.session_id)
@@ -284,40 +305,61 @@ class Codex:
         self._enter("thread/revert", threadId=self.session_id, beforeTurnId=self.turns[-turns])
         del self.turns[-turns:]
 
-    def begin(self, prompt, *replies, permit=True, **options):
-        """Send a prompt, as text or as a list of inputs, and leave its turn running."""
-        if not self.session_id:
-            self.start()
-        self.script, self.permit, self.turn_start = list(replies), permit, len(self.events)
-        inputs = [{"type": "text", "text": prompt}] if isinstance(prompt, str) else prompt
-        self.turns.append(self.ask("turn/start", threadId=self.session_id, input=inputs, **options)["turn"]["id"])
-
-    def steer(self, text):
-        inputs = [{"type": "text", "text": text}]
-        self.ask("turn/steer", threadId=self.session_id, expectedTurnId=self.turns[-1], input=inputs)
-
-    def interrupt(self):
-        self.ask("turn/interrupt", threadId=self.session_id, turnId=self.turns[-1])
-        return self.finish()
-
     def finish(self):
         """Wait for the running turn to end, and return all that Codex said in it."""
         turn = self.wait("turn/completed")["turn"]
         assert turn["status"] != "failed", turn
         return _strings(self.events[self.turn_start :])
 
-    def turn(self, prompt, *replies, permit=True, **options):
-        """Send a prompt, have the model give these replies, answer each question, and return all that Codex said.
-
-        `permit` is True, False, or "cancel" to decline and end the turn. A question gets its first option.
-        """
-        self.begin(prompt, *replies, permit=permit, **options)
+    def turn(self, prompt, *replies, **options):
+        """Send a prompt, have the model give these replies, and return all that Codex said."""
+        if not self.session_id:
+            self.start()
+        self.script, self.turn_start, inputs = list(replies), len(self.events), [{"type": "text", "text": prompt}]
+        self.turns.append(self.ask("turn/start", threadId=self.session_id, input=inputs, **options)["turn"]["id"])
         return self.finish()
 
     def act(self, method, **params):
         """Make a request that runs as a turn of its own."""
         self.turn_start = len(self.events)
         self.ask(method, threadId=self.session_id, **params)
+        return self.finish()
+
+    def delegate(self, task, with_history=False):
+        """The replies that spawn a subagent and wait for its report. Its own replies are `subagent_script`."""
+        if self.model == DIRECT_MODEL:
+            spawn = use("spawn_agent", True, "multi_agent_v1", message=task, fork_context=with_history)
+            return spawn, lambda text: use("wait_agent", True, "multi_agent_v1", targets=re.findall(AGENT_ID, text))
+        history = "all" if with_history else "none"
+        spawn = use("spawn_agent", True, "collaboration", task_name="review", message=task, fork_turns=history)
+        return spawn, use("wait_agent", True, "collaboration", timeout_ms=PATIENCE * 1000)
+
+    def add_server(self):
+        """An MCP server, "forge", whose tool `create_issue` answers with `LINK`."""
+        server = {"command": sys.executable, "args": ["-c", SERVER], "default_tools_approval_mode": "approve"}
+        self.settings.update({f"mcp_servers.forge.{key}": value for key, value in server.items()})
+
+    def plan(self, prompt, plan):
+        """A turn in plan mode, in which the model proposes a plan."""
+        mode = {"mode": "plan", "settings": {"model": self.model}}
+        self.turn(prompt, say(f"<proposed_plan>\n{plan}\n</proposed_plan>"), collaborationMode=mode)
+
+    def clear_and_implement(self, *replies):
+        """Accept the newest plan as the terminal's "Clear context and implement" does."""
+        path = self.home / f"attachments/{uuid.uuid4()}/approved-plan.md"
+        self.machine.write(path, self.wait("item/completed", "plan")["item"]["text"])
+        self.clear()
+        self.turn(f"Read the approved plan at {path} and implement it.", *replies)
+
+    def pursue(self, objective, *replies):
+        """`/goal` in a new session. It is paused before the model answers, or Codex would start turn after turn."""
+        paused = threading.Event()
+        self.start()
+        self.script, self.turn_start = [lambda _: paused.wait(PATIENCE) and replies[0], *replies[1:]], len(self.events)
+        self.ask("thread/goal/set", threadId=self.session_id, objective=objective, origin="user")
+        self.wait("turn/started")
+        self.ask("thread/goal/set", threadId=self.session_id, status="paused", origin="user")
+        paused.set()
         return self.finish()
 
     def compact(self):

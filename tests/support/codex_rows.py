@@ -13,7 +13,7 @@ from urllib.parse import quote
 import pytest
 
 START = datetime(2026, 4, 11, 9, 30, tzinfo=timezone.utc)
-INSTRUCTIONS = "You are Codex, an agent. You and the user share a workspace."  # really some 20 KB
+INSTRUCTIONS = "You are Codex, an agent. You and the user share a workspace, and its README.md."  # really some 20 KB
 ABORTED = "<turn_aborted>\nThe previous turn was interrupted on purpose.\n</turn_aborted>"
 REJECTED = 'exec_command failed: CreateProcess { message: "Rejected(\\"rejected by user\\")" }'
 BLOCKED = "Command blocked by PreToolUse hook: "
@@ -21,12 +21,6 @@ BLOCKED = "Command blocked by PreToolUse hook: "
 
 def identifier(number):
     return f"019d7d08-46c9-7f73-affe-{number:012x}"
-
-
-def from_ide(prompt, path="src/cart.py"):
-    """A prompt as the desktop app wraps it when a file is attached."""
-    attached = f"## {posixpath.basename(path)}: {path}"
-    return f"\n# Files mentioned by the user:\n\n{attached}\n\n## My request for Codex:\n{prompt}\n"
 
 
 def _compact(value):
@@ -177,6 +171,13 @@ class Rollout:
         parsed = [{"type": "unknown", "cmd": command}]
         return {"command": ["/bin/bash", "-lc", command], "cwd": self.cwd, "parsed_cmd": parsed, **fields}
 
+    def goal(self, objective, label="user.goal"):
+        """`/goal`; with no label, a goal that the user did not set."""
+        if label:
+            self.message("user", f"User set the goal: {_compact(objective)}", label)
+        self.event("thread_goal_updated", goal={"objective": objective, "status": "active"})._begin()
+        return self._context()
+
     def shell(self, command, output="", status=0):
         call, inner = self.request("exec_command", {"cmd": command, "workdir": self.cwd})
         self._ran(inner, command, output, status, self.count % 100_000)
@@ -245,6 +246,9 @@ class Rollout:
         if manual:
             self._begin()
         history = [{"type": "message", "role": "user", "content": _texts(text)} for text in self.prompts]
+        if self.code_mode:
+            history.insert(0, {"type": "additional_tools", "role": "developer", "tools": []})
+            history.insert(1, {"type": "message", "role": "developer", "content": _texts(INSTRUCTIONS)})
         opaque = {"type": "compaction", "encrypted_content": "gAAAAAB"}
         history.append({"type": "message", "role": "user", "content": _texts(summary)} if summary else opaque)
         self.row("compacted", {"message": summary, "replacement_history": history})._context().tokens()._compacted()
@@ -326,6 +330,12 @@ class Paginated(Rollout):
     def _compacted(self):
         self.item("ContextCompaction")
 
+    def serve(self, server, tool, result, **arguments):
+        """A call of an MCP server's tool."""
+        return self.item(
+            "McpToolCall", server=server, tool=tool, arguments=arguments, status="completed", result=result
+        )
+
     def _base(self, rows):
         end = {"end_ordinal_exclusive": self.first + rows, "end_byte_offset": len(self.data(rows))}
         return {"thread_id": self.file_id, **end}
@@ -361,10 +371,12 @@ class Legacy(Rollout):
     def _said(self, text, phase):
         self.event("agent_message", message=text, phase=phase, memory_citation=None)
 
-    def _ran(self, inner, command, output, status, job, source="unified_exec_startup"):
+    def _ran(self, inner, command, output, status, job):
         if self.command_events:
-            ids = {"call_id": inner, **({"process_id": str(job)} if job else {}), "turn_id": self.turn_id}
-            run = self._execution(command, source=source, stdout="", stderr="", aggregated_output=output)
+            ids = {"call_id": inner, "process_id": str(job), "turn_id": self.turn_id}
+            run = self._execution(
+                command, source="unified_exec_startup", stdout="", stderr="", aggregated_output=output
+            )
             result = {"exit_code": status, "duration": {"secs": 0, "nanos": 2750}, "formatted_output": ""}
             self.event("exec_command_end", **ids, **run, **result, status="failed" if status else "completed")
 
@@ -378,20 +390,11 @@ class Legacy(Rollout):
     def _compacted(self):
         self.event("context_compacted")
 
-    def shell_command(self, command, output="", status=0):
-        """The desktop app's shell tool of 0.119."""
-        call, _ = self.request("shell_command", {"command": command, "workdir": self.cwd}, direct=True)
-        self._ran(call, command, output, status, None, "agent")
-        return self.output(call, f"Exit code: {status}\nWall time: 0 seconds\nOutput:\n{output}").tokens()
-
     def end(self, job, output="", status=0):
         """A started command ends with no poll, which up to 0.125 leaves only an event."""
         self.command_events = True
         self._ran(*self.jobs.pop(job), output, status, job)
         return self
-
-    def title(self, name):
-        return self.event("thread_name_updated", thread_id=self.id, thread_name=name)
 
     def rollback(self, turns=1):
         """The one row here that follows the names in Codex's program, with no recording to go by."""
