@@ -1,8 +1,7 @@
-"""What the brief learns from git."""
+"""What Uncompact learns from git."""
 
 import os
 
-from support.briefs import after
 from support.rows import Chat
 
 SESSION_START = 1_000_000_000  # the time of the rows below
@@ -15,13 +14,12 @@ def stand_in_for_git(machine, script):
     machine.monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
 
 
-def changed_files(machine, folder, commits=(), seconds=60):
-    """What the brief lists as changed, after a session in `folder` that ran a generator and made these commits."""
+def changed_files(machine, folder, commits=()):
+    """The files that count as edited after a session in `folder` that ran a generator and made these commits."""
     chat = Chat(folder).turn("Generate the tables.").shell("./generate")
     for commit in commits:
         chat.committed(commit, "Add tables")
     for row in chat.rows:
         row["timestamp"] = "2001-09-09T01:46:40.000Z"
-    machine.monkeypatch.setattr("uncompact.CHECKOUT_SECONDS", seconds)
-    listed = after("Also changed since the session began, as git shows: ", machine.brief(chat, "--sections", "work"))
-    return listed.split(", ") if listed else []
+    paths = machine.preview(chat)["edited_files"]
+    return [os.path.relpath(path, machine.project).replace(os.sep, "/") for path in paths]
