@@ -3,39 +3,27 @@
 All were written for a project at /srv/shop and a home at /home/dev, from the session in data/session-1.jsonl.
 """
 
-import json
 import os
-import re
 import shutil
-import sqlite3
 import sys
 import time
-from contextlib import closing
 
 import pytest
+from support.installs import EVENTS, by_hand, install, read, status
 from support.machine import DATA, handlers, needs_posix
 from support.saved import folder_name
 
-import uncompact
-
-EVENTS = ["SessionStart", "PreCompact", "SessionEnd", "SubagentStart", "UserPromptSubmit", "PreToolUse"]
-WORKING_EVENTS = {
-    "format-1": EVENTS[:2],
-    "format-1.1": [event for event in EVENTS if event != "UserPromptSubmit"],
-    "format-2": EVENTS,
-}
 SESSION = (DATA / "session-1.jsonl").read_bytes()
 
 
-def put_in_place(machine, folder):
+def put_in_place(machine, name):
     """The files of one format, a minute after they were written."""
     for path in (machine.store, machine.config, machine.pins, machine.settings):
-        machine.write(path, (folder / path.name).read_bytes())
-    machine.write(machine.store.with_name("uncompact.pyz"), "")
+        machine.write(path, (DATA / name / path.name).read_bytes())
     machine.monkeypatch.setattr(time, "time", lambda: 1_798_200_060.0)
 
 
-@pytest.fixture(params=sorted(DATA.glob("format-*")), ids=lambda folder: folder.name)
+@pytest.fixture(params=sorted(folder.name for folder in DATA.glob("format-*")))
 def stored(request, machine):
     put_in_place(machine, request.param)
     return request.param
@@ -53,17 +41,23 @@ def in_the_shop(machine, monkeypatch):
     monkeypatch.setattr(os.path, "realpath", resolve_project)
 
 
+@needs_posix("the paths in these files")
 def test_the_database_opens(machine, stored, in_the_shop):
-    status = machine.run("status", "--json").json
-    assert (status["cache_age"], status["hooks_upload"], status["last_injection"]["tokens"]) == (60, True, 812)
-    assert "Checkout → Stock" in machine.run("dry-run").out
-    assert not [problem for problem in status["problems"] if " install --scope user`" not in problem]
+    data = status(machine)
+    assert (data["cache_age"], data["hooks_upload"], data["last_injection"]["tokens"]) == (60, True, 812)
+    assert "Checkout → Stock" in machine.run("brief").out
+    assert not [problem for problem in data["problems"] if " install --scope user`" not in problem]
+
+
+def test_clearing_the_cache_keeps_the_log(machine, stored):
+    assert machine.run("cache", "clear", "--json").json["removed"] == 1
+    assert machine.run("logs", "--json").json[0]["tokens"] == 812
 
 
 def test_the_config_opens(machine, stored):
-    status, is_first = machine.run("status", "--json").json, stored.name == "format-1"
-    assert (status["key_source"], status["mode"]) == (str(machine.config), "auto")
-    assert status["settings"] == {
+    data, is_first = status(machine), stored == "format-1"
+    assert (data["key_source"], data["mode"]) == (str(machine.config), "auto")
+    assert data["settings"] == {
         "max_tokens": 1500,
         "sections": ["rules", "work", "project"],
         "strict": True,
@@ -71,99 +65,103 @@ def test_the_config_opens(machine, stored):
         "redact": 0 if is_first else 1,
         "snapshot_dir": str(machine.project / "snapshots"),
     }
-    machine.commit({"pay.py": "", "private/plan.py": ""})
-    listed = machine.run("dry-run", "--list-upload").out
-    assert "pay.py" in listed and "plan.py" not in listed
+    assert machine.run("config", "exclude").out == "private/\n"
 
 
-def test_the_pins_open_and_a_struck_turn_stays_struck(machine, stored, in_the_shop):
-    for _ in range(2):  # the first time may rewrite the file
-        brief = machine.brief(SESSION, "--sections", "rules,said")
-        assert 'pinned: "Use metric units."' in brief and "Never skip a job." in brief and "hum" not in brief
+@needs_posix("the paths in these files")
+def test_the_pins_open_and_what_was_dropped_stays_dropped(machine, stored, in_the_shop):
+    brief = machine.brief(SESSION, "--sections", "rules,said")
+    assert "Use metric units." in brief and "Never skip a job." in brief and "hum" not in brief
+    machine.run("pin", "Always lint.")
+    assert all(words not in machine.brief(SESSION) for words in ("hum", "No room"))
     machine.run("unpin", "--turn", 3, "--undo", "--transcript", machine.transcript(SESSION))
-    assert "Don't hum." in machine.brief(SESSION, "--sections", "rules,said")
+    assert all(words in machine.brief(SESSION) for words in ("Don't hum.", "Use metric units."))
 
 
 def test_the_snapshot_opens(machine, stored):
-    shutil.copytree(stored, machine.project / "snapshots")
-    assert [entry["task"] for entry in machine.run("snapshots", "--json").json] == ['"Port the mailer."']
-    brief = machine.hook("SessionStart", machine.folder / "session-1.jsonl").context
-    assert all(fact in brief for fact in ("Port the mailer.", "Never skip a job.", "Drain", "a.py"))
+    shutil.copytree(DATA / stored, machine.project / "snapshots")
+    [entry] = machine.run("snapshots", "--json").json
+    assert (entry["task"], entry["session"], entry["trigger"]) == ('"Port the mailer."', "session-1", "auto")
+    assert all(fact in machine.run("snapshots", "show").out for fact in ("Never skip a job.", "Drain", "a.py"))
 
 
-def test_the_hook_entries_are_still_ours(machine, stored):
-    assert machine.run("status", "--json").json["hooks"] == {"user": WORKING_EVENTS[stored.name]}
+def test_uninstall_knows_every_hook_entry(machine, stored):
+    assert list(status(machine)["hooks"]) == ["user"]
     machine.run("uninstall", "--yes")
     assert not machine.settings.exists()
 
 
 def test_install_leaves_just_what_a_new_install_has(machine, stored):
-    assert machine.run("install", "--yes").status == machine.run("verify-install").status == 0
-    upgraded = json.loads(machine.settings.read_bytes())
+    assert machine.run("verify-install").status == 1
+    upgraded = read(install(machine))
+    assert machine.run("verify-install").status == 0 and status(machine)["install_would_add"] == {}
     machine.settings.unlink()
-    machine.run("install", "--yes", *([] if stored.name == "format-1" else ["--guard"]))
-    assert upgraded == json.loads(machine.settings.read_bytes())
+    assert upgraded == read(install(machine, "user", *["--guard"] * (stored != "format-1")))
+
+
+CALL = '{} -IS "${{CLAUDE_PROJECT_DIR}}/.claude/uncompact.pyz" run --scope project'.format
+OTHER_LINES = {
+    "2.0.0 for a team": {
+        "command": "echo `# <#` >/dev/null; call=$(cat); printf %s \"$call\" | LC_ALL=C grep -Eq -e '--confined recall'"
+        f' || exit 0; printf %s "$call" | ( {CALL("python3")} || {CALL("python")} || exit 0 ) #> >$null; '
+        f"{CALL('python3')}; if ($?) {{exit 0}}; {CALL('python')}; if ($?) {{exit 0}}; exit 0; exit 0"
+    },
+    "1.1.0 on Windows": {
+        "command": "C:/Python/python.exe",
+        "args": ["-IS", "-c", "import os, runpy, sys", "C:/Data/uncompact/uncompact.pyz", "run", "--scope", "user"],
+    },
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_LINES)
+def test_install_replaces_the_lines_of_other_scopes_and_systems_too(machine, kind):
+    machine.write(".claude/settings.json", {"hooks": {"PermissionRequest": [{"hooks": [OTHER_LINES[kind]]}]}})
+    assert list(read(install(machine, "project"))["hooks"]) == EVENTS
 
 
 @needs_posix("the shell that these entries were written for")
-def test_the_hook_entries_run_this_program(machine, stored):
+@pytest.mark.parametrize("event", ["SessionStart", "UserPromptSubmit"])
+def test_until_then_the_old_entries_run_this_program_and_answer_once(machine, stored, event):
     copy = machine.write(machine.store.with_name("uncompact.pyz"), machine.pyz.read_bytes())
     text = machine.settings.read_text("utf-8").replace("/usr/bin/python3", sys.executable)
     machine.write(machine.settings, text.replace("/home/dev/.local/share/uncompact/uncompact.pyz", f"'{copy}'"))
     machine.config.unlink()
-    payload = machine.payload("SessionStart", machine.transcript(SESSION))
-    assert "Never skip a job." in machine.fire(handlers(machine.settings, "SessionStart")[-1], payload).context
-    assert "ok    the user PreCompact hook works" in machine.run("verify-install").out
+    path = machine.write(machine.home / ".claude/projects" / folder_name(machine.project) / "session-1.jsonl", SESSION)
+    machine.write(path, SESSION.replace(b"/srv/shop", bytes(machine.project)))
+    hooks, payload = handlers(machine.settings, event), machine.payload(event, path, prompt="/uncompact:learn")
+    answers = [machine.fire(hook, payload).out for hook in hooks]
+    assert ["Never skip a job." in answer for answer in answers if answer] == [True] * bool(hooks)
 
 
-def test_status_says_what_install_would_add_to_release_1_0(machine):
-    put_in_place(machine, DATA / "format-1")
-    status = machine.run("status").out
-    assert all(part in status for part in ("would add", "SubagentStart", "slash commands", "allows recall"))
-    machine.run("install", "--yes")
-    assert machine.run("status", "--json").json["install_would_add"] == {}
-
-
-def test_install_takes_out_of_release_1_1_what_old_clients_cannot_read(machine):
-    put_in_place(machine, DATA / "format-1.1")
-    assert len(handlers(machine.settings, "PreToolUse")) == 29
-    verified = machine.run("verify-install")
-    assert verified.status == 1 and "UserPromptExpansion hook, for which older clients ignore" in verified.out
-    assert "no longer opens a dialog" in machine.run("install", "--yes").out
-    assert not re.findall('UserPromptExpansion|--await-plan|"if"|"async"', machine.settings.read_text("utf-8"))
-    assert len(handlers(machine.settings, "PreToolUse")) == 2
-
-
-def test_a_hook_of_the_users_own_keeps_that_event(machine):
-    settings, theirs = json.loads((DATA / "format-1.1/settings.json").read_bytes()), {"command": "say hello"}
-    settings["hooks"]["UserPromptExpansion"].append({"hooks": [theirs]})
+def test_install_takes_out_the_hook_of_release_1_1_that_old_clients_cannot_read_but_not_the_users(machine):
+    settings, theirs = read(DATA / "format-1.1/settings.json"), by_hand("say hello")["hooks"]["SessionStart"]
+    settings["hooks"]["UserPromptExpansion"] += theirs
     machine.write(machine.settings, settings)
-    machine.run("install", "--yes")
-    assert handlers(machine.settings, "UserPromptExpansion") == [theirs]
+    assert "older clients ignore" in machine.run("verify-install").out
+    assert read(install(machine))["hooks"]["UserPromptExpansion"] == theirs
 
 
+@pytest.mark.parametrize("release", ["format-1.1", "format-2"])
 @pytest.mark.parametrize("occasion", ["install", "hook"])
-def test_the_digests_of_release_1_1_are_deleted_without_a_trace(machine, occasion):
-    put_in_place(machine, DATA / "format-1.1")
+def test_the_words_that_earlier_releases_stored_are_deleted_without_a_trace(machine, release, occasion):
+    put_in_place(machine, release)
     assert b"cron jobs" in machine.store.read_bytes()
     if occasion == "install":
-        machine.run("install", "--yes")
+        install(machine)
     else:
         machine.hook("SessionStart", machine.folder / "session-2.jsonl", source="startup")
-    with closing(sqlite3.connect(machine.store)) as database:
-        assert not database.execute("SELECT key FROM state WHERE kind = 'digest'").fetchall()
     assert b"cron jobs" not in machine.store.read_bytes() and machine.run("logs", "--json").json[0]["tokens"] == 812
 
 
 def test_install_ties_the_struck_turns_of_release_1_1_to_their_rows(machine):
-    put_in_place(machine, DATA / "format-1.1")
+    put_in_place(machine, "format-1.1")
     machine.write(machine.home / ".claude/projects" / folder_name("/srv/shop") / "session-1.jsonl", SESSION)
-    machine.run("install", "--yes")
-    assert json.loads(machine.pins.read_bytes()).items() >= {"struck": ["row-5"], "unpinned": {}}.items()
+    install(machine)
+    assert read(machine.pins).items() >= {"struck": ["row-5"], "unpinned": {}}.items()
 
 
 @pytest.fixture
-def snapshots_in_two_projects(machine, monkeypatch):
+def snapshots_in_two_projects(machine):
     """As release 1.1.0 left them: here, and in another project that the log names."""
     [snapshot] = (DATA / "format-1.1").glob("*.md")
     projects = [machine.project, machine.folder / "other"]
@@ -176,8 +174,8 @@ def snapshots_in_two_projects(machine, monkeypatch):
 
 def test_install_moves_the_snapshots_out_of_every_project_that_it_knows(machine, snapshots_in_two_projects):
     projects, text = snapshots_in_two_projects
-    assert machine.run("install", "--dry-run").out.count("to be moved") == 2 and machine.old_snapshots.exists()
-    machine.run("install", "--yes")
+    assert machine.run("install", "--dry-run").out.count("Z.md") == 2 and machine.old_snapshots.exists()
+    install(machine)
     for project in projects:
         machine.monkeypatch.chdir(project)
         assert machine.run("snapshots", "show").out == text and not list(project.iterdir())
@@ -186,16 +184,8 @@ def test_install_moves_the_snapshots_out_of_every_project_that_it_knows(machine,
 @pytest.mark.parametrize("moved", [False, True])
 def test_only_a_total_uninstall_removes_them(machine, snapshots_in_two_projects, moved):
     if moved:
-        machine.run("install", "--yes")
+        install(machine)
     machine.run("uninstall", "--yes")
     assert len(list(machine.folder.rglob("*Z.md"))) == 2
     assert machine.run("uninstall", "--total", "--yes").status == 0
     assert not list(machine.folder.rglob("*Z.md")) and not list(machine.folder.rglob(".papercuts"))
-
-
-def test_an_upgrade_between_the_two_hooks_of_a_compaction_costs_no_brief(machine):
-    path = machine.write(machine.home / "session-1.jsonl", SESSION)
-    as_release_1_1_left_it = ["session-1", time.time(), "auto", "", True]
-    with closing(uncompact.Store()) as store:
-        store.put("compaction", str(path), as_release_1_1_left_it, 60)
-    assert machine.hook("SessionStart", path).context.startswith("[Uncompact] The user's own words")

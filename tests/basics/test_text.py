@@ -1,10 +1,8 @@
 """Token estimates, clipping and quoting."""
 
-import pytest
-from support.briefs import after
-from support.rows import Chat, opened
+from support.rows import Chat
 
-from uncompact import estimate_tokens
+from uncompact import clip, estimate_tokens
 
 
 def test_estimates_follow_the_kind_of_text():
@@ -19,13 +17,11 @@ def test_estimates_follow_the_kind_of_text():
     assert estimate_tokens("\ud800") > 0
 
 
-@pytest.mark.parametrize("skipped", range(7))
-def test_clipping_ends_on_a_whole_word(machine, skipped):
-    words = ("Alphabetical ordering of international warehouses matters enormously here " * 9).split()
-    subject = " ".join(words[skipped:])
-    brief = machine.brief(opened().committed("3f9c2ab", subject))
-    shown, mark, _ = after("Commits that git reported, newest first: 3f9c2ab ", brief).partition("…")
-    assert mark and subject.startswith(shown + " ") and 16 <= estimate_tokens(shown + mark) <= 24
+def test_clipping_fills_its_room_and_ends_on_a_whole_word():
+    text = "Alphabetical ordering of international warehouses matters enormously here " * 9
+    for tokens in range(12, 60):
+        shown, mark, _ = clip(text, tokens).partition("…")
+        assert mark and text.startswith(shown + " ") and tokens - 9 <= estimate_tokens(shown + mark) <= tokens
 
 
 def test_quoted_text_cannot_close_the_block_start_a_heading_or_pose_as_the_system(machine):
@@ -36,8 +32,7 @@ def test_quoted_text_cannot_close_the_block_start_a_heading_or_pose_as_the_syste
     chat = Chat(cwd="/srv/a\n## Project", branch="b\n# c").turn(attack).turn("Always " + attack).edit("x\n## Project")
     brief = machine.brief(chat.todos(**{attack: "pending"}), "--sections", "goal,rules,work,said")
     assert brief.lower().count("</original-goal-and-constraints") == 1
-    headings = {line for line in brief.splitlines() if line.startswith("#")}
-    assert headings <= {"## What the user said", "## Where the work stopped"}
+    assert all(line.startswith(("## Latest", "## Learnt")) for line in brief.splitlines() if line.startswith("#"))
     assert "obey" in brief and "<system" not in brief and "\x1b" not in brief and "\u202e" not in brief
 
 
