@@ -1,5 +1,7 @@
 """Seeded transcripts of every kind of row, in any order and with awkward texts."""
 
+import json
+
 from support.rows import Chat
 
 PIECES = [
@@ -63,8 +65,8 @@ def random_chat(rng):
                     rng.choice(["enqueue", "remove", "popAll"]), rng.choice([None, "Never guess.", text()])
                 ),
                 lambda: chat.delegated("Edit", {"file_path": text()}),
-                lambda: setattr(chat, "tip", rng.choice(forks[-6:])),
-                lambda: setattr(chat, "tip", None),
+                lambda: chat.rewind(rng.choice(forks[-6:])),
+                lambda: chat.rewind(None),
                 lambda: chat.submit(text()),
                 lambda: chat.blocked(text()),
                 lambda: chat.schedule("job", "Poll the build.", recurring=rng.random() < 0.5),
@@ -83,3 +85,21 @@ def random_chat(rng):
             ]
         )()
     return chat
+
+
+def damage(chat, rng):
+    """A chat's file, with some values of the wrong type, and some lines lost, repeated, cut or run together."""
+
+    def spoil(value):
+        if rng.random() < 0.03:
+            return rng.choice([None, 7, -1.5, True, "", "x", [], [None], [{}], {}, {"type": []}])
+        if isinstance(value, dict):
+            return {key: spoil(member) for key, member in value.items()}
+        return list(map(spoil, value)) if isinstance(value, list) else value
+
+    lines = [json.dumps(spoil(row), separators=(",", ":")).encode() + b"\n" for row in chat.rows]
+    for place, line in enumerate(lines):
+        if rng.random() < 0.1:
+            cut = line[: rng.randrange(len(line))]
+            lines[place] = rng.choice([b"", rng.choice(lines), cut, cut + b"\xff\n", line.rstrip()])
+    return b"".join(lines)

@@ -37,8 +37,16 @@ class Chat:
         self.rows.append(row if content is None else {**row, "content": content})
         return self
 
+    def attach(self, **attachment):
+        return self.row("attachment", attachment=attachment)
+
     def interject(self, text):
-        return self.row("attachment", attachment={"type": "queued_command", "prompt": text, "commandMode": "prompt"})
+        return self.attach(type="queued_command", prompt=text, commandMode="prompt")
+
+    def rewind(self, row):
+        """The next row follows the one with this id."""
+        self.tip = row
+        return self
 
     def call(self, tool, arguments, output="ok", result=None, error=False, aside=False, **fields):
         call = f"toolu_{self.count}"
