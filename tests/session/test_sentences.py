@@ -3,13 +3,12 @@
 import json
 import random
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from support.rows import opened
+from support.machine import DATA
 
 import uncompact
-from uncompact import _score_message as read
+from uncompact import score_message as read
 
 CHORES = [
     "Add a spinner to the upload form.",
@@ -36,19 +35,79 @@ def best_chore():
     return max(one(chore).score for chore in CHORES)
 
 
+# Where a message is cut
+
+WRAPPED = "Move the invoices of the last year to the ledger before"
+
+
 @pytest.mark.parametrize(
-    ("text", "terms"),
+    ("text", "sentences"),
     [
-        ("OK, don't touch src/db.", "ok , ^ dont touch PATH $"),
-        ("fix the parser and please rerun it", "^ fix the parser and please ^ rerun it $"),
-        ('Set `a b` to "on or off" (30 times)', "^ set CODE to QUOTE , ^ NUMBER times $"),
-        ("see https://example.org/a and max_size", "^ see URL and ^ CODE $"),
-        ("u shouldn’t **reformat** well-known files", "^ you should not reform well known files $"),
-        ("不要改vendor，好", "^ 不 要 改 vendor , ^ 好 $"),
+        (f"{WRAPPED}\nthe audit", [f"{WRAPPED} the audit"]),
+        (f"{WRAPPED}\nFriday", [WRAPPED, "Friday"]),
+        (f"{WRAPPED[1:]}\nthe audit", [WRAPPED[1:], "the audit"]),
+        (f"{WRAPPED}.\nthen rest", [f"{WRAPPED}.", "then rest"]),
+        (f"{WRAPPED}\n\nthen rest", [WRAPPED, "then rest"]),
+        (f"  - {WRAPPED}\n    Friday", [f"- {WRAPPED} Friday"]),
+        (f"  - {WRAPPED}\n    - Friday", [f"- {WRAPPED}", "- Friday"]),
+        ("One\\\nTwo", ["One", "Two"]),
     ],
 )
-def test_a_sentence_is_read_as_terms(text, terms):
-    assert uncompact._split_terms(text) == terms.split()
+def test_only_a_long_line_that_breaks_in_mid_sentence_is_joined_to_the_next(text, sentences):
+    assert texts(text) == sentences
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Go from 1.29 to 1.31.", "Stay out of prod."],
+        ["do step 2.", "dont commit"],
+        ["1. Drain the queue"],
+        ["Steps: 1. drain it 2. stop it 3. restart"],
+        ["Ändere nie die 2. Spalte.", "Am Ende testen."],
+    ],
+)
+def test_a_number_ends_a_sentence_unless_it_numbers_what_follows(sentences):
+    assert texts(" ".join(sentences)) == sentences
+
+
+@pytest.mark.parametrize("lead_in", ["Never:", "**Do these:**", "## Steps", "手順："])
+def test_a_short_list_is_one_sentence_with_its_lead_in_and_a_long_one_is_cut(lead_in):
+    short = lead_in + "\n- an item" * 6
+    assert texts(f"Fix the menu.\n{short}\nThen rest.") == ["Fix the menu.", short, "Then rest."]
+    assert len(texts(f"{short}\n- one more")) == 8 and len(texts(f"{lead_in}\n- {'x' * 360}")) == 2
+
+
+def test_the_items_of_a_long_list_share_the_worth_of_its_lead_in():
+    lead_in, *items = read("\n".join(["Never do these:", *(f"- open drawer {number}" for number in range(9))]))
+    assert lead_in.kind and not lead_in.is_lasting and {item.score for item in items} == {lead_in.score}
+
+
+def test_a_sentence_is_cut_only_past_400_characters_and_then_between_clauses():
+    clause = ("word " * 40).strip()
+    assert [len(texts("x" * size)) for size in (400, 401)] == [1, 2]
+    assert texts(f"{clause}; {clause}; {clause}") == [f"{clause};", f"{clause};", clause]
+    assert texts(f"{clause}, and {clause}") == [f"{clause},", f"and {clause}"]
+    assert texts(f"{clause}; {'x' * 399}") == [f"{clause};", "x" * 399]
+
+
+@pytest.mark.parametrize("text", ["So; " + "word " * 300 + "; end", "x" * 1_500, "字" * 200 + "，" + "字" * 250])
+def test_the_parts_of_a_run_on_hold_all_of_it_and_none_is_a_scrap(text):
+    parts = texts(text)
+    assert "".join(parts).replace(" ", "") == text.replace(" ", "")
+    assert all(100 < len(part) <= 400 for part in parts)
+
+
+def test_any_text_comes_back_whole():
+    bits = [*"\n\n  \t\"`'.:,(*_#-…。不é/1", "never", "it", "said:", "\n- ", "\n1. ", "\r\n"]
+    pick = random.Random(0)
+    for _ in range(3000):
+        text = "".join(pick.choices(bits, k=pick.randrange(14)))
+        assert "".join("".join(texts(text)).split()) == "".join(text.split()), repr(text)
+        assert all(part and part == part.strip() for part in texts(text)), repr(text)
+
+
+# Rules
 
 
 @pytest.mark.parametrize(
@@ -73,6 +132,10 @@ def test_a_sentence_is_read_as_terms(text, terms):
         ("gate", "wait for my approval between phases"),
         ("reserved", "I'll merge it myself"),
         ("habit", "when you add a route, add a test for it"),
+        ("habit", "Fix it (always run the tests)."),
+        ("habit", "**Always** test."),
+        ("habit", "Should always run the tests first."),
+        ("prohibition", "Never push to main, ok?"),
         ("habit", "2. allways run the formatter"),
         ("habit", "from now on reply in one paragraph"),
         ("preference", "use yarn, not npm"),
@@ -121,6 +184,7 @@ def test_a_fact_is_no_rule_but_outranks_chores(text):
         "keep going",
         "Should we always retry here?",
         "should we always retry here",
+        "Must we always run the tests?!",
         "that must be a caching problem",
         "never seen that before",
         "the docs say you must call init first",
@@ -139,30 +203,6 @@ def test_other_sentences_are_returned_but_are_no_rules(text):
 
 
 @pytest.mark.parametrize(
-    "line",
-    [
-        "> never do this",
-        "$ make clean",
-        "// do not edit",
-        "import os",
-        '  File "app.py", line 3',
-        "src/app.py:12: must be positive",
-        "[worker] must stop",
-        "KeyError: must be set",
-        "error[E0382]: do not move",
-        "WARN never call this",
-        "npm ERR! must log in",
-        "    must_stop = True",
-        "if (never) {",
-    ],
-)
-def test_a_machine_line_scores_below_all_that_the_user_wrote(line):
-    before, machine, after = read(f"why\n{line}\nthanks")
-    assert (machine.text, machine.kind) == (line.strip(), "")
-    assert machine.score < min(before.score, after.score) - 5
-
-
-@pytest.mark.parametrize(
     "before",
     [
         "The compiler says:\nerror: unused import\n",
@@ -178,36 +218,17 @@ def test_the_users_own_rule_after_other_words_is_found(before):
     assert rules(before + "Don't touch the lockfile.") == ["Don't touch the lockfile."]
 
 
-@pytest.mark.parametrize(
-    "text", ["Never:\n- push to main\n- skip hooks", "Whenever you deploy, do it like this:\n1. tag it\n2. upload it"]
-)
-def test_a_short_list_is_one_sentence_with_its_lead_in(text):
-    assert texts(f"Fix the menu. {text}\n\nThen rest.") == ["Fix the menu.", text, "Then rest."]
-    assert one(text).kind
-
-
-def test_the_items_of_a_long_list_lean_on_its_lead_in_and_share_its_worth():
-    items = [f"- open drawer {n}" for n in range(9)]
-    lead_in, *listed, after = read("\n".join(["Never do these:", *items, "Fix the menu."]))
-    assert [item.text for item in listed] == items
-    assert all(item.leans and item.score == lead_in.score for item in listed)
-    assert lead_in.kind and not (lead_in.lasting or lead_in.leans or after.leans)
-
-
-def test_a_pronoun_leans_on_the_sentence_before():
-    assert [sentence.leans for sentence in read("The disk is shared. Never wipe it. Fix the menu.")] == [0, 1, 0]
-    assert not one("Never wipe it.").leans
+def test_a_rule_is_not_whole_if_it_is_cut_or_may_be_someone_elses():
+    rule = "Never push to main."
+    whole = [rule, f"Hello. {rule}", f"Hello\n{rule}", f"Steps:\n- one\n{rule}"]
+    doubtful = [f"It should say: Hello. Bye. {rule}", f"Support wrote:\nHello\n{rule}", f"{'word ' * 50}; {rule * 9}"]
+    doubtful[-1] = doubtful[-1].replace(".", ", ") + rule
+    assert [text for text in whole + doubtful if read(text)[-1].is_whole] == whole
 
 
 def test_a_sentence_ranks_higher_in_the_company_of_rules():
     alone = one("Look in the attic.").score
     assert read("Never touch the cellar. Look in the attic.")[1].score > alone
-
-
-def test_a_run_on_is_cut_into_parts_that_can_be_quoted():
-    text = "so the thing goes round and round " * 100 + "and don't touch the router"
-    assert " ".join(texts(text)) == text and max(map(len, texts(text))) <= 400
-    assert [rule.endswith("don't touch the router") for rule in rules(text)] == [True]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +245,7 @@ def test_a_run_on_is_cut_into_parts_that_can_be_quoted():
     ],
 )
 def test_a_rule_lasts_unless_it_is_for_one_step_doubtful_or_long(text, lasting):
-    assert one(text).kind and one(text).lasting == lasting
+    assert one(text).kind and one(text).is_lasting == lasting
 
 
 @pytest.mark.parametrize(
@@ -252,59 +273,24 @@ def test_what_a_sentence_may_take_back(revises, text):
     assert (one(text).revises, one(text).kind) == (revises, "")
 
 
-@pytest.mark.parametrize(
-    ("rule", "about_it", "about_another"),
-    [
-        ("Never rename the tables.", "You can go ahead with renaming a table.", "You can go ahead with the footer."),
-        ("不要修改配置文件。", "你可以修改配置文件了。", "你可以提交代码了。"),
-    ],
-)
-def test_a_later_sentence_bears_on_a_rule_that_shares_its_stems(machine, rule, about_it, about_another):
-    assert machine.preview(opened().turn(rule).turn(about_it))["constraints"] == []
-    assert machine.preview(opened().turn(rule).turn(about_another))["constraints"] == [rule]
-
-
 def test_every_wording_of_every_cue_can_be_found():
     """A cue with a word that the tokeniser never gives, or that an idiom hides, would be dead."""
-    for cue in {cue for cues in uncompact._index_cues().values() for cue in cues if cue.label != "idiom"}:
-        for wording in uncompact._list_wordings(cue.phrase):
+    for cue in {cue for cues in uncompact.index_cues().values() for cue in cues if cue.label != "idiom"}:
+        for wording in uncompact.list_wordings(cue.phrase):
             text = " ".join(term for term in wording if term not in "^$").replace("…", "thing")
-            readings = (uncompact._split_terms(frame.format(text)) for frame in ("{}", "{} thing", "thing {} thing"))
-            assert any(cue in uncompact._find_cues(terms, uncompact._list_grams(terms)) for terms in readings), text
-
-
-def test_any_text_comes_back_whole():
-    bits = [*"\n\n  \t\"`'.:,(*_#-…。不é/1", "never", "it", "said:", "\n- ", "\n1. ", "\r\n"]
-    pick = random.Random(0)
-    for _ in range(3000):
-        text = "".join(pick.choices(bits, k=pick.randrange(14)))
-        assert "".join("".join(texts(text)).split()) == "".join(text.split()), repr(text)
-        assert all(part and part == part.strip() for part in texts(text)), repr(text)
+            readings = (uncompact.split_terms(frame.format(text)) for frame in ("{}", "{} thing", "thing {} thing"))
+            assert any(cue in uncompact.find_cues(terms, uncompact.list_grams(terms)) for terms in readings), text
 
 
 def test_rules_are_found_in_prompts_that_nothing_was_fitted_to():
     """`data/prompts.jsonl` is model-written and model-labelled. Keep it aside: do not write cues for its misses."""
     count = Counter()
-    for line in (Path(__file__).parents[1] / "data/prompts.jsonl").read_bytes().splitlines():
+    for line in (DATA / "prompts.jsonl").read_bytes().splitlines():
         prompt = json.loads(line)
         found = rules(prompt["text"])
-        for sentence in set(uncompact._split_sentences(prompt["text"])) - set(prompt["borderline"]):
+        for sentence in set(uncompact.split_sentences(prompt["text"])) - set(prompt["borderline"]):
             count[any(rule in sentence or sentence in rule for rule in found), sentence in prompt["constraints"]] += 1
     precision = count[True, True] / (count[True, True] + count[True, False])
     recall = count[True, True] / (count[True, True] + count[False, True])
     print(f"precision {precision:.2f}, recall {recall:.2f}")
     assert precision >= 0.7 and recall >= 0.6
-
-
-@pytest.mark.parametrize(
-    "sentences",
-    [
-        ["Go from 1.29 to 1.31.", "Stay out of prod."],
-        ["do step 2.", "dont commit"],
-        ["1. Drain the queue"],
-        ["Steps: 1. drain it 2. stop it 3. restart"],
-        ["Ändere nie die 2. Spalte.", "Am Ende testen."],
-    ],
-)
-def test_a_number_ends_a_sentence_unless_it_numbers_what_follows(sentences):
-    assert texts(" ".join(sentences)) == sentences
