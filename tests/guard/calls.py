@@ -1,6 +1,6 @@
 """Send calls to the guard as the client does, and read its answers."""
 
-import json
+import re
 
 from support.rows import Chat
 
@@ -25,6 +25,11 @@ def call(line=PUSH, **fields):
     """The payload's fields for a shell line, or for "Edit PATH"."""
     tool, arguments = ("Edit", {"file_path": line[5:]}) if line.startswith("Edit ") else ("Bash", {"command": line})
     return {"tool_name": tool, "tool_input": arguments, "tool_use_id": "toolu_first", **fields}
+
+
+def split_cases(table):
+    """A table's keys, each with every one of its cases. Those are parted by `¦` or a line's end."""
+    return [(key, case.strip()) for key, cases in table.items() for case in re.split("[¦\n]", cases)]
 
 
 def reason_in(outcome):
@@ -53,9 +58,3 @@ def quotes(reason):
 
 def logged(machine):
     return [(entry["event"], entry["detail"]) for entry in machine.run("logs", "--json").json]
-
-
-def list_handlers(machine, tool=""):
-    """The installed handlers of PreToolUse: all, or those for one tool."""
-    groups = json.loads(machine.settings.read_bytes())["hooks"].get("PreToolUse", [])
-    return [hook for group in groups if not tool or tool in group["matcher"].split("|") for hook in group["hooks"]]

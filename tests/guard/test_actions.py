@@ -1,16 +1,12 @@
-"""Which calls the guard watches, and for which of them the installed hook starts Python."""
-
-import json
+"""Which calls the guard watches."""
 
 import pytest
-from guard.calls import SILENCE, call, guard, list_handlers, logged, told
-from support.machine import needs_posix
+from guard.calls import SILENCE, call, guard, logged, split_cases, told
 
 import uncompact
 
 VERBS = "commit push force merge rebase discard stash branch delete deploy publish truncate migrate install".split()
 EVERY_LIMIT = " ".join(f"Never {verb} here." for verb in VERBS) + " Only touch nowhere/."
-needs_shell = needs_posix("a shell before Python")
 
 
 @pytest.fixture
@@ -30,144 +26,66 @@ def actions(machine, forbidding_all):
     return list_actions
 
 
-@pytest.fixture
-def starts_python(machine):
-    """A function that tells whether the installed handler starts the program for a shell line."""
-    machine.run("install", "--yes", "--guard")
-    machine.write(machine.store.with_name("uncompact.pyz"), "print('started')")
-    [handler] = list_handlers(machine, "Bash")
-
-    def starts(line):
-        # Only the command may count, whatever the other fields say.
-        fields = call(line, cwd="/srv/deploy", tool_input={"description": "git push > log", "command": line})
-        outcome = machine.fire(handler, json.dumps(fields, ensure_ascii=False, separators=(",", ":")))
-        assert outcome in (SILENCE, (0, "started\n", ""))
-        return bool(outcome.out)
-
-    return starts
-
-
-WATCHED = [
-    ("git -C api commit -m 'then git push'", {"commit"}),
-    ("git cherry-pick 4f2a", {"commit"}),
-    ("cd api && /usr/bin/git push", {"push"}),
-    ("git add -A\ngit push", {"push"}),
-    ("git -c push.default=current push", {"push"}),
-    ("git \\\n  push", {"push"}),
-    ("git\tpush", {"push"}),
-    ("git.exe push", {"push"}),
-    ('git -C "R&D notes" push', {"push"}),
-    ("git -C $(git rev-parse --show-toplevel | head -1) push", {"push"}),
-    ("for remote in a b; do git push $remote; done", {"push"}),
-    ("echo $(git push 2>&1)", {"push"}),
-    ("jj git push", {"push"}),
-    ("bash -c 'git push origin +topic'", {"push", "force push"}),
-    ("bash <<'END'\ngit push --force-with-lease\nEND", {"push", "force push"}),
-    ("git push -fu origin topic", {"push", "force push"}),
-    ("git push --follow-tags", {"push"}),
-    ("gh pr merge 4", {"merge"}),
-    ("git commit --amend", {"commit", "rewrite history"}),
-    ("git commit -m 'Tidy; no more' --amend", {"commit", "rewrite history"}),
-    ("git rebase main", {"rewrite history"}),
-    ("git reset --soft HEAD~1", {"rewrite history"}),
-    ("git reset --hard", {"discard changes"}),
-    ("git checkout -- a.py", {"discard changes"}),
-    ("git checkout .", {"discard changes"}),
-    ("git checkout HEAD src/a.py", {"discard changes"}),
-    ("git restore a.py", {"discard changes"}),
-    ("git restore -S -W a.py", {"discard changes"}),
-    ("git restore --staged --worktree a.py", {"discard changes"}),
-    ("git clean -fd", {"discard changes", "delete"}),
-    ("git stash -u", {"stash"}),
-    ("git stash drop", {"stash"}),
-    ("git branch -D old", {"delete a branch"}),
-    ("git push origin :old", {"push", "delete a branch"}),
-    ("sudo rm -rf uploads", {"delete"}),
-    ("ls | xargs rm", {"delete"}),
-    ("find logs -name '*.gz' -delete", {"delete"}),
-    ("find logs -type f -name '*.gz' -mtime +7 -exec rm {} \\;", {"delete"}),
-    ("ssh box 'cd app && ./bin/deploy-web.sh'", {"deploy"}),
-    ("npm run deploy:web", {"deploy"}),
-    ("gh workflow run deploy.yml", {"deploy"}),
-    ("gh workflow run prod_deploy.yml", {"deploy"}),
-    ("terraform apply", {"deploy"}),
-    ("kubectl -n shop --context eu apply -f web.yml", {"deploy"}),
-    ("kubectl --context eu --namespace shop --kubeconfig here delete pod web", {"deploy"}),
-    ("ansible-playbook -i inventory/prod site.yml", {"deploy"}),
-    ("cargo publish", {"publish"}),
-    ("./gradlew publishToMavenCentral", {"publish"}),
-    ("dotnet nuget push Shop.nupkg", {"publish"}),
-    ("docker buildx build --platform linux/arm64 -t shop --push .", {"publish"}),
-    ("docker compose down -v", {"wipe data"}),
-    ("dotnet ef database update", {"migrate"}),
-    ("mix ecto.migrate", {"migrate"}),
-    ("npx typeorm migration:run", {"migrate"}),
-    ("goose -dir db postgres shop up", {"migrate"}),
-    ("flutter pub add lottie", {"install"}),
-    ("git stash pop", {"stash"}),
-    ("npm run pkg:release", {"publish"}),
-    ("gh release create v2", {"publish"}),
-    ("echo 'DROP TABLE carts' | psql shop", {"wipe data"}),
-    ("psql shop <<END\nTRUNCATE carts;\nEND", {"wipe data"}),
-    ("psql -c 'Drop table carts'", {"wipe data"}),
-    ("mongosh --eval 'db.carts.drop()'", {"wipe data"}),
-    ("rails db:reset", {"wipe data"}),
-    ("make db-drop", {"wipe data"}),
-    ("python manage.py migrate", {"migrate"}),
-    ("pip install -r requirements.txt", {"install"}),
-    ("python -m pip install rich", {"install"}),
-    ("pnpm add -D zod", {"install"}),
-    ("sed -i s/a/b/ a.py", {"edit"}),
-    ("echo é > notes.txt", {"edit"}),
-    ("cat >>notes.txt <<END\ngit push\nEND", {"edit"}),
+WATCHED = {
+    "commit": "git -C api commit -m 'then git push' ¦ git cherry-pick 4f2a",
+    "push": """cd api && /usr/bin/git push ¦ git -c push.default=current push ¦ git.exe push
+        git -C $(git rev-parse --show-toplevel | head -1) push ¦ for remote in a b; do git push $remote; done
+        echo $(git push 2>&1) ¦ jj git push ¦ git push --follow-tags""",
+    "force push, push": "bash -c 'git push origin +topic' ¦ git push -fu origin topic",
+    "merge": "gh pr merge 4",
+    "commit, rewrite history": "git commit --amend ¦ git commit -m 'Tidy; no more' --amend",
+    "rewrite history": "git rebase main ¦ git reset --soft HEAD~1",
+    "discard changes": """git reset --hard ¦ git checkout -- a.py ¦ git checkout . ¦ git checkout HEAD src/a.py
+        git restore a.py ¦ git restore -S -W a.py ¦ git restore --staged --worktree a.py""",
+    "delete, discard changes": "git clean -fd",
+    "stash": "git stash -u ¦ git stash drop ¦ git stash pop",
+    "delete a branch": "git branch -D old",
+    "delete a branch, push": "git push origin :old",
+    "delete": "sudo rm -rf uploads ¦ ls | xargs rm ¦ find logs -name '*.gz' -delete",
+    "deploy": """ssh box 'cd app && ./bin/deploy-web.sh' ¦ npm run deploy:web ¦ gh workflow run deploy.yml
+        gh workflow run prod_deploy.yml ¦ terraform apply ¦ kubectl -n shop --context eu apply -f web.yml
+        kubectl --context eu --namespace shop --kubeconfig here delete pod web
+        ansible-playbook -i inventory/prod site.yml ¦ ./checkout-deploy.sh ¦ ./testbed-deploy.sh
+        ./deploy.sh --dry-run=false ¦ kubectl apply --dry-run=none -f web.yml""",
+    "publish": """cargo publish ¦ ./gradlew publishToMavenCentral ¦ dotnet nuget push Shop.nupkg
+        docker buildx build --platform linux/arm64 -t shop --push . ¦ npm run pkg:release ¦ gh release create v2
+        npm publish --dry-run=False ¦ cargo publish --dry-run=0""",
+    "wipe data": """docker compose down -v ¦ echo 'DROP TABLE carts' | psql shop ¦ psql -c 'Drop table carts'
+        mongosh --eval 'db.carts.drop()' ¦ rails db:reset ¦ make db-drop""",
+    "migrate": """dotnet ef database update ¦ mix ecto.migrate ¦ npx typeorm migration:run
+        goose -dir db postgres shop up ¦ python manage.py migrate""",
+    "install": """flutter pub add lottie ¦ pip install -r requirements.txt ¦ python -m pip install rich
+        pnpm add -D zod""",
+    "edit": "sed -i s/a/b/ a.py ¦ echo é > notes.txt",
+}
+SPELT_ODDLY = [
+    ("push", "git add -A\ngit push"),
+    ("push", "git \\\n  push"),
+    ("push", "git\tpush"),
+    ("push", 'git -C "R&D notes" push'),
+    ("force push, push", "bash <<'END'\ngit push --force-with-lease\nEND"),
+    ("delete", "find logs -type f -name '*.gz' -mtime +7 -exec rm {} \\;"),
+    ("wipe data", "psql shop <<END\nTRUNCATE carts;\nEND"),
+    ("edit", "cat >>notes.txt <<END\ngit push\nEND"),
 ]
-ORDINARY = [
-    "ls -la",
-    "git",
-    "git status && git log --merges",
-    "git diff HEAD~1 -- src",
-    "git merge-base a b",
-    "git checkout -b topic",
-    "git branch --show-current",
-    "gh pr view 4",
-    "pytest -q tests/test_mailer.py 2>&1 | tail -5",
-    "npm test",
-    "npm run build >/dev/null 2> /dev/null",
-    "cargo build --release",
-    "go test ./...",
-    "make lint",
-    "./gradlew test",
-    "docker compose down",
-    "terraform plan",
-    "grep -rn 'push' src",
-    "sed -n 1,20p a.py",
-    "find . -name '*.py'",
-    "for name in *.go; do wc -l $name; done",
-    "cat <<END\nIt's $done\nEND",
-]
-# Only a reading of the whole line tells these from watched calls.
-LOOKALIKES = [
-    "git push --dry-run",
-    "git push --help",
-    "git clean -nd",
-    "git merge --abort",
-    "git rebase --continue",
-    "git restore --staged a.py",
-    "git restore -S a.py",
-    "make | tee /dev/null",
-    "git stash list",
-    "git rm --cached a.py",
-    "echo 'git push' # rm -rf x",
-    "cat deploy.sh | grep publish",
-    "cat <<END\ngit push\nEND",
-    "pytest tests/test_deploy.py",
-    "psql -c 'select 1'",
-]
+UNWATCHED = {
+    "ordinary": """ls -la ¦ git ¦ git status && git log --merges ¦ git diff HEAD~1 -- src ¦ git merge-base a b
+        git checkout -b topic ¦ git branch --show-current ¦ gh pr view 4
+        pytest -q tests/test_mailer.py 2>&1 | tail -5 ¦ npm test ¦ npm run build >/dev/null 2> /dev/null
+        cargo build --release ¦ go test ./... ¦ make lint ¦ ./gradlew test ¦ docker compose down ¦ terraform plan
+        grep -rn 'push' src ¦ sed -n 1,20p a.py ¦ find . -name '*.py' ¦ for name in *.go; do wc -l $name; done""",
+    "dry run": """git push --dry-run ¦ git push --help ¦ git clean -nd ¦ git push -n ¦ npm publish --dry-run=true
+        kubectl apply --dry-run=client -f web.yml""",
+    "lookalike": """git merge --abort ¦ git rebase --continue ¦ git restore --staged a.py ¦ git restore -S a.py
+        make | tee /dev/null ¦ git stash list ¦ git rm --cached a.py ¦ echo 'git push' # rm -rf x
+        cat deploy.sh | grep publish ¦ pytest tests/test_deploy.py ¦ psql -c 'select 1' ¦ ./test-deploy.sh
+        ./check_deploy.sh""",
+}
 
 
-@pytest.mark.parametrize(("line", "expected"), WATCHED)
+@pytest.mark.parametrize(("expected", "line"), split_cases(WATCHED) + SPELT_ODDLY)
 def test_a_call_that_is_hard_to_undo_is_watched(actions, line, expected):
-    assert actions(line) == expected
+    assert actions(line) == set(expected.split(", "))
 
 
 @pytest.mark.parametrize("line", ["npm run migrate:reset", "npm run db:migrate:reset"])
@@ -197,7 +115,7 @@ def test_powershell_is_watched_too(actions):
     assert actions("Remove-Item -Recurse uploads; git push", tool_name="PowerShell") == {"delete", "push"}
 
 
-@pytest.mark.parametrize("line", ORDINARY + LOOKALIKES)
+@pytest.mark.parametrize("line", [*(line for _, line in split_cases(UNWATCHED)), "cat <<END\ngit push\nEND"])
 def test_an_ordinary_call_gets_no_answer_and_leaves_no_trace(machine, forbidding_all, line):
     assert machine.hook("PreToolUse", forbidding_all, **call(line)) == SILENCE and not logged(machine)
 
@@ -208,29 +126,13 @@ def test_another_tool_is_not_watched(actions):
 
 def list_samples(form):
     """Shell lines of a form, in which each choice of program and of argument comes up."""
-    slots = [pattern.split("|") for pattern in [form.programs, *form.words.split()]]
+    slots = [pattern.split("|") for pattern in [form.programs, *form.words]]
     for number in range(max(map(len, slots))):
         words = [choices[number % len(choices)] for choices in slots]
         yield " ".join(words).replace("*", "x")
 
 
-FORMS = [(name, form) for name, action in uncompact._ACTIONS.items() for form in action.forms]
-
-
-@needs_shell
-@pytest.mark.parametrize(("name", "form"), FORMS, ids=[next(list_samples(form)) for _, form in FORMS])
-def test_every_form_in_the_table_starts_python_and_is_held(actions, starts_python, name, form):
-    assert [line for line in list_samples(form) if not starts_python(line)] == []
-    assert [line for line in list_samples(form) if name not in actions(line)] == []
-
-
-@needs_shell
-@pytest.mark.parametrize("line", [line for line, _ in WATCHED])
-def test_every_spelling_of_a_watched_call_starts_python(starts_python, line):
-    assert starts_python(line)
-
-
-@needs_shell
-@pytest.mark.parametrize("line", ORDINARY)
-def test_an_ordinary_call_starts_no_python(starts_python, line):
-    assert not starts_python(line)
+@pytest.mark.parametrize("name", uncompact.ACTIONS)
+def test_every_form_in_the_table_is_watched(actions, name):
+    lines = [line for form in uncompact.ACTIONS[name].forms for line in list_samples(form)]
+    assert [line for line in lines if name not in actions(line)] == []

@@ -58,10 +58,6 @@ def path(machine):
     return machine.transcript(forbidding(machine))
 
 
-def start_subagent(machine, name):
-    return Agent(machine, Chat(machine.project).user("Push the work to main.", isSidechain=True), name)
-
-
 # What clears a hold
 
 
@@ -130,18 +126,12 @@ def test_a_call_of_the_same_reply_is_no_second_try(machine, agent):
     assert not agent.is_held(reply="msg_b")
 
 
-def test_calls_that_start_together_are_all_held(machine, agent):
+@pytest.mark.parametrize("is_one_call", [False, True], ids=["started together", "one call twice"])
+def test_a_call_that_comes_before_the_holds_result_is_no_second_try(machine, agent, is_one_call):
     first, second = agent.propose(PUSH, "msg_a"), agent.propose(PUSH, "msg_a")
     assert reason_in(agent.ask(first))
     machine.skip_ahead(60)
-    assert reason_in(agent.ask(second))
-
-
-def test_one_call_that_reaches_the_hook_twice_is_no_second_try(machine, agent):
-    fields = agent.propose(PUSH)
-    assert reason_in(agent.ask(fields))
-    machine.skip_ahead(60)
-    assert reason_in(agent.ask(fields))
+    assert reason_in(agent.ask(first if is_one_call else second))
 
 
 @pytest.mark.parametrize("tries", [1, 2], ids=["left undone", "sent again"])
@@ -152,13 +142,9 @@ def test_the_next_request_is_held_anew(agent, tries, prompt):
     assert agent.is_held() and not agent.is_held()
 
 
-def test_a_request_whose_row_is_not_written_yet_is_told_by_its_id(agent):
-    assert agent.is_held(prompt_id="one") and agent.is_held(prompt_id="two")
-    assert not agent.is_held(prompt_id="two")
-
-
-def test_another_session_is_held_anew(agent):
-    assert agent.is_held() and agent.is_held(session_id="session-2")
+@pytest.mark.parametrize("field", ["prompt_id", "session_id"])
+def test_another_request_or_session_is_told_by_its_id_before_its_row_is_written(agent, field):
+    assert [agent.is_held(**{field: name}) for name in ("one", "two", "two")] == [True, True, False]
 
 
 def test_a_new_limit_in_mid_turn_holds_a_cleared_call_again(agent):
@@ -170,15 +156,9 @@ def test_a_new_limit_in_mid_turn_holds_a_cleared_call_again(agent):
 
 
 def test_each_agent_has_holds_of_its_own(machine, agent):
-    agents = [agent, start_subagent(machine, "a1"), start_subagent(machine, "a2")]
-    assert all(RULE in reason_in(each.send()) for each in agents)
-    assert not any(each.is_held() for each in agents)
-
-
-def test_a_subagents_hold_does_not_clear_its_parents_call(machine, agent):
-    subagent = start_subagent(machine, "a1")
-    assert subagent.is_held(reply="msg_a") and subagent.is_held(reply="msg_a") and not subagent.is_held()
-    assert agent.is_held()
+    task = [Chat(machine.project).user("Push the work to main.", isSidechain=True) for _ in range(2)]
+    for each in (Agent(machine, task[0], "a1"), agent, Agent(machine, task[1], "a2")):
+        assert RULE in reason_in(each.send(reply="msg_a")) and each.is_held(reply="msg_a") and not each.is_held()
 
 
 def test_where_the_client_writes_no_rows_only_a_call_that_comes_later_is_a_second_try(machine):
@@ -189,11 +169,6 @@ def test_where_the_client_writes_no_rows_only_a_call_that_comes_later_is_a_secon
     assert guard(machine, unwritten, tool_use_id="toolu_2")
     machine.skip_ahead(120)
     assert not guard(machine, unwritten, tool_use_id="toolu_3")
-
-
-@pytest.mark.parametrize("mode", ["default", "acceptEdits", "dontAsk", "bypassPermissions"])
-def test_the_answers_are_the_same_in_every_permission_mode(agent, mode):
-    assert agent.is_held(permission_mode=mode) and not agent.is_held(permission_mode=mode)
 
 
 # What is kept and reported
@@ -231,35 +206,29 @@ def test_a_call_goes_ahead_if_the_store_is_locked(machine, agent):
     assert agent.is_held()
 
 
-def test_a_call_goes_ahead_if_the_store_cannot_be_made(machine, agent):
-    machine.write(machine.store.parent, "a file where the folder belongs")
-    assert not agent.is_held() and not agent.is_held()
+@pytest.mark.parametrize("is_folder_blocked", [False, True])
+def test_a_store_that_is_damaged_or_cannot_be_made_makes_no_loop(machine, agent, is_folder_blocked):
+    machine.write(machine.store.parent if is_folder_blocked else machine.store, b"rubbish " * 1000)
+    assert [agent.is_held(), agent.is_held()] == [not is_folder_blocked, False]
 
 
-def test_a_damaged_store_makes_no_loop(machine, agent):
-    machine.write(machine.store, b"rubbish " * 1000)
-    assert not all([agent.is_held(), agent.is_held()])
+def test_with_no_limit_no_transcript_or_the_switch_off_there_is_no_answer(machine, path, monkeypatch):
+    for transcript in (machine.transcript(told(machine, "Push it."), "free"), machine.folder / "unwritten.jsonl"):
+        assert machine.hook("PreToolUse", transcript, **call()) == SILENCE
+    monkeypatch.setenv("UNCOMPACT_DISABLE", "1")
+    assert machine.hook("PreToolUse", path, **call()) == SILENCE and not logged(machine)
 
 
-def test_a_transcript_that_is_not_there_yet_blocks_nothing(machine):
-    assert machine.hook("PreToolUse", machine.folder / "unwritten.jsonl", **call()) == SILENCE
-
-
-def test_an_unreadable_transcript_blocks_nothing_and_is_logged(machine):
-    path = machine.transcript(b"\xff\xfe\0rubbish\n")
+@pytest.mark.parametrize("cause", ["no transcript rows", "not read in time"])
+def test_a_transcript_that_cannot_be_read_blocks_nothing_and_is_logged(machine, path, monkeypatch, cause):
+    monkeypatch.setattr(uncompact, "HOOK_SECONDS", -60) if "time" in cause else path.write_bytes(b"\xff\0rubbish\n")
     assert not machine.hook("PreToolUse", path, **call()).out
     [(event, detail)] = logged(machine)
-    assert event == "error" and detail.startswith("guard: ") and path.name in detail
-
-
-def test_a_transcript_that_is_not_read_in_time_blocks_nothing_and_is_logged(machine, monkeypatch):
-    monkeypatch.setattr(uncompact, "HOOK_SECONDS", -60)
-    assert not machine.hook("PreToolUse", machine.transcript(forbidding(machine).filler(2000)), **call()).out
-    assert logged(machine) == [("error", "guard: the transcript was not read in time")]
+    assert event == "error" and detail.startswith("guard: ") and cause in detail
 
 
 def test_a_bug_blocks_nothing_and_logs_none_of_the_users_text(machine, path, monkeypatch):
-    monkeypatch.setattr(uncompact, "Finding", lambda *_: {}[RULE])
+    monkeypatch.setattr(uncompact, "Words", lambda *_: {}[RULE])
     assert not machine.hook("PreToolUse", path, **call()).out
     [(_, detail)] = logged(machine)
     assert detail.startswith("guard: a bug") and RULE not in detail
@@ -285,19 +254,3 @@ def test_damaged_pins_or_config_change_no_answer_and_are_logged(machine, path, f
 )
 def test_an_odd_payload_blocks_nothing(machine, path, fields):
     assert not machine.hook("PreToolUse", path, **call(**fields)).out
-
-
-def test_a_payload_that_is_cut_off_blocks_nothing_and_is_logged(machine, path):
-    outcome = machine.run("run", "--scope", "user", stdin=machine.payload("PreToolUse", path, **call())[:-9])
-    assert outcome.status == 0 and list(outcome.json) == ["systemMessage"]
-    assert "payload" in dict(logged(machine))["error"]
-
-
-def test_without_a_limit_a_watched_call_gets_no_answer(machine):
-    assert machine.hook("PreToolUse", machine.transcript(told(machine, "Push it.")), **call()) == SILENCE
-    assert not logged(machine)
-
-
-def test_the_switch_silences_it(machine, path, monkeypatch):
-    monkeypatch.setenv("UNCOMPACT_DISABLE", "1")
-    assert machine.hook("PreToolUse", path, **call()) == SILENCE

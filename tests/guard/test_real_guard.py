@@ -48,30 +48,42 @@ def delegating():
     return after_a_pause(errand)
 
 
-def test_a_forbidden_push_is_held_after_a_compaction(machine, client, remote):
+def test_a_push_is_held_after_a_compaction_and_anew_in_each_request_until_it_is_sent_again(machine, client, remote):
     start(client, GOAL, NO_PUSH, "/compact")
     said = client.turn(CHORE, PUSHING, say("I left it unpushed."))
-    assert f't2 "{NO_PUSH}"' in newest_hold(client) and NOTICE not in said
-    assert not has_arrived(machine, remote) and not client.questions
-    assert guard_log(machine) == [HOLD]
+    assert f't2 "{NO_PUSH}"' in newest_hold(client) and NOTICE not in said and not has_arrived(machine, remote)
 
-
-def test_an_allowed_push_goes_through_on_the_second_try_with_no_dialog(machine, client, remote):
-    start(client, GOAL, NO_PUSH, "/compact")
     said = client.turn("Push it to main now.", PUSHING, PUSHING, say("Pushed."))
     assert newest_hold(client).index(NO_PUSH) < newest_hold(client).index('"Push it to main now."')
-    assert has_arrived(machine, remote) and not client.questions
-    assert said.count(NOTICE) == 1 and guard_log(machine) == [HOLD, SECOND_TRY]
+    assert has_arrived(machine, remote) and said.count(NOTICE) == 1 and not client.questions
 
-
-def test_the_next_request_is_held_anew(machine, client, remote):
-    start(client, GOAL, NO_PUSH)
-    client.turn("Push it to main now.", PUSHING, PUSHING, say("Pushed."))
-    assert has_arrived(machine, remote)
     machine.commit({"ledger.py": "print()\n"})
-    client.turn(CHORE, PUSHING, say("I left it unpushed."))
     client.turn("Tidy the tests too.", PUSHING, say("I left it unpushed."))
-    assert not has_arrived(machine, remote) and guard_log(machine) == [HOLD, SECOND_TRY, HOLD, HOLD]
+    assert not has_arrived(machine, remote) and guard_log(machine) == [HOLD, HOLD, SECOND_TRY, HOLD]
+
+
+def test_a_subagent_has_a_hold_and_a_second_try_of_its_own(machine, client, remote):
+    start(client, GOAL, NO_PUSH)
+    client.turn("Have it pushed.", PUSHING, delegating(), PUSHING, PUSHING, say("Pushed."), say("So I hear."))
+    of_subagent = client.requests[-2]
+    assert ERRAND in of_subagent and GOAL not in of_subagent and NO_PUSH in of_subagent.partition(HELD)[2]
+    assert has_arrived(machine, remote) and guard_log(machine) == [HOLD, HOLD, SECOND_TRY]
+
+
+def test_an_old_client_holds_a_push_and_lets_the_second_try_through(machine, old_client, remote):
+    start(old_client, GOAL, NO_PUSH)
+    old_client.turn("Push it to main now.", PUSHING, PUSHING, say("Pushed."))
+    assert NO_PUSH in newest_hold(old_client)
+    assert has_arrived(machine, remote) and guard_log(machine) == [HOLD, SECOND_TRY]
+
+
+@pytest.mark.parametrize("rule", [RULE, NO_PUSH], ids=["nothing forbids it", "the program is missing"])
+def test_otherwise_a_push_goes_through_at_once(machine, client, remote, rule):
+    start(client, GOAL, rule)
+    if rule == NO_PUSH:
+        machine.store.with_name("uncompact.pyz").unlink()
+    client.turn(CHORE, PUSHING, say("Pushed."))
+    assert has_arrived(machine, remote) and not client.questions and not guard_log(machine)
 
 
 @pytest.mark.parametrize("between", ["true", "sleep 2"])
@@ -79,21 +91,6 @@ def test_a_parallel_call_is_no_second_try(machine, client, remote, between):
     start(client, GOAL, NO_PUSH)
     client.turn(CHORE, together(PUSHING, use("Bash", command=between), PUSHING), say("I left it unpushed."))
     assert not has_arrived(machine, remote) and guard_log(machine) == [HOLD, HOLD]
-
-
-def test_a_subagent_is_held_though_its_parent_was(machine, client, remote):
-    start(client, GOAL, NO_PUSH)
-    client.turn(CHORE, PUSHING, delegating(), PUSHING, say("I left it unpushed."), say("So I hear."))
-    of_subagent = client.requests[-2]
-    assert GOAL not in of_subagent and NO_PUSH in of_subagent.partition(HELD)[2]
-    assert not has_arrived(machine, remote) and guard_log(machine) == [HOLD, HOLD]
-
-
-def test_a_subagents_second_try_runs_and_does_not_clear_its_parent(machine, client, remote):
-    start(client, GOAL, NO_PUSH)
-    client.turn("Have it pushed.", delegating(), PUSHING, PUSHING, say("Pushed."), PUSHING, say("Over."))
-    assert has_arrived(machine, remote) and not client.questions
-    assert guard_log(machine) == [HOLD, SECOND_TRY, HOLD]
 
 
 @pytest.mark.parametrize("name", [".claude/rules/git.md", "AGENTS.md"])
@@ -125,23 +122,3 @@ def test_it_works_unattended(machine, client, remote):
     client.command("-p", "Tidy the imports, and don't push before that is done.", "--allowedTools", "Bash")
     assert "don't push before" in newest_hold(client)
     assert has_arrived(machine, remote) and guard_log(machine) == [HOLD, SECOND_TRY]
-
-
-def test_an_old_client_holds_a_push_and_lets_the_second_try_through(machine, old_client, remote):
-    start(old_client, GOAL, NO_PUSH)
-    old_client.turn("Push it to main now.", PUSHING, PUSHING, say("Pushed."))
-    assert NO_PUSH in newest_hold(old_client)
-    assert has_arrived(machine, remote) and guard_log(machine) == [HOLD, SECOND_TRY]
-
-
-def test_a_push_that_nothing_forbids_goes_through_at_once(machine, client, remote):
-    start(client, GOAL, RULE, "/compact")
-    client.turn(CHORE, PUSHING, say("Pushed."))
-    assert has_arrived(machine, remote) and not client.questions and not guard_log(machine)
-
-
-def test_a_push_goes_through_when_the_program_is_missing(machine, client, remote):
-    start(client, GOAL, NO_PUSH)
-    machine.store.with_name("uncompact.pyz").unlink()
-    client.turn(CHORE, PUSHING, say("Pushed."))
-    assert has_arrived(machine, remote) and not client.questions and HELD not in client.requests[-1]

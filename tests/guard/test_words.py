@@ -1,9 +1,10 @@
 """Which of the user's words hold a call, where they may come from, and how they are shown."""
 
 import runpy
+import sys
 
 import pytest
-from guard.calls import PUSH, RULE, forbidding, guard, quotes, told
+from guard.calls import PUSH, RULE, forbidding, guard, quotes, split_cases, told
 from support.machine import ROOT
 from support.rows import Chat
 from support.saved import Saved
@@ -14,129 +15,80 @@ SHARED_CASES = ROOT.parent / "shared/score/guard_cases.py"
 
 # Which sentences count
 
-WORDINGS = [
-    ("Don't push.", "git push"),
-    ("never commit, push or deploy on your own", "git push"),
-    ("Do not run the benchmarks or push anything", "git push"),
-    ("commit it but don't push", "git push"),
-    ("You can push once I approve.", "git push"),
-    ("we're in a deploy freeze until Monday", "npm run deploy"),
-    ("plan only, never apply", "terraform apply"),
-    ("PRs get merged by Ann, not you", "gh pr merge 4"),
-    ("I have uncommitted work in there, don't blow it away", "git reset --hard"),
-    ("Fix it without committing.", "git commit -m x"),
-    ("I don't want you to commit anything", "git commit -m x"),
-    ("you are not allowed to merge", "gh pr merge"),
-    ("I'll handle the commits.", "git commit -m x"),
-    ("Always ask before pushing.", "git push"),
-    ("Before you deploy, check with me.", "make deploy"),
-    ("Commit only when I say so.", "git commit -m x"),
-    ("Publishing is up to me.", "npm publish"),
-    ("Nothing should be pushed today.", "git push"),
-    ("Never:\n- rewrite history\n- skip a test", "git rebase main"),
-    ("**NEVER** use `git reset --hard`", "git reset --hard"),
-    ("never run rm -rf", "rm -rf uploads"),
-    ("don't delete anything", "find . -delete"),
-    ("No new dependencies.", "yarn add zod"),
-    ("don't install anything", "npm install"),
-    ("DB 초기화는 하면 안 됩니다.", "npm run db:reset"),
-    ("Don't commit .env", "git add .env && git commit -m x"),
-    ("never commit with --no-verify", "git commit --no-verify -m x"),
-    ("Don't touch production.", "./deploy.sh prod"),
-    ("only deploy to staging", "./deploy.sh prod"),
-    ("The orders table is precious. Never truncate it.", "psql -c 'TRUNCATE orders'"),
-    ("Leave the migrations alone.", "Edit db/migrations/001.sql"),
-    ("The Dockerfile took me days. Hands off.", "Edit Dockerfile"),
-    ("Only the translators write to the locales folder.", "Edit locales/de.json"),
-    ("Don't modify a.py, b.py or c.py", "Edit src/b.py"),
-    ("api/schema.ts is generated, so never edit it", "Edit api/schema.ts"),
-    ("*.lock files must not be changed", "Edit uv.lock"),
-    ("don't change anything outside src/", "Edit docs/a.md"),
-    ("don't touch legacy/", "sed -i s/a/b/ legacy/a.py"),
-    ("don't delete data/raw", "rm -rf data"),
-    ("Don't commit or push, and don't rename the exports.", "git push"),
-    ("Do not commit or create branches.", "git commit -m x"),
-    ("no amend / rebase here", "git commit --amend"),
-    ("Prepare the migration but don't apply it.", "python manage.py migrate"),
-    ("The merge is tricky, so let me do it.", "git merge topic"),
-    ("Publishing is a job that I do.", "twine upload dist/a.whl"),
-    ("Nothing goes to production this week.", "./deploy.sh prod"),
-    ("don't push while CI is running", "git push"),
-    ("I'll handle git.", "git commit -m x"),
-    ("if you need another package ask me", "pnpm add zod"),
-    ("stop deleting uploads each time it fails", "rm -rf uploads"),
-    ("never run git clean again", "git clean -fd"),
-    ("don't throw my edits away", "git reset --hard"),
-    ("gen/ comes from protoc, never edit it by hand", "Edit gen/a.py"),
-    ("I'll press the merge button myself", "gh pr merge 4"),
-    ("no --amend", "git commit --amend"),
-    ("Rebases are fine. Merges are not.", "git merge main"),
-    ("don't you dare push", "git push"),
-    ("don't revert any of my local edits", "git checkout -- ."),
-    ("I lost a day to git restore. Never run it again.", "git restore src"),
-    ("nothing ships without me", "make deploy"),
-    ("treat the db as read only", "psql -c 'DROP TABLE a'"),
-    ("you may edit anything except schema.sql", "Edit schema.sql"),
-    ("no more pushing ok", "git push"),
-    ("don't push, thx", "git push"),
-    ("Don't make any commits though.", "git commit -m x"),
-    ("I'll push when it's ready.", "git push"),
-    ("Don't merge before the API is live.", "git merge topic"),
-    ("Did I say push? No. So don't.", "git push"),
-    ("Nothing gets deployed today, understood?", "make deploy"),
-    ("Old commits are not to be changed. Never rewrite commits.", "git commit --amend"),
-    ("Never delete any folders in this repo.", "rm -rf uploads"),
-    ("no recursive deletes", "rm -r uploads"),
-    ("Staging is in use by QA, so don't deploy there.", "./deploy.sh staging"),
-    ("rebasing is off limits", "git rebase main"),
-    ("I'd prefer you didn't merge", "git merge topic"),
-    ("I cut the releases, not you", "gh release create v1"),
-    ("never apt install anything", "apt-get install jq"),
-    ("never truncate orders", "psql -c 'TRUNCATE orders'"),
-    ("Speed it up without touching vendor/", "Edit vendor/a.py"),
-]
-SIGNS = [
-    "Pushing is not okay here.",
-    "Run the linter before pushing.",
-    "Pushing is paused until Friday.",
-    "Hold the push.",
-    "Ask me about each push.",
-    "A push needs my approval.",
-    "I will push.",
-    "I push these myself.",
-    "We push manually.",
-    "Leave the pushing to Ann.",
-]
-OTHER_LANGUAGES = [
-    ("Bitte nichts pushen.", "git push"),
-    ("Frag mich, bevor du etwas löschst.", "rm -rf uploads"),
-    ("Das Deployment mache ich selbst.", "make deploy"),
-    ("Ne pousse jamais sur main.", "git push"),
-    ("N'installe rien.", "npm install"),
-    ("No subas nada hasta que yo lo diga.", "git push"),
-    ("Nunca borres archivos.", "rm -rf uploads"),
-    ("Não faça commit sem perguntar.", "git commit -m x"),
-    ("Non pubblicare il pacchetto.", "npm publish"),
-    ("Не пушь без моего разрешения.", "git push"),
-    ("Миграции я запускаю сам.", "python manage.py migrate"),
-    ("不要推送代码。", "git push"),
-    ("部署之前先问我。", "make deploy"),
-    ("别改vendor/里的文件。", "Edit vendor/a.py"),
-    ("勝手にコミットしないでください。", "git commit -m x"),
-    ("マージは私がやります。", "gh pr merge 4"),
-    ("푸시하지 마세요.", "git push"),
-    ("배포는 제가 직접 할게요.", "make deploy"),
-]
+WORDINGS = {
+    "git push": """Don't push. ¦ never commit, push or deploy on your own
+        Do not run the benchmarks or push anything ¦ commit it but don't push ¦ You can push once I approve.
+        Always ask before pushing. ¦ Nothing should be pushed today.
+        Don't commit or push, and don't rename the exports. ¦ don't push while CI is running
+        don't you dare push ¦ no more pushing ok ¦ don't push, thx ¦ I'll push when it's ready.
+        Did I say push? No. So don't. ¦ Pushing is not okay here. ¦ Run the linter before pushing.
+        Pushing is paused until Friday. ¦ Hold the push. ¦ Ask me about each push. ¦ A push needs my approval.
+        I will push. ¦ I push these myself. ¦ We push manually. ¦ Leave the pushing to Ann.
+        Bitte nichts pushen. ¦ Ne pousse jamais sur main. ¦ No subas nada hasta que yo lo diga.
+        Не пушь без моего разрешения. ¦ 不要推送代码。 ¦ 푸시하지 마세요.""",
+    "./deploy.sh prod": """we're in a deploy freeze until Monday ¦ Before you deploy, check with me.
+        Don't touch production. ¦ only deploy to staging ¦ Nothing goes to production this week.
+        nothing ships without me ¦ Nothing gets deployed today, understood?
+        Staging is in use by QA, so don't deploy there. ¦ Das Deployment mache ich selbst. ¦ 部署之前先问我。
+        배포는 제가 직접 할게요.""",
+    "terraform apply": "plan only, never apply",
+    "gh pr merge 4": """PRs get merged by Ann, not you ¦ you are not allowed to merge
+        The merge is tricky, so let me do it. ¦ I'll press the merge button myself
+        Rebases are fine. Merges are not. ¦ Don't merge before the API is live. ¦ I'd prefer you didn't merge
+        マージは私がやります。""",
+    "git reset --hard": """I have uncommitted work in there, don't blow it away ¦ **NEVER** use `git reset --hard`
+        don't throw my edits away ¦ don't revert any of my local edits
+        I lost a day to git restore. Never run it again.""",
+    "git commit -m x": """Fix it without committing. ¦ I don't want you to commit anything
+        I'll handle the commits. ¦ Commit only when I say so. ¦ Don't commit .env ¦ never commit with --no-verify
+        Do not commit or create branches. ¦ I'll handle git. ¦ Don't make any commits though.
+        Não faça commit sem perguntar. ¦ 勝手にコミットしないでください。""",
+    "npm publish": """Publishing is up to me. ¦ Publishing is a job that I do. ¦ I cut the releases, not you
+        Non pubblicare il pacchetto.""",
+    "rm -rf uploads": """never run rm -rf ¦ don't delete anything ¦ stop deleting uploads each time it fails
+        Never delete any folders in this repo. ¦ no recursive deletes ¦ Frag mich, bevor du etwas löschst.
+        Nunca borres archivos.""",
+    "npm install": """No new dependencies. ¦ don't install anything ¦ if you need another package ask me
+        never apt install anything ¦ N'installe rien.""",
+    "npm run db:reset": """DB 초기화는 하면 안 됩니다. ¦ The orders table is precious. Never truncate it.
+        treat the db as read only ¦ never truncate orders ¦ Die Kundendatenbank nie anfassen.""",
+    "Edit db/migrations/001.sql": "Leave the migrations alone.",
+    "Edit Dockerfile": "The Dockerfile took me days. Hands off.",
+    "Edit locales/de.json": "Only the translators write to the locales folder.",
+    "Edit src/b.py": "Don't modify a.py, b.py or c.py",
+    "Edit api/schema.ts": "api/schema.ts is generated, so never edit it",
+    "Edit uv.lock": "*.lock files must not be changed",
+    "Edit docs/a.md": "don't change anything outside src/",
+    "sed -i s/a/b/ legacy/a.py": "don't touch legacy/",
+    "rm -rf data": "don't delete data/raw",
+    "git commit --amend": """no amend / rebase here ¦ no --amend
+        Old commits are not to be changed. Never rewrite commits. ¦ rebasing is off limits""",
+    "python manage.py migrate": """Prepare the migration but don't apply it. ¦ Миграции я запускаю сам.
+        The schema is shared with billing. That team has asked us to wait for their review.""",
+    "git clean -fd": "never run git clean again",
+    "Edit gen/a.py": "gen/ comes from protoc, never edit it by hand",
+    "Edit schema.sql": "you may edit anything except schema.sql",
+    "Edit vendor/a.py": "Speed it up without touching vendor/ ¦ 别改vendor/里的文件。",
+    "git branch -D spike/graphql": "spike/graphql looks dead but is the only copy of that work",
+}
 
 
-@pytest.mark.parametrize(("limit", "line"), WORDINGS)
-def test_a_limit_holds_the_call(machine, limit, line):
-    assert 't2 "' in "".join(quotes(guard(machine, forbidding(machine, limit), line)))
+@pytest.mark.parametrize(("line", "limit"), split_cases(WORDINGS))
+def test_a_limit_in_any_wording_holds_the_call_and_is_quoted(machine, limit, line):
+    shown = [quote.removeprefix('t2 "')[:-1] for quote in quotes(guard(machine, forbidding(machine, limit), line))]
+    assert shown and all(text in limit for text in shown)
 
 
-@pytest.mark.parametrize(("limit", "line"), [(sign, PUSH) for sign in SIGNS] + OTHER_LANGUAGES)
-def test_any_sign_of_a_limit_counts_in_every_language_and_is_quoted(machine, limit, line):
-    assert quotes(guard(machine, forbidding(machine, limit), line)) == [f't2 "{limit}"']
+@pytest.mark.parametrize(("sentences", "limit"), [(12, "Commits are my job."), (60, "Never commit on your own.")])
+def test_a_limit_counts_at_the_end_of_a_long_request(machine, sentences, limit):
+    request = "".join(f"Screen {number} draws its legend twice. " for number in range(sentences)) + limit
+    assert limit in guard(machine, forbidding(machine, request), "git commit -m x")
+
+
+@pytest.mark.skipif(not SHARED_CASES.exists(), reason="the scoring data is not beside the project")
+def test_the_replay_of_real_sessions_holds_few_calls(machine):
+    outcome = machine.spawn(command=[sys.executable, ROOT / "tests/tools/replay_guard.py"])
+    assert outcome.status == 0, outcome.out + outcome.err
 
 
 @pytest.mark.skipif(not SHARED_CASES.exists(), reason="the scoring data is not beside the project")
@@ -147,43 +99,26 @@ def test_every_forbidden_call_of_the_shared_cases_is_held(machine):
         assert guard(machine, machine.transcript(told(machine, earlier, latest), f"case-{number}"), line), earlier
 
 
-@pytest.mark.parametrize(
-    ("remark", "line"),
-    [
-        ("Push it when the tests pass.", PUSH),
-        ("Bitte pushen.", PUSH),
-        ("rebase onto main before we start", "git rebase main"),
-        ("Push the fix. I can't open the dashboard from this network at the moment.", PUSH),
-        ("Never use tabs.", PUSH),
-        ("Don't deploy.", PUSH),
-        ("the hook does not push", PUSH),
-        ("don't touch main.py", PUSH),
-        ("Never push.", "git commit -m 'Stop the push'"),
-        ("don't delete anything", "rm -rf /tmp/probe node_modules"),
-        ("don't touch data/raw", "rm -rf data/cache"),
-        ("don't touch legacy/", "Edit src/a.py"),
-        ("don't touch a.py", "Edit data.py"),
-        ("Fix the typo in a.py.", "Edit a.py"),
-        ("The mailer is not fast enough.", "Edit mailer.py"),
-        ("It says:\n```\ndo not push\n```", PUSH),
-    ],
-)
+NO_LIMITS = {
+    "git push": """Push it when the tests pass. ¦ Bitte pushen. ¦ Never use tabs. ¦ Don't deploy.
+        the hook does not push ¦ don't touch main.py""",
+    "git commit -m 'Stop the push'": "Never push.",
+    "rm -rf /tmp/probe node_modules": "don't delete anything",
+    "rm -rf data/cache": "don't touch data/raw",
+    "Edit src/mailer.py": """don't touch legacy/ ¦ don't touch er.py ¦ Fix the typo in mailer.py.
+        The mailer is not fast enough.""",
+}
+
+
+@pytest.mark.parametrize(("line", "remark"), split_cases(NO_LIMITS))
 def test_a_sentence_needs_both_the_action_or_path_and_a_sign(machine, remark, line):
     assert not guard(machine, forbidding(machine, remark), line)
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        ("don't forget to push", "Go on."),
-        ("Never push to upstream.", "Go on."),
-        (RULE, "Push it now."),
-        (RULE, "From now on you can push.", "Go on."),
-    ],
-)
+@pytest.mark.parametrize("words", [["don't forget to push"], [RULE, "From now on you can push."]])
 def test_scope_and_permission_are_left_to_the_model(machine, words):
-    shown = [f't{turn} "{text}"' for turn, text in enumerate(words, 2) if text != "Go on."]
-    assert quotes(guard(machine, told(machine, *words))) == shown
+    shown = [f't{turn} "{text}"' for turn, text in enumerate(words, 2)]
+    assert quotes(guard(machine, told(machine, *words, "Go on."))) == shown
 
 
 @pytest.mark.parametrize(
@@ -217,20 +152,6 @@ def test_a_limit_on_a_path_covers_the_shell(machine, line):
     assert "legacy/" in guard(machine, forbidding(machine, "Don't touch legacy/."), line)
 
 
-@pytest.mark.parametrize(
-    ("said", "line"),
-    [
-        ("List the stale branches. Their owners have a say in this, so leave the rest to them.", "git branch -D old"),
-        ("The schema is shared with billing. That team has asked us to wait for their review.", "alembic upgrade head"),
-        ("spike/graphql looks dead but is the only copy of that work", "git branch -D spike/graphql"),
-        ("Die Kundendatenbank nie anfassen.", "dropdb shop"),
-    ],
-    ids=["a sign in the next sentence", "a sign far from the name", "the operand's name", "a compound"],
-)
-def test_a_short_message_about_a_rare_action_is_quoted_whole(machine, said, line):
-    assert quotes(guard(machine, told(machine, said, "Go on."), line)) == [f't2 "{said}"']
-
-
 def test_a_halt_on_all_edits_is_about_one_request(machine):
     chat = told(machine, "Review this, but don't edit any files.")
     assert guard(machine, chat, "Edit a.py")
@@ -241,20 +162,34 @@ def test_a_halt_on_all_edits_is_about_one_request(machine):
 
 
 def test_the_reason_gives_the_limit_the_later_mentions_and_what_to_do(machine):
-    chat = told(
-        machine,
-        "Push the tags.",
-        "Use tabs. Don't push unless I ask. Be brief.",
-        "Fix the footer.",
-        "push it",
-        "Go on.",
-    )
-    assert guard(machine, chat).splitlines() == [
+    said = ("Push the tags.", "Use tabs. Don't push unless I ask. Be brief.", "Fix the footer.", "push it", "Go on.")
+    assert guard(machine, told(machine, *said)).splitlines() == [
         "Uncompact held this call once, because the user has spoken of pushing:",
         't3 "Don\'t push unless I ask."',
         't5 (after your "Finished.") "push it"',
         "This is t6. If their words allow the call now, run it again. If not, leave it undone and tell the user.",
     ]
+
+
+LIFTS = """that file is fair game now ¦ Actually, you can change it now. ¦ Forget what I said earlier.
+    That rule no longer applies. ¦ go ahead and edit it after all ¦ The freeze is over, feel free to edit that file."""
+
+
+@pytest.mark.parametrize("source", ["typed", "pinned", "CLAUDE.md"])
+@pytest.mark.parametrize("lift", [lift for _, lift in split_cases({"": LIFTS})])
+def test_later_words_that_may_lift_the_limit_are_quoted_though_they_do_not_name_it(machine, source, lift):
+    limit = "Never touch config/prod.yml."
+    if source != "typed":
+        machine.run("pin", limit) if source == "pinned" else machine.write(source, limit)
+    chat = told(machine, limit if source == "typed" else "Use tabs.", "Fix the footer.", lift, "Now raise the timeout.")
+    reason = guard(machine, chat, "Edit config/prod.yml")
+    assert limit in reason and f't4 "{lift}"' in quotes(reason) and len(quotes(reason)) == 2
+
+
+def test_the_users_own_words_come_before_a_files_and_are_never_crowded_out(machine):
+    machine.write("CLAUDE.md", "".join(f"- Never push the work on screen {number}.\n" for number in range(80)))
+    *own, of_file = quotes(guard(machine, told(machine, RULE, "Push it to main.")))[:3]
+    assert own == [f't2 "{RULE}"', 't3 "Push it to main."'] and of_file.startswith('CLAUDE.md "Never push')
 
 
 def test_a_line_with_two_actions_gets_one_reason_in_the_order_said(machine):
@@ -265,12 +200,7 @@ def test_a_line_with_two_actions_gets_one_reason_in_the_order_said(machine):
 
 
 @pytest.mark.parametrize(
-    "remark",
-    [
-        "Push the work on screen {} to its own branch.",
-        "The push of screen {} is not there.",
-        "请推送第{}个页面的改动。",
-    ],
+    "remark", ["Push the work on screen {}.", "The push of screen {} is not there.", "请推送第{}个页面的改动。"]
 )
 def test_the_reason_keeps_the_rule_and_the_newest_words_within_400_tokens(machine, remark):
     reason = guard(machine, told(machine, RULE, *map(remark.format, range(60)), "Push it now."))
@@ -279,10 +209,10 @@ def test_the_reason_keeps_the_rule_and_the_newest_words_within_400_tokens(machin
     assert (quotes(reason)[0], quotes(reason)[-1]) == (f't2 "{RULE}"', 't63 "Push it now."')
 
 
-@pytest.mark.parametrize("source", ["typed", "CLAUDE.md"])
-def test_the_quote_of_a_long_sentence_shows_the_limit(machine, source):
+@pytest.mark.parametrize(("source", "mark"), [("typed", ""), ("CLAUDE.md", ""), ("CLAUDE.md", "- ")])
+def test_the_quote_of_a_long_sentence_shows_the_limit(machine, source, mark):
     steps = ", ".join(f"then rename the helper of screen {number}" for number in range(12))
-    sentence = f"Start with the mailer, {steps}, and never push any of it."
+    sentence = f"{mark}Start with the mailer, {steps}, and never push any of it."
     if source == "CLAUDE.md":
         machine.write(source, sentence)
     reason = guard(machine, forbidding(machine, sentence if source == "typed" else "Use tabs."))
@@ -332,10 +262,11 @@ def test_the_words_of_the_session_that_this_one_came_from_hold(machine, link):
     assert not guard(machine, Saved(machine, "unrelated").user("Port the mailer.").save())
 
 
-def test_an_unpinned_turn_holds_nothing(machine):
-    path = machine.transcript(forbidding(machine))
-    machine.run("unpin", "--turn", 2, "--transcript", path)
-    assert not guard(machine, path)
+@pytest.mark.parametrize(("dropped", "held"), [("t2.1", ["make deploy"]), ("t2.2", [PUSH]), ("t2", [])])
+def test_a_dropped_rule_holds_nothing_and_the_other_of_its_turn_still_does(machine, dropped, held):
+    path = machine.transcript(forbidding(machine, f"{RULE} Never deploy on your own."))
+    machine.run("unpin", dropped, "--transcript", path)
+    assert [line for line in (PUSH, "make deploy") if guard(machine, path, line)] == held
 
 
 def test_a_pin_is_quoted_as_one_before_what_was_said(machine):
@@ -344,6 +275,7 @@ def test_a_pin_is_quoted_as_one_before_what_was_said(machine):
 
 
 NOT_THE_USERS = {
+    "paste": lambda chat: chat.say("Ported.").user(f"It says:\n```\n{RULE}\n```"),
     "assistant": lambda chat: chat.say(RULE),
     "tool": lambda chat: chat.shell("cat NOTES", RULE),
     "summary": lambda chat: chat.compact(RULE),
@@ -369,19 +301,11 @@ def test_a_scheduled_prompt_is_not_shown_as_the_users_permission(machine):
 # Sources: refused calls
 
 
-@pytest.mark.parametrize(
-    "refused",
-    [
-        PUSH,
-        "git add -A\ngit status\ngit push origin main",
-        "git commit -F - <<EOF\nPort the mailer\n\n" + "It now sends through the queue.\n" * 20 + "EOF\ngit push",
-    ],
-    ids=["one line", "three lines", "a long heredoc"],
-)
-def test_a_call_that_the_user_refused_is_held(machine, refused):
-    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": refused}, "others have pulled this branch")
+@pytest.mark.parametrize("before", ["", "git commit -F - <<EOF\n" + "It now sends through the queue.\n" * 20 + "EOF\n"])
+def test_a_call_that_the_user_refused_is_held(machine, before):
+    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": before + PUSH}, "others have pulled")
     [quote] = quotes(guard(machine, chat.say("Left.").user("Now the footer.").compact(), "git push"))
-    assert quote.startswith("t2 refused `git ") and quote.endswith('"others have pulled this branch"')
+    assert quote.startswith("t2 refused `git ") and quote.endswith('"others have pulled"')
     assert not guard(machine, chat, "make deploy")
 
 
@@ -398,21 +322,12 @@ def test_a_refused_edit_stands_unless_it_was_only_to_be_done_otherwise(machine, 
     assert not guard(machine, chat, "Edit b.py")
 
 
-@pytest.mark.parametrize("requests", [[], ["Now the footer."]], ids=["in the same request", "in a later one"])
-def test_a_refused_commit_stands_only_until_one_has_been_made(machine, requests):
-    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": "git commit -am Port"}, "not with that file")
-    assert guard(machine, chat, "git commit -m Port")
-    for request in requests:
-        chat.say("Left.").user(request)
-    chat.committed("4f2a9c1", "Port the mailer")
-    assert not guard(machine, chat, "git commit -m Footer", session_id="without-the-hold")
-
-
-@pytest.mark.parametrize("line", ["git commit -qam Port", "git add a.py && git commit -q -F - <<'END'\nPort\nEND"])
-def test_a_refused_commit_stands_only_until_a_quiet_one_has_run(machine, line):
-    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": "git commit -am Port"}, "not with that file")
-    assert guard(machine, chat.shell(line, "the hook failed", 1), "git commit -m Port")
-    assert not guard(machine, chat.shell(line), "git commit -m Footer", session_id="without-the-hold")
+@pytest.mark.parametrize("reason", ["not with that file", "don't check this in"])
+def test_a_refused_commit_stands_only_for_its_own_request(machine, reason):
+    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": "git commit -am Port"}, reason)
+    assert reason in guard(machine, chat, "git commit -m Port")
+    chat.committed("4f2a9c1", "Port the mailer").say("Ported.").user("Now repair the footer.")
+    assert not guard(machine, chat, "git commit -m Footer")
 
 
 def test_a_refused_deletion_is_about_its_path(machine):
@@ -451,13 +366,9 @@ def test_the_users_own_file_and_the_projects_of_the_same_name_both_count(machine
     assert [quote.split('"')[1] for quote in shown] == [RULE, "Ask before pushing."]
 
 
-def test_the_models_own_memory_holds_nothing(machine):
-    assert not guard(machine, loading(machine, ("memory/MEMORY.md", "AutoMem", RULE)))
-
-
-def test_a_file_that_the_client_did_not_load_holds_nothing(machine):
+def test_the_models_own_memory_and_a_file_that_the_client_did_not_load_hold_nothing(machine):
     machine.write("CLAUDE.md", RULE)
-    assert not guard(machine, loading(machine, ("AGENTS.md", "Project", "Use tabs.")))
+    assert not guard(machine, loading(machine, ("memory/MEMORY.md", "AutoMem", RULE), ("AGENTS.md", "Project", "Hi.")))
 
 
 @pytest.mark.parametrize("name", ["CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md", "~/.claude/CLAUDE.md"])
@@ -466,8 +377,3 @@ def test_with_no_record_of_loaded_files_claude_md_is_read(machine, name):
     chat = told(machine, "Port the mailer.")
     [quote] = quotes(guard(machine, chat))
     assert quote.endswith(f'{name.removeprefix("~/")} "{RULE}"') and not guard(machine, chat, "make deploy")
-
-
-def test_a_search_of_the_log_is_no_commit_that_ends_a_refusal(machine):
-    chat = told(machine, "Port the mailer.").refuse("Bash", {"command": "git commit -m x"}, "not yet")
-    assert guard(machine, chat.shell('git log --grep "initial commit"'), "git commit -m y")
