@@ -1,54 +1,76 @@
-"""`audit`: what the client's summaries lost."""
+"""`audit`: the brief's own comparison, applied to past compactions."""
 
-from support.rows import opened
+import cProfile
+
+import pytest
+from support.past import GOAL, RULE, unlike_turns
+from support.rows import Chat, opened
+
+KEPT, REWORDED = "Don't add a co-author line.", "Never rename public functions."
 
 
+def audit(machine, chat, *flags):
+    return machine.run("audit", "--transcript", machine.transcript(chat), *flags)
+
+
+@pytest.fixture
 def compacted():
-    chat = (
-        opened()
-        .turn("Never rename public functions.")
-        .turn("Don't add a co-author line.")
-        .edit("kept.py")
-        .edit("lost.py")
-    )
+    chat = opened().turn(REWORDED).turn(KEPT).edit("kept.py").edit("lost.py")
     chat.todos(Port_the_mailer="pending", Write_the_manual="pending")
-    chat.compact("Edited kept.py. Public functions must not be renamed. The mailer is still to be ported.")
+    chat.compact(f"{GOAL} {KEPT} Edited kept.py. Public functions must not be renamed. Next, port the mailer.")
     chat.say("Where was I? Which broker did you want?").turn("Redis.", "Fine. Anything else?")
     return chat.todos(Port_the_mailer="completed", Write_the_manual="pending")
 
 
-def test_the_audit_sets_the_summary_beside_the_brief(machine):
-    path = machine.transcript(compacted())
-    totals = machine.run("audit", "--transcript", path, "--json").json["totals"]
-    assert [totals[kind] for kind in ("rules", "todos", "files")] == [{"total": 2, "summary": 1, "brief": 2}] * 3
-    assert (totals["questions_after"], totals["todos_completed_later"]) == (2, 1) and 0 < totals["fact_share"] < 1
-    assert not list(machine.home.iterdir())
+def test_it_counts_what_the_summary_and_the_brief_hold_and_stores_nothing(machine, compacted):
+    totals = audit(machine, compacted, "--json").json["totals"]
+    assert [(totals[kind]["total"], totals[kind]["summary"]) for kind in ("rules", "todos", "files")] == [(2, 1)] * 3
+    assert [totals[kind]["brief"] for kind in ("rules", "files")] == [2, 2] and 0 < totals["fact_share"] < 1
+    assert (totals["questions_after"], totals["todos_completed_later"]) == (2, 1) and not list(machine.home.iterdir())
 
 
-def test_auditing_everything_shows_progress_and_skips_what_is_unreadable(machine, monkeypatch):
-    monkeypatch.setattr("uncompact.PROGRESS_AFTER", -1)
-    assert "Nothing to compare" in machine.run("audit", "--all").out
-    for name, data in (("a/1", compacted().data()), ("b/2", compacted().data()), ("b/3", b"rubbish\n")):
+def test_it_opens_with_what_would_have_been_restored_and_calls_no_paraphrase_lost(machine, compacted):
+    opening, totals = audit(machine, compacted).out.split("Totals: 1 compaction in 1 session")
+    assert "not word for word" in opening and f't2 "{REWORDED}"' in opening and "other words" in totals
+    assert not [words for words in (GOAL, KEPT, "Redis.", "summary lost", "dropped") if words in opening + totals]
+
+
+def test_it_calls_restored_only_what_that_compactions_brief_had_room_for(machine):
+    machine.configure(max_tokens=300)
+    chat = unlike_turns(opened(), "Never mix the {} with the {} or the {}.", 40)
+    brief = machine.brief(chat, "--sections", "goal,rules,said,work")
+    [report] = audit(machine, chat.compact(), "--json").json["sessions"][0]["compactions"]
+    assert len(report["lost_rules"]) == 40 and 0 < report["rules"]["brief"] < 20
+    assert sum(said["text"] not in brief for said in report["restored"]) <= 2  # the last lines differ in length
+
+
+def test_what_two_summaries_lacked_is_named_once_and_without_its_secret(machine):
+    chat = opened().turn(RULE).turn("Never share the password Tr0ub4dor-x91 with anyone.").compact()
+    chat.turn("Port the mailer.").compact()
+    text = audit(machine, chat).out
+    assert text.count(RULE) == text.count("Never share") == 1
+    assert "Tr0ub4dor" not in text + audit(machine, chat, "--json").out
+
+
+def test_auditing_everything_covers_every_project_and_skips_what_is_unreadable(machine, compacted):
+    assert "No summary to compare" in machine.run("audit", "--all").out
+    for name, data in (("a/1", compacted.data()), ("b/2", compacted.data()), ("b/3", b"isCompactSummary\n")):
         machine.write(machine.home / f".claude/projects/{name}.jsonl", data)
     outcome = machine.run("audit", "--all")
-    assert "Totals: 2 compactions in 2 sessions" in outcome.out and "3 of 3" in outcome.err and "skipped" in outcome.err
+    assert "Totals: 2 compactions in 2 sessions" in outcome.out and "3.jsonl" in outcome.err
 
 
-def test_the_audit_opens_with_the_rules_that_a_summary_lost(machine):
-    path = machine.transcript(compacted())
-    opening = machine.run("audit", "--transcript", path).out.partition("\n\n")[0].splitlines()
-    assert opening == ["Rules of yours that a summary lost:", f"  In {path}:", '    t3 "Don\'t add a co-author line."']
+def count_calls(action):
+    """How many functions an action calls, which stands for its time on any machine."""
+    profile = cProfile.Profile()
+    assert profile.runcall(action).status == 0
+    return sum(entry.callcount for entry in profile.getstats())
 
 
-def test_a_rule_that_two_summaries_lost_is_named_once(machine):
-    path = machine.transcript(opened().turn("Never skip a job.").compact().turn("Port the mailer.").compact())
-    assert machine.run("audit", "--transcript", path).out.count('t2 "Never skip a job."') == 1
-
-
-def test_the_audit_leaves_out_empty_rows(machine):
-    rows = ("Rules  ", "Open todos", "Edited files", "Questions the model asked", "Todos open at a compaction")
-    only_a_rule = opened().turn("Never skip a job.").compact("Never skip a job.")
-    for chat, wanted in ((compacted(), rows), (opened().compact(), ()), (only_a_rule, rows[:1])):
-        text = machine.run("audit", "--transcript", machine.transcript(chat)).out
-        assert tuple(row for row in rows if row in text) == wanted
-    assert text.startswith("No summary lost a rule")
+def test_a_late_compaction_costs_no_more_than_an_early_one(machine):
+    chat, costs = Chat(), []
+    for _ in range(4):
+        for _ in range(3):
+            chat.filler(200).turn(f"Never rename the table orders{chat.count}.").compact()
+        costs.append(count_calls(lambda: audit(machine, chat)))
+    assert costs[3] - costs[2] < 1.1 * (costs[1] - costs[0])

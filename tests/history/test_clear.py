@@ -1,4 +1,4 @@
-"""A /clear starts afresh, unless a plan was accepted or the user asks for more. What is brought back stays."""
+"""A new or cleared session gets the pins, and more only after a plan or if asked. What is brought back stays."""
 
 import pytest
 from support.past import (
@@ -22,6 +22,29 @@ from support.past import (
 from support.saved import Saved
 
 NO_PUSH, PUSH = "Never push to main.", "git push origin main"
+
+
+@pytest.mark.parametrize("source", ["startup", "clear"])
+def test_a_new_session_gets_the_pins_and_nothing_else(machine, old, fresh, source):
+    machine.commit({"README.md": "# Shop\n\nSells good things.\n", "mailer.py": "pass\n"})
+    assert machine.hook("SessionStart", fresh.path, source=source) == SILENCE  # though `old` stopped in mid-work
+    machine.run("pin", PIN)
+    outcome = machine.hook("SessionStart", fresh.path, source=source)
+    header, line = (line for line in outcome.context.splitlines() if not line.startswith("<"))
+    assert "pinned" in header and PIN in line and list(outcome.json) == ["hookSpecificOutput"] and not machine.detached
+
+
+@pytest.mark.parametrize(("source", "folder"), [("resume", "project"), ("fork", "project"), ("startup", "other")])
+def test_a_session_that_keeps_its_context_or_is_of_another_project_gets_no_pin(machine, old, source, folder):
+    machine.run("pin", PIN)
+    cwd = machine.write(machine.folder / folder / "notes.txt", "").parent
+    assert machine.hook("SessionStart", old.path, source=source, cwd=str(cwd)) == SILENCE
+
+
+def test_pins_that_cannot_be_read_are_reported_to_the_user(machine, fresh):
+    machine.write(machine.pins, "{")
+    answer = machine.hook("SessionStart", fresh.path, source="startup").json
+    assert list(answer) == ["systemMessage"] and "pins.json" in answer["systemMessage"]
 
 
 def test_clear_gives_nothing_then_or_at_the_next_compaction(machine, old, fresh):
@@ -125,9 +148,8 @@ def test_it_goes_with_its_transcript(machine, old, carry_on):
 
 def test_two_sessions_that_resumed_each_other_have_each_word_once(machine, old, new):
     for chat, other in ((new, OLD), (old, NEW), (new, OLD)):
-        given(chat.skill("uncompact:resume", other), to_model(slash(machine, chat, f"resume {other}"))).say(
-            "Ok."
-        ).save()
+        brief = to_model(slash(machine, chat, f"resume {other}"))
+        given(chat.skill("uncompact:resume", other), brief).say("Ok.").save()
     for chat in (old, new):
         brief = compact(machine, chat.turn("Tidy the imports of the queue."))
         assert [brief.count(words) for words in (GOAL, RULE, OTHER_GOAL)] == [1, 1, 1]

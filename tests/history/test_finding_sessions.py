@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.machine import needs_posix
-from support.past import fails, listed
+from support.past import fails, found, listed
 from support.saved import Saved
 
 
@@ -32,11 +32,9 @@ def test_a_project_has_the_sessions_of_its_worktrees_and_subfolders_newest_first
     session("nested", machine.project / "nested").save()
     session("sibling", machine.folder / "project-src").save()
 
-    assert (
-        listed_in(machine, machine.project)
-        == listed_in(machine, worktree)
-        == ["removed", "subfolder", "worktree", "root"]
-    )
+    for folder in (machine.project, worktree):
+        assert listed_in(machine, folder) == ["removed", "subfolder", "worktree", "root"]
+        assert len(found(machine, "--confined", "--all", "request")) == 4
     everything = [Path(audit["transcript"]).stem for audit in machine.run("audit", "--all", "--json").json["sessions"]]
     assert everything == ["sibling", "nested", "removed", "subfolder", "worktree", "root"]
 
@@ -73,17 +71,10 @@ def test_the_home_folder_does_not_own_the_projects_in_it(machine, session):
     assert listed_in(machine, machine.home) == ["home"]
 
 
-@pytest.fixture
-def alike(session):
-    for name in ("ab12", "ab", "ab34", "cd56"):
+def test_a_whole_id_is_not_ambiguous_though_others_start_with_it(machine, session):
+    for name in ("ab12", "ab", "ab34"):
         session(name).save()
-
-
-@pytest.mark.parametrize(("prefix", "name"), [("ab1", "ab12"), ("ab", "ab"), (" C ", "cd56")])
-def test_a_session_is_found_by_its_id_or_a_unique_start_of_it(machine, alike, prefix, name):
-    assert machine.run("dry-run", "--json", "--session", prefix).json["goal"] == f"The first request of {name}."
-
-
-@pytest.mark.parametrize(("prefix", "cause"), [("a", ": ab, ab12, ab34"), (" ", "session"), ("*", "no session")])
-def test_an_unknown_or_ambiguous_id_is_a_problem(machine, alike, prefix, cause):
-    assert fails(machine.run("dry-run", "--session", prefix), cause)
+    assert machine.run("brief", "--json", "--session", "ab").json["goal"] == "The first request of ab."
+    assert fails(machine.run("brief", "--session", "a"), "ab, ab12, ab34") and fails(
+        machine.run("brief", "--session", " ")
+    )

@@ -1,25 +1,12 @@
 """`learn`: what the user said across a project's sessions, for a model to propose pins from."""
 
+import re
+
 import pytest
-from support.past import (
-    GOAL,
-    NEW,
-    OLD,
-    OTHER_GOAL,
-    PIN,
-    RULE,
-    SILENCE,
-    TASK,
-    THIRD,
-    slash,
-    to_model,
-    to_user,
-    unlike_turns,
-)
+from support.past import GOAL, NEW, OLD, OTHER_GOAL, PIN, RULE, TASK, THIRD, slash, to_model, to_user, unlike_turns
 from support.saved import Saved
 
 HABIT = "Always run the linter before you commit."
-PARTS = ([], ["--part", 2], ["--part", 3])
 
 
 def learnt(machine):
@@ -57,25 +44,18 @@ def test_like_messages_are_merged_with_their_sessions_and_come_first(machine, ol
 
 
 @pytest.mark.parametrize(
-    ("earlier", "later"),
+    ("wording", "earlier", "later"),
     [
-        (
-            "Always run the staging server of the billing service on port 8080.",
-            "Always run the staging server of the billing service on port 9090.",
-        ),
-        ("Always indent with tabs instead of spaces.", "Always indent with spaces instead of tabs."),
-        (
-            "Always install the billing service's frontend packages from the workspace root using pnpm.",
-            "Always install the billing service's frontend packages from the workspace root using yarn.",
-        ),
-        ("Always run the full test suite before you commit.", "Always run the full test suite after you commit."),
+        ("Always run the staging server of the billing service on port {}.", "8080", "9090"),
+        ("Always indent with {}.", "tabs instead of spaces", "spaces instead of tabs"),
+        ("Always install the billing service's frontend packages from the workspace root using {}.", "pnpm", "yarn"),
+        ("Always run the full test suite {} you commit.", "before", "after"),
     ],
-    ids=["another value", "the other way round", "another word", "another moment"],
 )
-def test_a_message_is_not_credited_to_a_session_that_said_something_else(machine, earlier, later):
-    Saved(machine, OLD).turn(earlier).save()
-    Saved(machine, NEW).turn(later).save()
-    assert learnt(machine)[later] == [NEW]
+def test_a_message_is_not_credited_to_a_session_that_said_something_else(machine, wording, earlier, later):
+    Saved(machine, OLD).turn(wording.format(earlier)).save()
+    Saved(machine, NEW).turn(wording.format(later)).save()
+    assert learnt(machine)[wording.format(later)] == [NEW]
 
 
 def test_what_a_fork_inherited_was_said_only_once(machine, old):
@@ -95,40 +75,25 @@ def test_the_model_is_asked_for_pins_and_nothing_is_pinned_for_the_user(machine,
     for words in ("up to a dozen", "one-off", "CLAUDE.md", "`/uncompact:pin TEXT`", f'Already pinned: "{PIN}"'):
         assert words in text
     assert len(quoted(text)) == 3 and quoted(text) == quoted(machine.run("learn").out)
-    assert [slash(machine, fresh, "learn", *flags) for flags in PARTS[1:]] == [SILENCE, SILENCE]
-    assert len(machine.run("pin", "--json").json) == 1
+    assert len(machine.run("pin", "--json").json) == 1 and "the rest" not in text
 
 
-@pytest.mark.parametrize(
-    ("order", "wording"),
-    [
-        ((0, 1, 2), "Please have a look at why the {} is on the {} and not under the {}."),
-        ((2, 0, 1), "Repair 🚀🚀🚀🚀 the {} and the {} today."),
-    ],
-)
-def test_three_hooks_share_as_much_as_fits_in_whichever_order_they_run(machine, fresh, order, wording):
+@pytest.mark.parametrize("wording", ["Have a look at why the {} is on the {} or the {}.", "Repair 🚀🚀🚀🚀 {} and {}."])
+def test_the_hook_gives_the_best_10_000_characters_and_a_command_for_the_rest(machine, fresh, wording):
     unlike_turns(Saved(machine, OLD).turn(GOAL).turn(HABIT), wording, 600).save()
-    outcomes = {place: slash(machine, fresh, "learn", *PARTS[place]) for place in order}
-    parts = [to_model(outcomes[place]) for place in range(3) if outcomes[place].out]
-    lines = quoted(machine.run("learn").out)
-    assert quoted("\n".join(parts)) == lines and f's1 "{HABIT}"' in lines and len(lines) < 600
-    assert len(parts) > 1 and all(len(part.encode("utf-16-le")) // 2 <= 10_000 for part in parts)
-    assert 10_000 < len("\n".join(lines)) <= 24_000
+    text = to_model(slash(machine, fresh, "learn"))
+    best, command = quoted(text), re.findall("`([^`]+ learn)`", text.splitlines()[-1])
+    assert 9_000 < len(text.encode("utf-16-le")) // 2 <= 10_000 and f's1 "{HABIT}"' in best and command
+    everything = quoted(machine.run("learn").out)
+    assert everything[: len(best)] == best and len(best) < len(everything)
 
 
-def test_with_nothing_said_only_the_user_is_told_and_once(machine, fresh):
+def test_with_nothing_said_only_the_user_is_told(machine, fresh):
     assert "said nothing yet" in machine.run("learn").out and learnt(machine) == {}
     assert "said nothing yet" in to_user(slash(machine, fresh, "learn"))
-    assert [slash(machine, fresh, "learn", *flags) for flags in PARTS[1:]] == [SILENCE, SILENCE]
 
 
 def test_the_words_of_a_deleted_session_are_not_given_again(machine, old, new, fresh):
     assert RULE in to_model(slash(machine, fresh, "learn"))
     old.path.unlink()
     assert quoted(to_model(slash(machine, fresh, "learn"))) == [f's1 "{OTHER_GOAL}"']
-
-
-def test_a_damaged_session_is_named_and_costs_no_other(machine, old):
-    machine.write(old.path.with_name("damaged.jsonl"), b"\xffrubbish\n")
-    outcome = machine.run("learn")
-    assert RULE in outcome.out and "damaged.jsonl" in outcome.err

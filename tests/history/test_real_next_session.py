@@ -19,15 +19,6 @@ from support.conversation import (
 )
 from support.machine import eventually
 
-UNFINISHED = "stopped in mid-work"
-
-
-@pytest.fixture
-def second_client(machine, outer_environment):
-    with real_client(machine, outer_environment) as client:
-        yield client
-
-
 # A new session and /clear
 
 
@@ -37,50 +28,22 @@ def test_a_new_session_and_a_clear_get_the_pins_and_nothing_else(machine, client
     assert client.requests[0].count(PIN) == 1
 
     client.turn("/clear")
-    after_clear = next_request(client)
+    after_clear = [next_request(client), request_after_compaction(client)]
     client.start()
-    for request in (after_clear, next_request(client)):
+    for request in (*after_clear, next_request(client)):
         assert request.count(PIN) == 1 and GOAL not in request and RULE not in request
 
 
-def test_with_no_pins_clear_gives_nothing_then_or_at_the_next_compaction(machine, client):
-    install(machine)
-    begin(client)
-    client.turn("/clear")
-    assert_has_nothing(next_request(client))
-
-    client.turn(OTHER_GOAL)
-    request = request_after_compaction(client)
-    assert OTHER_GOAL in request and GOAL not in request and RULE not in request
-
-
-def test_the_user_and_not_the_model_is_told_of_unfinished_work_and_can_bring_it_back(machine, client):
-    install(machine)
-    client.start("--max-turns", "1")
-    client.turn(GOAL, use("Bash", command="true"))
-    stopped = client.session_id
-
-    client.start()
-    line = re.search(f"{UNFINISHED}.*", client.turn("go on"))[0]
-    assert GOAL in line and UNFINISHED not in client.requests[-1]
-    assert_has_nothing(client.requests[-1])
-
-    client.turn(re.search(f"/uncompact:resume {stopped[:8]}", line)[0])
-    assert GOAL in client.requests[-1]
-
-
-def test_two_clients_in_one_folder_never_get_each_others_words(machine, client, second_client):
+def test_two_clients_in_one_folder_never_get_each_others_words(machine, client, outer_environment):
     install(machine)
     machine.configure(carry_over=True)
-    client.start("--max-turns", "1")
-    client.turn(f"{GOAL} {RULE}", use("Bash", command="true"))
-    assert UNFINISHED not in second_client.turn("go on")
-    assert_has_nothing(second_client.requests[-1])
-    second_client.turn(OTHER_GOAL)
-
-    client.turn("/clear")
-    second_client.turn("/clear")
-    first, second = next_request(client), next_request(second_client)
+    with real_client(machine, outer_environment) as other:
+        client.turn(f"{GOAL} {RULE}")
+        assert_has_nothing(next_request(other))
+        other.turn(OTHER_GOAL)
+        client.turn("/clear")
+        other.turn("/clear")
+        first, second = next_request(client), next_request(other)
     assert GOAL in first and OTHER_GOAL not in first
     assert OTHER_GOAL in second and GOAL not in second and RULE not in second
 
@@ -153,11 +116,8 @@ def test_a_plan_accepted_with_clear_context_gets_the_words_in_its_first_request_
     client.script = [write_plan, use("ExitPlanMode"), say("Copied.")]
     with client.terminal("--permission-mode", "plan", f"{GOAL} {RULE}") as terminal:
         first_request = accept_with_clear_context(client, terminal)
-        [heir] = eventually(
-            lambda: [
-                path for path in machine.home.glob(".claude/projects/*/*.jsonl") if b'"Copied."' in path.read_bytes()
-            ]
-        )
+        folder = machine.home / ".claude/projects"
+        [heir] = eventually(lambda: [path for path in folder.glob("*/*.jsonl") if b'"Copied."' in path.read_bytes()])
     assert "Copy the rows in batches." in first_request and "which the user then approved" in first_request
     assert GOAL in first_request and RULE in first_request
 

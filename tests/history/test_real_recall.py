@@ -1,5 +1,7 @@
 """The permission rule for `recall`, proved against the real Claude Code."""
 
+import sys
+
 import pytest
 from support.client import MODEL, say, use
 from support.conversation import GOAL, install, recall
@@ -19,13 +21,11 @@ def test_recall_runs_without_a_question_unless_the_rule_was_left_out(machine, cl
     assert len(client.questions) == questions
 
 
-def test_a_headless_job_in_a_fresh_clone_can_use_recall(machine, client):
+def test_a_headless_job_in_a_fresh_clone_can_use_recall_once_it_has_installed(machine, client):
     install(machine, "--scope", "project")
     (machine.project / ".claude/settings.local.json").unlink()  # which is never committed
-    client.script = [
-        use("Bash", True, command=REPORT),
-        recall("spooler port"),
-        say("Found."),
-    ]
+    vendored = [sys.executable, ".claude/uncompact.pyz", "install", "--scope", "project", "--yes"]
+    assert machine.spawn(command=vendored).status == 0
+    client.script = [use("Bash", command=REPORT), use("Bash", True, command="echo"), recall("spooler port"), say("Ok.")]
     client.command("-p", GOAL, *MODEL, "--allowedTools", "Bash(echo *)")
     assert "7431" not in client.resumed[0] and "the spooler listens on port 7431" in client.requests[-1]

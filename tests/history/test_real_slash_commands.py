@@ -1,23 +1,14 @@
 """The slash commands, proved against the real Claude Code."""
 
 import json
+import re
 
-from support.conversation import (
-    GOAL,
-    OTHER_GOAL,
-    PIN,
-    RULE,
-    assert_has_nothing,
-    assert_has_the_words_once,
-    begin,
-    install,
-    next_request,
-    request_after_compaction,
-)
+from support import conversation
+from support.conversation import GOAL, NO_PUSH, OTHER_GOAL, PIN, RULE, assert_has_the_words_once, begin, install
 from support.past import OLD, unlike_turns
 from support.saved import Saved
 
-VERBS = ("brief", "learn", "pin", "resume", "sessions", "unpin")
+VERBS = ("brief", "learn", "pin", "recall", "resume", "rules", "sessions", "status", "unpin")
 
 
 def shown_without_the_model(client, prompt):
@@ -27,17 +18,19 @@ def shown_without_the_model(client, prompt):
     return shown
 
 
-def test_all_six_commands_answer_and_lists_do_not_pass_through_the_model(machine, client, either_install):
+def test_all_commands_answer_and_lists_do_not_pass_through_the_model(machine, client, either_install):
     text = """Print "it's $HOME" and `touch ran` or $(touch ran) as they are."""
     begin(client)
     earlier = client.session_id
     assert {f"uncompact:{verb}" for verb in VERBS} <= set(client.slash_commands)
     assert RULE in shown_without_the_model(client, "/uncompact:brief").partition("[Uncompact]")[2]
+    assert f"t2 user: {RULE}" in shown_without_the_model(client, "/uncompact:recall legacy")
+    assert "SessionStart" in shown_without_the_model(client, "/uncompact:status")
 
     client.start()
     listing = shown_without_the_model(client, "/uncompact:sessions ledger")
     assert earlier[:8] in listing and GOAL in listing
-    assert_has_nothing(next_request(client))
+    conversation.assert_has_nothing(conversation.next_request(client))
 
     client.turn("/uncompact:resume")
     assert_has_the_words_once(client.requests[-1])
@@ -52,6 +45,20 @@ def test_all_six_commands_answer_and_lists_do_not_pass_through_the_model(machine
     assert not (machine.project / "ran").exists() and not client.questions
 
 
+def test_the_rules_are_listed_and_one_of_a_turn_is_dropped_while_the_other_holds(machine, client):
+    install(machine)
+    for prompt in (GOAL, f"{RULE} {NO_PUSH}", OTHER_GOAL):
+        client.turn(prompt)
+    listing = shown_without_the_model(client, "/uncompact:rules")
+    assert dict(re.findall(r"(t\d+\.\d+) +(.+)", listing)) == {"t2.1": RULE, "t2.2": NO_PUSH}
+
+    assert f'Unpinned: "{RULE}"' in client.turn("/uncompact:unpin t2.1")
+    note = client.requests[-1].partition("The user withdrew")[2]
+    assert RULE in note and NO_PUSH not in note
+    request = conversation.request_after_compaction(client)
+    assert NO_PUSH in request and RULE not in request
+
+
 def test_what_the_client_restores_of_the_commands_after_a_compaction_is_harmless(machine, client, either_install):
     removed = "Wombats come before quokkas."
     begin(client)
@@ -61,21 +68,19 @@ def test_what_the_client_restores_of_the_commands_after_a_compaction_is_harmless
         client.turn(f"/uncompact:{line}")
     client.turn("Start with the glossary page.")
 
-    request = request_after_compaction(client)
+    request = conversation.request_after_compaction(client)
     assert request.count(PIN) == 1 and "Start with the glossary page." in request
     assert not [word for word in ("Wombats", "come before", "quokkas") if word in request]
     assert not [order for order in ("and wait", "Tell the user", "Confirm it") if order in request]
 
 
-def test_learn_gives_the_model_more_than_one_hook_may_print(machine, client, either_install):
+def test_all_that_the_hook_of_learn_gives_reaches_the_model(machine, client):
+    install(machine)
     unlike_turns(Saved(machine, OLD), "Always keep the {} apart from the {} and under the {} at night.", 400).save()
-    lines = machine.run("learn").out.splitlines()[1:-1]
-    assert len("\n".join(lines)) > 20_000
-
     client.turn("/uncompact:learn")
     [request] = client.requests
-    assert [line for line in lines if request.count(line.partition(" ")[2]) != 1] == []
-    assert request.count("Propose up to a dozen") == 1
+    assert request.count("Propose up to a dozen") == 1 and request.count("Always keep the") > 90
+    assert "If you need the rest" in request
 
 
 def test_the_commands_work_in_an_old_client(machine, old_client):

@@ -1,10 +1,14 @@
 """Getting back what the brief left out with `recall`."""
 
+import json
 import re
 
 import pytest
-from support.rows import Chat, opened
+from support.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, Dated, found
+from support.rows import opened
+from support.saved import Saved
 
+import uncompact
 from uncompact import estimate_tokens
 
 ERROR = "t2 command: $ cat worker.log → starting KeyError in parseInvoiceRow"
@@ -12,16 +16,9 @@ ERROR = "t2 command: $ cat worker.log → starting KeyError in parseInvoiceRow"
 
 @pytest.fixture
 def recall(machine):
-    chat = opened().turn(
-        "The mailer is odd. Its retry ceiling is nine attempts. Ask me why.", "The retry ceiling looks high."
-    )
-    chat.shell("cat worker.log", "starting\nKeyError in parseInvoiceRow at src/billing/rows.py:88\nstopping").compact(
-        "retry ceiling"
-    )
-    chat.plan("1. Introduce exponential jitter").turn("数据库连接池太小了，请调大。").turn(
-        "Die GRÖSSE stimmt nicht."
-    ).filler(60)
-    path = machine.transcript(chat)
+    chat = opened().turn("The mailer is odd. Its retry ceiling is nine attempts. Ask me why.", "A high retry ceiling.")
+    chat.shell("cat worker.log", "starting\nKeyError in parseInvoiceRow at src/billing/rows.py:88\nstopping")
+    path = machine.transcript(chat.compact("retry ceiling").plan("1. Introduce exponential jitter").filler(60))
     return lambda *words: machine.run("recall", "--transcript", path, *words)
 
 
@@ -34,9 +31,6 @@ def recall(machine):
         ("billing/rows.py", ERROR),
         ("worker.log", "t2 command: $ cat worker.log"),
         ("“jitter”", "t2 plan: 1. Introduce exponential jitter"),
-        ("jitter", "t2 plan: 1. Introduce exponential jitter"),
-        ("连接池", "t3 user: 数据库连接池太小了"),
-        ("größe", "t4 user: Die GRÖSSE"),
         ("window nine", "t2 user: The mailer is odd."),
     ],
 )
@@ -46,12 +40,8 @@ def test_the_best_passage_comes_first(recall, query, first):
 
 def test_output_is_bounded_and_says_how_to_get_more(recall):
     first, second = recall("legend").out, recall("legend", "--page", "2").out
-    assert (
-        1000 < estimate_tokens(first) <= 1500
-        and "--page 2" in first
-        and not set(first.splitlines()) & set(second.splitlines())
-    )
-    assert estimate_tokens(recall("legend", "--max-tokens", "200").out) <= 200
+    assert 1000 < estimate_tokens(first) <= 1500 and estimate_tokens(recall("legend", "--max-tokens", "200").out) <= 200
+    assert "--page 2" in first and not set(first.splitlines()) & set(second.splitlines())
 
 
 def test_no_match_and_no_such_turn_say_so(recall):
@@ -70,27 +60,81 @@ def test_a_long_turn_is_paged_without_loss(machine):
     assert count > 2 and max(map(estimate_tokens, pages)) <= 1500
 
 
-def test_the_hint_for_a_whole_turn_keeps_the_chosen_session(machine):
-    machine.write(machine.home / ".claude/projects/-elsewhere/abc.jsonl", Chat().turn("Paint it green.").data())
-    assert "`recall --session ID --turn N`" in machine.run("recall", "--session", "abc", "paint").out
+def test_the_hints_for_a_named_session_of_another_project_reach_it(machine, foreign):
+    assert "`recall --session ID --turn N`" in machine.run("recall", "--session", "7777", "payroll").out
+    last_line = machine.run("brief", "--session", "7777").out.splitlines()[-1]
+    assert "recall --session 7777" in last_line and "--confined" not in last_line
 
 
-def test_a_preview_of_another_projects_session_names_a_recall_that_reaches_it(machine):
-    machine.write(machine.home / ".claude/projects/-elsewhere/abc.jsonl", Chat().turn("Paint it green.").data())
-    last_line = machine.run("dry-run", "--session", "abc").out.splitlines()[-1]
-    assert "recall --session abc" in last_line and "--confined" not in last_line
-
-
-def test_the_session_is_found_by_its_id_else_as_this_projects_newest(machine, monkeypatch):
-    folder = machine.home / ".claude/projects"
-    machine.write(folder / "-elsewhere/abc.jsonl", Chat().turn("Paint it green.").data())
-    machine.write(
-        folder / re.sub(r"[^A-Za-z0-9]", "-", str(machine.project)) / "def.jsonl", Chat().turn("Paint it blue.").data()
-    )
-    outcome = machine.run("recall", "paint")
-    assert "blue" in outcome.out and "def.jsonl" in outcome.err
-    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "abc")
-    assert "green" in machine.run("recall", "paint").out
+def test_the_running_session_is_searched_else_this_projects_newest(machine, old, foreign, monkeypatch):
+    outcome = machine.run("recall", "mailer")
+    assert TASK in outcome.out and old.path.name in outcome.err
+    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", foreign.name)
+    assert "payroll" in machine.run("recall", "mailer").out
     monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "missing")
-    assert machine.run("recall", "paint").status == 1
-    assert "Paint" not in machine.run("run").out
+    assert machine.run("recall", "mailer").status == 1
+
+
+# recall --all
+
+
+def test_this_projects_sessions_are_searched_and_each_is_named(machine, new, foreign):
+    assert found(machine, "--all", "mailer") == [(OLD, 3, TASK), (NEW, 1, OTHER_GOAL)]
+    assert TASK in machine.run("recall", "--session", OLD[:8], "--turn", 3).out
+
+
+def test_each_match_has_the_date_of_its_own_turn(machine):
+    Dated(machine, OLD).on("2021-03-04").turn(TASK).on("2021-03-09").turn(OTHER_GOAL).save()
+    lines = machine.run("recall", "--all", "mailer").out.splitlines()
+    assert f"{OLD[:8]} (2021-03-04, claude) t1 user: {TASK}" in lines
+    assert f"{OLD[:8]} (2021-03-09, claude) t2 user: {OTHER_GOAL}" in lines
+    assert [hit["date"] for hit in machine.run("recall", "--all", "--json", "redis").json["results"]] == ["2021-03-04"]
+
+
+def test_the_middle_of_a_long_output_is_found(machine):
+    noise = "".join(f"compiled unit {number}\n" for number in range(2000))
+    Saved(machine, OLD).user(GOAL).shell("make", f"{noise}the spooler listens on port 7431\n{noise}").save()
+    [hit] = machine.run("recall", "--all", "--json", "spooler").json["results"]
+    assert (hit["session"], hit["speaker"]) == (OLD, "command") and "the spooler listens on port 7431" in hit["text"]
+
+
+@pytest.mark.parametrize("escaped", [False, True], ids=["utf-8", "escaped"])
+@pytest.mark.parametrize(
+    ("said", "query"),
+    [
+        ("数据库连接池太小了，请调大。", "连接池"),
+        ("Перенеси ОЧЕРЕДЬ на другой сервер.", "очередь"),
+        ("Die GRÖSSE stimmt nicht.", "größe"),
+        ("Die Straße fehlt in der Adresse.", "strasse"),
+        ("Ο ΛΟΓΑΡΙΑΣΜΟΣ λείπει.", "λογαριασμος"),
+        ("ฐานข้อมูลช้ามาก", "ข้อมูล"),
+        ("데이터베이스 연결이 느립니다.", "연결"),
+        ("Look at parseInvoiceRow again.", "parse_invoice_row"),
+        ('Open C:\\shop\\"rows".py for me.', 'shop\\"rows"'),
+        ("It doesn’t start.", "doesn't"),
+        ("Why is there a ?? in the mailer?", "??"),
+    ],
+)
+def test_the_search_of_bytes_loses_no_script_or_spelling(machine, said, query, escaped):
+    chat = Saved(machine, OLD).turn(GOAL).turn(said)
+    rows = (json.dumps(row, ensure_ascii=escaped, separators=(",", ":")) + "\n" for row in chat.rows)
+    machine.write(chat.path, "".join(rows))
+    assert found(machine, "--session", OLD, query) == [("", 2, said)]
+    assert found(machine, "--all", query) == [(OLD, 2, said)]
+
+
+def test_a_word_is_found_across_the_blocks_in_which_a_file_is_read(machine, old, monkeypatch):
+    monkeypatch.setattr(uncompact, "MEGABYTE", old.data().index(b"Redis") + 2)
+    assert found(machine, "--all", "redis") == [(OLD, 3, TASK)]
+
+
+def test_what_a_fork_inherited_is_found_once_under_its_parent(machine, old):
+    old.fork(NEW).turn("Skip the welcome job too.").save()
+    assert found(machine, "--all", "skip") == [(OLD, 2, RULE), (NEW, 4, "Skip the welcome job too.")]
+
+
+def test_a_search_keeps_no_copy_and_finds_nothing_of_a_deleted_transcript(machine, old):
+    assert found(machine, "--all", "skip") == [(OLD, 2, RULE)]
+    old.path.unlink()
+    assert not [path for path in machine.home.rglob("*") if path.is_file() and b"skip a job" in path.read_bytes()]
+    assert found(machine, "--all", "skip") == []

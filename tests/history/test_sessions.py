@@ -1,34 +1,43 @@
 """Listing and resuming sessions, by id or by words, and `--session`."""
 
 import os
+import re
 
 import pytest
-from support.past import GOAL, NEW, OLD, OTHER_GOAL, RULE, TASK, THIRD, Dated, fails, found, listed, titled
+from support.machine import eventually
+from support.past import (
+    GOAL,
+    NEW,
+    OLD,
+    OTHER_GOAL,
+    RULE,
+    TASK,
+    THIRD,
+    Dated,
+    fails,
+    found,
+    listed,
+    slash,
+    titled,
+    to_model,
+)
 from support.saved import Saved
 
 import uncompact
 
 
-def test_sessions_lists_this_projects_newest_first(machine, old, new, foreign):
+def test_sessions_are_dated_and_ordered_by_their_rows_and_not_by_their_files(machine, foreign):
+    first = Dated(machine, OLD).on("2021-03-04").turn(GOAL).summarise().on("2021-03-09").turn(TASK)
+    os.utime(Dated(machine, NEW).on("2021-04-01").turn(OTHER_GOAL).save(), (1, 1))
+    os.utime(first.save())
     Saved(machine, "unused").local("model", "opus").save()
-    os.utime(old.path, (86_400, 86_400))
-    os.utime(new.path, (90_000, 90_000))
     newest, oldest = machine.run("sessions", "--json").json
-    assert oldest == {
-        "id": OLD,
-        "time": "1970-01-02T00:00:00Z",
-        "turns": 3,
-        "compactions": 1,
-        "first_request": GOAL,
-        "task": TASK,
-        "title": "",
-        "branch": "main",
-        "client": "claude",
-        "parent": "",
-    }
-    assert (newest["id"], newest["turns"], newest["compactions"]) == (NEW, 1, 0)
-    text = machine.run("sessions").out
-    assert text.startswith(NEW[:8]) and GOAL in text.partition(OLD[:8])[2] and text.count(OTHER_GOAL) == 1
+    facts = {"id": OLD, "time": first.rows[-1]["timestamp"].replace(".000", ""), "turns": 2, "compactions": 1}
+    texts = {"first_request": GOAL, "task": TASK, "title": "", "branch": "main", "client": "claude", "parent": ""}
+    assert oldest == {**facts, **texts} and newest["id"] == NEW
+    dates = re.findall(r"(?m)^(\w+) +(\S+) ", machine.run("sessions").out)
+    assert dates == [(NEW[:8], "2021-04-01"), (OLD[:8], "2021-03-09")]
+    assert machine.run("resume").out.startswith(f"[Uncompact] From session {NEW}, of 2021-04-01, in Claude Code")
 
 
 def test_sessions_that_began_alike_are_told_apart(machine):
@@ -114,44 +123,29 @@ def test_a_bare_resume_passes_over_sessions_in_which_the_model_never_replied(mac
     assert OTHER_GOAL in machine.run("resume", NEW).out
 
 
-@pytest.mark.parametrize("date", ["2021-03-04", "2023-11-30"])
-def test_a_resumed_brief_gives_that_sessions_own_date_and_branch(machine, date):
-    machine.commit({"a.py": "pass\n"})
-    machine.git("switch", "-qc", "todays-branch")
-    chat = Dated(machine, OLD).on("2020-01-01")
-    chat.branch = "feature/queue"
-    os.utime(chat.turn(GOAL).on(date).user(TASK).edit("mailer.py").save())
-    brief = machine.run("resume").out
-    assert brief.startswith(f"[Uncompact] From session {OLD}, of {date}, in Claude Code")
-    assert "feature/queue" in brief and "todays-branch" not in brief
-
-
 def test_with_no_sessions_each_command_says_so(machine):
     assert "no session" in machine.run("sessions").out and machine.run("sessions", "--json").json == []
     assert fails(machine.run("resume"), "no earlier session")
     assert "No match" in machine.run("recall", "--all", "mailer").out and found(machine, "--all", "mailer") == []
 
 
-def test_a_session_is_read_again_only_when_it_has_changed(machine, old, new, monkeypatch):
-    machine.run("sessions")
-    read, paths = uncompact._scan, []
-    monkeypatch.setattr(uncompact, "_scan", lambda context, path: paths.append(path) or read(context, path))
-    old.turn("Add a dashboard.").save()
-    assert [session["turns"] for session in machine.run("sessions", "--json").json] == [4, 1]
-    assert found(machine, "--all", "dashboard") == [(OLD, 4, "Add a dashboard.")] and paths == [str(old.path)]
+@pytest.mark.parametrize("line", ["sessions", "learn", "recall --all mailer", "audit --all"])
+def test_slow_work_shows_its_progress_beside_the_json(machine, new, monkeypatch, line):
+    read, shown = uncompact.read_lines, []
+
+    def read_slowly(*arguments, **options):
+        eventually(lambda: shown or shown.extend(filter(None, [machine.capsys.readouterr().err])))
+        return read(*arguments, **options)
+
+    monkeypatch.setattr(uncompact, "read_lines", read_slowly)
+    assert machine.run(*line.split(), "--json").json and "1 of 2" in shown[0]
 
 
-def test_a_long_first_read_shows_progress_beside_the_json(machine, new, monkeypatch):
-    monkeypatch.setattr(uncompact, "PROGRESS_AFTER", -1)
-    outcome = machine.run("sessions", "--json")
-    assert len(outcome.json) == 2 and "2 of 2" in outcome.err
-
-
-def test_a_damaged_session_is_named_and_costs_no_other(machine, old):
+@pytest.mark.parametrize("line", ["sessions", "learn", "resume"])
+def test_a_damaged_session_is_named_and_costs_no_other(machine, old, line):
     machine.write(old.path.with_name("damaged.jsonl"), b"\xffrubbish\n")
-    outcome = machine.run("sessions", "--json")
-    assert [session["id"] for session in outcome.json] == [OLD] and "damaged.jsonl" in outcome.err
-    assert found(machine, "--all", "skip") == [(OLD, 2, RULE)] and RULE in machine.run("resume").out
+    outcome = machine.run(line)
+    assert GOAL in outcome.out and "damaged.jsonl" in outcome.err and found(machine, "--all", "skip")
 
 
 def test_resume_gives_the_session_before_the_current_one(machine, new, foreign, monkeypatch):
@@ -162,18 +156,50 @@ def test_resume_gives_the_session_before_the_current_one(machine, new, foreign, 
     assert (data["goal"], data["task"], data["state"], data["text"]) == (GOAL, TASK, "working", brief.rstrip("\n"))
 
 
-def test_the_command_at_the_end_of_a_resumed_brief_searches_that_session(machine, new, monkeypatch):
-    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", NEW)
-    command = machine.spawn("resume", "3f9c").out.splitlines()[-1].split("`")[-2]
-    assert RULE in machine.spawn(command=machine.shell(command.replace("WORDS", "skip"))).out
+@pytest.mark.parametrize(("start", "words"), [("3f9c", TASK), ("7777", "payroll")], ids=["ours", "another project's"])
+def test_the_command_at_the_end_of_a_resumed_brief_searches_that_session(machine, new, foreign, start, words):
+    command = machine.spawn("resume", start).out.splitlines()[-1].split("`")[-2].replace("WORDS", "mailer")
+    assert words in machine.spawn(command=machine.shell(command), CLAUDE_CODE_SESSION_ID=NEW).out
 
 
-def test_that_command_works_for_a_session_of_another_project(machine, old, foreign):
-    command = machine.spawn("resume", "77770000").out.splitlines()[-1].split("`")[-2]
-    assert "payroll" in machine.spawn(command=machine.shell(command.replace("WORDS", "audit"))).out
+def switch(machine, _):
+    machine.git("switch", "-qc", "hotfix")
 
 
-BY_ID = ["resume {}", "dry-run --session {}", "run --session {}", "recall skip --session {}", "audit --session {}"]
+def commit_twice(machine, _):
+    for number in range(2):
+        machine.commit({"a.py": str(number)})
+
+
+def follow_a_switch(machine, chat):
+    switch(machine, chat)
+    chat.shell("git switch -c hotfix", "Switched to a new branch 'hotfix'")
+
+
+@pytest.mark.parametrize(
+    ("change", "news"),
+    [
+        (lambda *_: None, ""),
+        (follow_a_switch, ""),
+        (switch, "branch main.* now on hotfix"),
+        (commit_twice, "2 commits newer"),
+        (lambda machine, _: (machine.project / "web").rmdir(), "web, is gone"),
+    ],
+)
+def test_resume_says_what_has_changed_since_the_session_and_nothing_else(machine, fresh, monkeypatch, change, news):
+    with monkeypatch.context() as earlier:
+        earlier.setenv("GIT_COMMITTER_DATE", "2021-03-01T12:00:00Z")
+        machine.commit({"a.py": "pass\n"})
+    (machine.project / "web").mkdir()
+    chat = Dated(machine, OLD, machine.project / "web").on("2021-03-04").turn(GOAL)
+    change(machine, chat)
+    os.utime(chat.save())
+    for brief in (machine.run("resume").out, to_model(slash(machine, fresh, "resume"))):
+        header = brief.splitlines()[0]
+        assert re.search(news, header) and len(re.findall("now on|newer|gone", header)) == bool(news)
+
+
+BY_ID = ["resume {}", "brief --session {}", "run --session {}", "recall skip --session {}", "audit --session {}"]
 
 
 @pytest.mark.parametrize("line", [*BY_ID, "unpin --turn 2 --session {}"])
@@ -194,15 +220,3 @@ def test_an_ambiguous_id_lists_the_matches_and_an_unknown_one_says_where_to_look
 @pytest.mark.parametrize("flags", ["--all --turn 2", "--all --session 3f9c", "--session 3f9c --transcript a.jsonl"])
 def test_flags_that_disagree_about_the_session_are_refused(machine, old, flags):
     assert fails(machine.run("recall", "mailer", *flags.split()), "--session")
-
-
-def test_the_worktrees_of_a_project_share_their_sessions(machine, old, monkeypatch):
-    machine.commit({"a.py": "pass\n"})
-    worktree = machine.folder / "elsewhere"
-    machine.git("worktree", "add", "-q", worktree)
-    Saved(machine, NEW, worktree).turn("Speed up the mailer.").save()
-    for folder in (machine.project, worktree):
-        monkeypatch.chdir(folder)
-        assert [session["id"] for session in machine.run("sessions", "--json").json] == [NEW, OLD]
-        assert [name for name, _, _ in found(machine, "--confined", "--all", "mailer")] == [OLD, NEW]
-        assert "Speed up" in machine.run("resume").out and RULE in machine.run("resume", "3f9c").out

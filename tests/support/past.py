@@ -73,7 +73,7 @@ def slash(machine, chat, line, *flags):
 
 def to_model(outcome):
     """What a slash command gives the model. The prompt goes on."""
-    assert list(outcome.json) == ["hookSpecificOutput"] and outcome.context.startswith("[Uncompact] ")
+    assert outcome.json.keys() <= {"hookSpecificOutput", "systemMessage"} and outcome.context.startswith("[Uncompact] ")
     assert outcome.json["hookSpecificOutput"]["hookEventName"] == "UserPromptSubmit"
     return outcome.context
 
