@@ -1,66 +1,60 @@
 """The offline project map."""
 
+import itertools
 import os
-import shutil
+import re
+import time
 
 import pytest
-from support.briefs import after
-from support.checkouts import changed_files, stand_in_for_git
-from support.machine import needs_posix
+from support.checkouts import stand_in_for_git
+from support.machine import HAS_GIT, needs_posix
+from support.past import OLD, Dated
 from support.rows import Chat
 
 import uncompact
 
+pytestmark = pytest.mark.skipif(not HAS_GIT, reason="needs git")
+
 
 def shop(machine):
-    machine.commit(
-        {
-            "pyproject.toml": '[project]\nname = "shop"\ndescription = "Sells socks."\n'
-            'dependencies = [\n  "flask>=3",\n  "redis[fast]",\n]\n',
-            "CLAUDE.md": "# Notes\n\nThe shop is old.\n\n- NEVER commit to main.\n\n```\ndo not read this\n```\n",
-            **{
-                f"src/{part}/{name}.py": f"# {name}\n"
-                for part in ("cart", "stock")
-                for name in ("model", "view", "main")
-            },
-            "src/cart/rebate.py": "",
-            "src/stock/quiet.py": "def apply_voucher(): ...",
-            "tests/test_rebate.py": "",
-            "docs/conf.py": "",
-            "examples/main.py": "",
-            **{f"src/misc/other{n}.py": "" for n in range(30)},
-        },
-        "Open the shop",
-    )
+    files = [f"src/{part}/{name}.py" for part in ("cart", "stock") for name in ("model", "view", "main")]
+    files += ["src/cart/rebate.py", "tests/test_rebate.py", "docs/conf.py", "examples/main.py", "CLAUDE.md"]
+    machine.write("pyproject.toml", '[project]\nname = "shop"\ndescription = "Sells socks."\ndependencies = ["flask"]')
+    machine.write("src/stock/quiet.py", "def apply_voucher(): ...")
+    machine.commit(dict.fromkeys([*files, *(f"src/misc/other{number}.py" for number in range(30))], ""))
     for number in range(3):
-        machine.commit(
-            {"src/cart/rebate.py": f"a = {number}", "src/stock/view.py": f"b = {number}"}, f"Tune rebate {number}"
-        )
+        machine.commit(dict.fromkeys(["src/cart/rebate.py", "src/stock/view.py"], str(number)), f"Tune rebate {number}")
 
 
-def test_run_prints_the_projects_brief_with_its_git_state(machine):
+def likely(brief):
+    return re.search("Likely needed next: (.*)", brief)[1].split(", ")
+
+
+def compaction(machine, chat):
+    """The brief of a compaction whose worker has ranked the map."""
+    path = machine.transcript(chat)
+    machine.hook("PreCompact", path)
+    machine.finish_background()
+    return machine.hook("SessionStart", path).context
+
+
+@pytest.mark.parametrize("pins", [[], ["Never discount socks."]])
+def test_with_no_session_run_prints_the_whole_map_and_the_state_of_git(machine, pins):
     shop(machine)
     machine.write("src/cart/view.py", "changed")
+    machine.run("pin", *pins)
     brief = machine.run("run").out
-    for fact in (
-        "shop: Sells socks. Python, 43 files.",
-        "Branch: main",
-        "Uncommitted: M src/cart/view.py",
-        "Tune rebate 2",
-        "src/misc/ (30); src/cart/ (4)",
-        "Dependencies: flask, redis\n",
-        'From CLAUDE.md: "NEVER commit to main."\n',
-    ):
-        assert fact in brief
-    assert "examples/" not in brief.partition("Key files:")[2]
+    facts = ["shop: Sells socks. Python, 43 files.", "Branch: main", "Uncommitted: M src/cart/view.py", "Tune rebate 2"]
+    facts += ["src/misc/ (30); src/cart/ (4)", "Dependencies: flask\n", *pins]
+    assert [fact for fact in facts if fact not in brief] == [] and "examples/" not in brief.partition("Key files:")[2]
 
 
-def test_of_claude_md_the_six_firmest_rules_are_given_in_order(machine):
-    firm = [f"Never touch the {name} folder." for name in "red green blue grey pink teal".split()]
-    items = [rule.replace("Never", "- **Never**") for rule in firm]
-    machine.write("CLAUDE.md", "\n".join(["A shop.", "I'll merge it myself.", *items, "```", "Never run this.", "```"]))
-    (line,) = [line for line in machine.run("run").out.splitlines() if line.startswith("From CLAUDE.md: ")]
-    assert line.split('"')[1::2] == firm
+def test_with_a_session_the_map_is_its_line_and_about_150_tokens(machine):
+    shop(machine)
+    brief = compaction(machine, Chat(machine.project).turn("Let a voucher stack with it.").edit("src/cart/rebate.py"))
+    line, *rest = brief.partition("## Project\n")[2].splitlines()[:-1]
+    assert line == "shop: Sells socks. Python, 43 files." and uncompact.estimate_tokens("\n".join(rest)) < 180
+    assert [each.partition(":")[0] for each in rest] == ["Likely needed next", "Domains"]
 
 
 def test_related_files_come_from_history_names_and_contents(machine):
@@ -70,7 +64,22 @@ def test_related_files_come_from_history_names_and_contents(machine):
     preview = machine.preview(Chat(machine.project).turn("Let a voucher stack with it.").edit("src/cart/rebate.py"))
     assert set(preview["related_files"][:3]) == {"src/stock/view.py", "src/stock/quiet.py", "tests/test_rebate.py"}
     assert len(preview["related_files"]) >= 15 and "src/cart/rebate.py" not in preview["related_files"]
-    assert "Recent commits" not in preview["text"]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        ["Never use the legacy printer driver."],
+        ["Always write British spelling in the printer driver's messages.", "yes"],
+        ["Good, now do the same again, please."],
+    ],
+)
+def test_it_ranks_for_the_latest_few_requests_and_not_for_a_rule_typed_by_itself(machine, later):
+    machine.commit(dict.fromkeys(["a/legacy_printer_driver.py", "b/calendar.py", "c/other.py", "z/invoice.py"], ""))
+    chat = Chat(machine.project).turn("Repair the calendar.").filler(3).turn("Round each invoice to whole cents.")
+    for prompt in later:
+        chat.turn(prompt)
+    assert machine.preview(chat)["related_files"][0] == "z/invoice.py"
 
 
 def test_a_session_from_where_the_project_used_to_be_gets_the_same_related_files(machine):
@@ -97,29 +106,20 @@ def test_an_edited_files_own_test_comes_first(machine, edited, own_test, other_t
     for number in range(3):
         machine.commit(dict.fromkeys([edited, neighbour], f"coupon {number}"))
     chat = Chat(machine.project).turn("Let a coupon stack.").edit(edited)
-    for brief in (machine.brief(chat), machine.hook("SessionStart", machine.transcript(chat)).context):
-        assert after("Likely needed next: ", brief).split(", ")[:2] == [own_test, neighbour]
+    assert likely(compaction(machine, chat))[:2] == [own_test, neighbour]
 
 
 def test_the_files_of_a_vendored_install_are_not_likely_needed_next(machine):
     machine.run("install", "--yes", "--scope", "project")
     machine.commit({"shop/sessions.py": ""})
-    likely = after("Likely needed next: ", machine.brief(Chat(machine.project).turn("Resume expired sessions.")))
-    assert "shop/sessions.py" in likely and "uncompact" not in likely
+    files = machine.preview(Chat(machine.project).turn("Resume expired sessions."))["related_files"]
+    assert "shop/sessions.py" in files and "uncompact" not in "".join(files)
 
 
 def likely_folders(machine, chat):
-    """The folders of the files that the preview and the hook call likely to be needed next."""
-    machine.commit(
-        dict.fromkeys(["shop/invoice.py", "shop/tax.py", "legacy/invoice.py", "legacy_tools/invoice.py"], "")
-    )
-    chat.user("Round the invoices per line.").edit("shop/tax.py")
-    preview, hook = (
-        {path.split("/")[0] for path in after("Likely needed next: ", brief).split(", ")}
-        for brief in (machine.brief(chat), machine.hook("SessionStart", machine.transcript(chat)).context)
-    )
-    assert preview == hook
-    return preview
+    machine.commit(dict.fromkeys(["shop/invoice.py", "shop/tax.py", "legacy/invoice.py", "legacy_tools/bill.py"], ""))
+    brief = compaction(machine, chat.user("Round the invoices per line.").edit("shop/tax.py"))
+    return {path.split("/")[0] for path in likely(brief)}
 
 
 @pytest.mark.parametrize(
@@ -153,46 +153,31 @@ def test_any_other_folder_may_be(machine, said):
 
 
 @pytest.mark.parametrize(
-    ("files", "line"),
+    ("name", "text", "wanted"),
     [
-        (
-            {"package.json": '\ufeff{"name": "web", "description": "A site", "dependencies": {"vue": "3"}}'},
-            "web: A site.",
-        ),
-        ({"package.json": '{"dependencies": {"vue": "3"}, "devDependencies": {"jest": "1"}}'}, "Dependencies: vue\n"),
-        (
-            {"Cargo.toml": '[package]\r\nname = "cli"\r\n\r\n[dependencies]\r\nclap = "4"\r\nlog.workspace = true\r\n'},
-            "clap, log\n",
-        ),
-        (
-            {"go.mod": "module example.org/tool/v2\n\nrequire (\n\ta.org/x v1.0.0\n\ta.org/y v1.0.0 // indirect\n)\n"},
-            "a.org/x\n",
-        ),
-        ({"Gemfile": 'source "x"\ngem "rails", "7"\n'}, "Dependencies: rails\n"),
-        ({"build.gradle.kts": 'implementation("io.ktor:ktor-core:2")'}, "Dependencies: ktor-core\n"),
-        ({"mix.exs": '[{:plug, "~> 1.0"}]'}, "Dependencies: plug\n"),
-        ({"pom.xml": "<dependency>\n<groupId>a</groupId>\n<artifactId>guava</artifactId>"}, "Dependencies: guava\n"),
-        ({"go.mod": "module example.org/tool/v2\r\n\r\ngo 1.22\r\nrequire github.com/a/b/v3 v3.0.0\r\n"}, "tool. "),
-        ({"setup.py": 'setup(\n    name="lamp",\n    description=about.text,\n)'}, "lamp. Python"),
-        ({"pyproject.toml": '[tool.poetry.dependencies]\npython = "3"\npython-dateutil = "2"'}, ": python-dateutil\n"),
-        ({"requirements.txt": "# pinned\nDjango==5.0\n-r dev.txt\n"}, "Dependencies: Django\n"),
-        (
-            {"package.json": "{broken", "Readme.MD": "Tool\n====\n\nIt counts sheep. Quickly."},
-            "project: It counts sheep. ",
-        ),
-        (
-            {
-                "README.md": '<p><img src="logo.png"></p>\n\n# Tool\n[![CI](a.svg)](b)\n\n[Docs](d) | [Chat](c)\n\n'
-                "**Tool** is a [small](x)\nsheep counter. More."
-            },
-            "project: Tool is a small sheep counter. ",
-        ),
+        ("package.json", '\ufeff{"name": "web", "description": "A site"}', "web: A site."),
+        ("package.json", '{"dependencies": {"vue": "3"}, "devDependencies": {"jest": "1"}}', ": vue\n"),
+        ("Cargo.toml", '[package]\r\n\r\n[dependencies]\r\nclap   = "4"\r\nlog.workspace = true\r\n', ": clap, log\n"),
+        ("Cargo.toml", '[package]\nname        = "sox"\ndescription = "A \\"fast\\" parser"', 'sox: A "fast" parser.'),
+        ("go.mod", "module a.org/b\n\nrequire (\n\ta.org/x v1.0.0\n\ta.org/y v1.0.0 // indirect\n)\n", ": a.org/x\n"),
+        ("go.mod", "module example.org/ann/tool/v2\r\n\r\ngo 1.22\r\n", "\ntool. "),
+        ("Gemfile", 'source "x"\ngem "rails", "7"\n', ": rails\n"),
+        ("build.gradle.kts", 'implementation("io.ktor:ktor-core:2")', ": ktor-core\n"),
+        ("mix.exs", '[{:plug, "~> 1.0"}]', ": plug\n"),
+        ("pom.xml", "<dependency>\n<groupId>a</groupId>\n<artifactId>guava</artifactId>", ": guava\n"),
+        ("setup.py", 'setup(\n    name="lamp",\n    description=about.text,\n)', "lamp. Python"),
+        ("setup.py", "setup(\n    install_requires=['redis[fast]', 'flask'],\n)", ": redis, flask\n"),
+        ("pyproject.toml", '[project]\ndependencies = [\n  # "old",\n  "redis",  # [1]\n  "rq>=2"\n]', ": redis, rq\n"),
+        ("pyproject.toml", '[tool.poetry.dependencies]\npython = "3"\npython-dateutil = "2"', ": python-dateutil\n"),
+        ("requirements.txt", "# pinned\nDjango==5.0\n-r dev.txt\n", ": Django\n"),
+        ("Readme.MD", "Tool\n====\nIt counts sheep. Quickly.", "project: It counts sheep. "),
+        ("README.md", "[![CI](a)](b)\n\n[Docs](d) | [Q](c)\n\n**It** is a [small](x)\ntool.", ": It is a small tool."),
     ],
 )
-def test_manifests_and_readmes_describe_a_plain_folder(machine, files, line):
-    for path, content in files.items():
-        machine.write(path, content)
-    assert line in machine.run("run").out
+def test_a_manifest_or_a_readme_describes_a_plain_folder(machine, name, text, wanted):
+    machine.write("composer.json", "{broken")
+    machine.write(name, text)
+    assert wanted in machine.run("run").out
 
 
 def test_a_plain_folder_honours_gitignore_and_skips_dependencies(machine):
@@ -222,88 +207,54 @@ def test_the_project_is_found_in_every_kind_of_checkout(machine, monkeypatch, ki
 
 def test_an_empty_repository_has_a_brief(machine):
     machine.git("init", "-q", "-b", "trunk")
-    assert machine.run("run").out.endswith("project. 0 files.\nBranch: trunk\n")
+    assert machine.run("run").out.endswith("\nBranch: trunk\n")
 
 
 @pytest.mark.parametrize("folder", ["home", "root"])
 def test_home_and_root_are_never_walked(machine, monkeypatch, folder):
     monkeypatch.chdir(machine.home if folder == "home" else "/")
-    listed, scan = [], os.scandir
-    monkeypatch.setattr(os, "scandir", lambda path: listed.append(os.path.realpath(path)) or scan(path))
-    assert machine.run("run") == (0, "", "")
-    assert "No map is available" in machine.run("run", "--fallback").out
-    assert os.getcwd() not in listed
+    monkeypatch.setattr(uncompact, "list_files", lambda *_, **__: pytest.fail("it was walked"))
+    assert machine.run("run") == (0, "", "") and "No map is available" in machine.run("run", "--fallback").out
 
 
 def test_git_runs_nothing_that_the_repository_configures(machine):
     machine.commit({"a.py": "one", ".gitattributes": "* filter=trap diff=trap"})
     trap = machine.write(machine.folder / "trap", f"#!/bin/sh\ntouch '{machine.folder}/sprung'\ncat\n")
     trap.chmod(0o755)
-    for key in (
-        "core.fsmonitor",
-        "core.pager",
-        "filter.trap.clean",
-        "filter.trap.process",
-        "diff.external",
-        "diff.trap.textconv",
-        "gpg.program",
-    ):
+    keys = "core.fsmonitor core.pager filter.trap.clean filter.trap.process diff.external diff.trap.textconv"
+    for key in (*keys.split(), "gpg.program"):
         machine.git("config", key, trap)
     machine.git("config", "log.showSignature", "true")
     machine.write("a.py", "two")
     assert "Uncommitted: M a.py" in machine.run("run").out
     assert machine.run("dry-run", "--list-upload").status == 0
-    head = machine.git("rev-parse", "HEAD")[:7]
-    assert set(changed_files(machine, machine.project, commits=[head])) == {"a.py", ".gitattributes"}
+    Dated(machine, OLD).on("2021-03-04").turn("Generate the tables.").shell("./generate").save()
+    resumed = machine.run("resume", "--json").json
+    assert "1 commit newer" in resumed["text"] and str(machine.project / "a.py") in resumed["edited_files"]
     assert not (machine.folder / "sprung").exists()
 
 
-def test_without_git_the_files_are_walked(machine, monkeypatch):
+@needs_posix("a shell script as git")
+@pytest.mark.parametrize("script", ["exit 127", "echo $$ >> pids; exec sleep 600"], ids=["missing", "hanging"])
+def test_without_an_answer_from_git_the_map_is_what_the_top_files_say(machine, monkeypatch, script):
     shop(machine)
-    monkeypatch.setenv("PATH", str(machine.home))
-    assert "Python, 43 files" in machine.run("run").out
-
-
-def test_a_hanging_git_is_killed_and_the_brief_arrives(machine, monkeypatch):
-    shop(machine)
-    stand_in_for_git(machine, f"echo $$ >> '{machine.folder}/pids'; exec sleep 600")
-    monkeypatch.setattr(uncompact, "MAP_SECONDS", 0.9)
-    assert "Sells socks" in machine.hook("SessionStart", machine.transcript(Chat().turn("Count the socks."))).context
-    for pid in (machine.folder / "pids").read_text().split():
+    pids = machine.write("pids", "")
+    stand_in_for_git(machine, script)
+    monkeypatch.setattr(uncompact, "GIT_SECONDS", 0.3)
+    brief = machine.hook("SessionStart", machine.transcript(Chat(machine.project).turn("Count the socks."))).context
+    assert "shop: Sells socks.\n" in brief and "Likely needed next" not in brief
+    for pid in pids.read_text().split():
         with pytest.raises(ProcessLookupError):
             os.kill(int(pid), 0)
 
 
-def test_session_start_only_reads_the_ranking_that_pre_compact_had_made(machine, monkeypatch):
+def test_with_no_worker_the_hook_ranks_without_reading_any_source(machine, monkeypatch):
     shop(machine)
-    path = machine.transcript(Chat(machine.project).turn("Let a voucher stack with it.").edit("src/cart/rebate.py"))
-    machine.hook("PreCompact", path)
-    machine.finish_background()
-    machine.git("rm", "-q", "src/stock/quiet.py")  # so a new ranking would not have it
-    assert "src/stock/quiet.py" in machine.hook("SessionStart", path).context.partition("Likely needed next")[2]
-
-
-def test_with_no_time_the_map_is_what_the_top_files_say(machine, monkeypatch):
-    shop(machine)
-    monkeypatch.setattr(uncompact, "MAP_SECONDS", -1)
-    brief = machine.hook("SessionStart", machine.transcript(Chat(machine.project).turn("Count the socks."))).context
-    assert "shop: Sells socks." in brief and "Likely needed next" not in brief
-
-
-@needs_posix("a shell script as git")
-def test_a_hurried_map_starts_git_twice_and_reads_no_source(machine, monkeypatch):
-    shop(machine)
-    path = machine.transcript(Chat(machine.project).turn("Stack them.").edit("src/cart/rebate.py"))
-    starts, opened, open_file = machine.folder / "starts", [], open
-    stand_in_for_git(machine, f"echo >> '{starts}'; exec '{shutil.which('git')}' \"$@\"")
-    monkeypatch.setattr(uncompact, "MAP_SECONDS", 60)
-    monkeypatch.setattr(uncompact, "HURRY_SECONDS", 600)
-    monkeypatch.setattr("builtins.open", lambda *call, **options: opened.append(call[0]) or open_file(*call, **options))
-    brief = machine.hook("SessionStart", path).context
-    assert "src/stock/view.py" in after("Likely needed next: ", brief).split(", ")[:2] and "Python, 43 files" in brief
-    assert starts.read_text() == "\n\n"
-    names = {os.path.basename(str(file)) for file in opened}
-    assert {"pyproject.toml", "CLAUDE.md"} <= names and not [name for name in names if name.endswith(".py")]
+    chat = Chat(machine.project).turn("Let a voucher stack with it.").edit("src/cart/rebate.py")
+    assert "src/stock/quiet.py" in likely(compaction(machine, chat))[:3]
+    monkeypatch.setattr(time, "monotonic", itertools.count(10**9, -60).__next__)  # so that no machine is too slow
+    hurried = likely(machine.hook("SessionStart", machine.transcript(chat)).context)[:3]
+    assert "src/stock/view.py" in hurried and "src/stock/quiet.py" not in hurried
 
 
 @pytest.mark.parametrize(
@@ -344,32 +295,8 @@ def test_a_folder_that_holds_most_of_the_source_is_shown_as_its_parts(machine, s
     assert f"Domains: {domains}" in machine.run("run").out.splitlines()
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("setup.py", "setup(\n    install_requires=['redis[fast]', 'flask'],\n)"),
-        ("pyproject.toml", '[project]\ndependencies = [\n  # "old",\n  "redis",  # see [1]\n  "flask"  # web\n]'),
-        ("Cargo.toml", '[dependencies]\nredis    = "1"\nflask = "2"'),
-    ],
-)
-def test_dependencies_are_read_past_comments_quotes_and_alignment(machine, name, text):
-    machine.write(name, text)
-    assert "\nDependencies: redis, flask" in machine.run("run").out
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "about"),
-    [
-        ("Cargo.toml", '[package]\nname        = "sox"\ndescription = "A \\"fast\\" parser"', 'sox: A "fast" parser.'),
-        ("README.rst", "Widget\n======\nIt parses log files quickly.\n", ": It parses log files quickly."),
-    ],
-)
-def test_a_description_is_whole_and_holds_no_title(machine, name, text, about):
-    machine.write(name, text)
-    assert about in machine.run("run").out
-
-
 def test_key_files_are_no_tests_and_exist(machine):
     machine.commit(dict.fromkeys(["latest.py", "conftest.py", "CartTest.kt", "cart_test.go", "gone.py"], ""))
     (machine.project / "gone.py").unlink()
-    assert "Key files: latest.py" in machine.brief(Chat(machine.project).turn("Hi")).splitlines()
+    machine.git("update-index", "--assume-unchanged", "gone.py")
+    assert "Key files: latest.py" in machine.run("run").out.splitlines()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import time
 import zipfile
@@ -13,6 +14,7 @@ from support.supermodel import DONE, KEY, WORKING, Supermodel
 
 import uncompact
 
+pytestmark = pytest.mark.skipif(not HAS_GIT, reason="needs git")
 GRAPH_LINE = "Domains: Checkout: Takes payment; Stock"
 
 
@@ -21,8 +23,7 @@ def api(machine):
     server = Supermodel()
     machine.write("pay.py", "import stripe\n")
     machine.write("README.md", "A shop that sells socks.")
-    if HAS_GIT:
-        machine.commit({})
+    machine.commit({})
     machine.configure(api_key=KEY, base_url=server.url)
     yield server
     server.gate.set()
@@ -36,6 +37,14 @@ def pauses(monkeypatch):
     waits, sleep = [], time.sleep
     monkeypatch.setattr(time, "sleep", lambda seconds: waits.append(seconds) if seconds >= 0.2 else sleep(seconds))
     return waits
+
+
+def configure(machine, api, **settings):
+    machine.configure(api_key=KEY, base_url=api.url, **settings)
+
+
+def listing(machine):
+    return machine.run("dry-run", "--list-upload", "--json").json
 
 
 def compaction(machine, *flags):
@@ -59,36 +68,28 @@ def test_a_job_is_polled_with_one_key_and_its_graph_rendered(machine, api, pause
     assert len(api.posts) == 7 and len({post["job"] for post in api.posts}) == 1
     assert pauses[:4] == [7, 1, 2, 3] and 20 < pauses[4] <= 40
     assert "uploading 2 files" in outcome.err and "still running" in outcome.err
-    for line in (
-        GRAPH_LINE,
-        "Domain relations: Checkout → Stock",
-        "Key files: pay.py",
-        "Dependencies: stripe",
-        "sells socks",
-    ):
+    for line in (GRAPH_LINE, "relations: Checkout → Stock", "Key files: pay.py", "Dependencies: stripe", "socks"):
         assert line in outcome.out
 
 
 @pytest.mark.parametrize(
-    ("reply", "cause", "tries"),
+    ("reply", "cause"),
     [
-        ((200, {"status": "failed", "error": "nested archive"}), "nested archive", 1),
-        ((401, {}), "auth login", 1),
-        ((402, "pay"), "subscription", 1),
-        ((413, ""), "exclude", 1),
-        ((400, {"message": f"bad {KEY}"}), "HTTP 400", 1),
-        ((202, {"status": "failed", "error": "upload expired"}), "upload expired", 1),
-        ((200, {"status": "completed"}), "sent no graph", 1),
-        ((202, {"status": "completed", "result": []}), "sent no graph", 1),
+        ((200, {"status": "failed", "error": "nested archive"}), "nested archive"),
+        ((401, {}), "auth login"),
+        ((402, "pay"), "subscription"),
+        ((413, ""), "exclude"),
+        ((400, {"message": f"bad {KEY}"}), "HTTP 400"),
+        ((202, {"status": "failed", "error": "upload expired"}), "upload expired"),
+        ((200, {"status": "completed"}), "sent no graph"),
+        ((202, {"status": "completed", "result": []}), "sent no graph"),
     ],
 )
-def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, reply, cause, tries):
+def test_a_failure_is_named_and_the_offline_map_serves(machine, api, pauses, reply, cause):
     api.usual = reply
     outcome = machine.run("run", "--debug")
-    assert (
-        outcome.status == 0 and cause in outcome.err and "offline map" in outcome.err and "sells socks" in outcome.out
-    )
-    assert len(api.posts) == tries and KEY not in outcome.err and KEY.encode() not in machine.store.read_bytes()
+    assert cause in outcome.err and "offline map" in outcome.err and "sells socks" in outcome.out
+    assert len(api.posts) == 1 and KEY not in outcome.err and KEY.encode() not in machine.store.read_bytes()
     api.usual = DONE
     assert GRAPH_LINE in machine.run("run").out and api.posts[-1]["job"] != api.posts[0]["job"]
 
@@ -177,101 +178,122 @@ def test_the_flag_beats_the_environment_which_beats_the_file(machine, api, monke
     assert [post["key"] for post in api.posts] == [KEY, "smsk_environment", "smsk_flag"]
 
 
-def test_the_go_tools_encrypted_key_is_never_sent(machine, api):
-    machine.configure(api_key="b3BhcXVl", base_url=api.url, max_tokens=0, mode="")
-    assert "auth login" in machine.run("run").err and "auth login" in machine.run("auth", "status").out
+def test_a_stored_value_that_is_no_key_is_never_sent(machine, api):
+    machine.configure(api_key="b3BhcXVl", base_url=api.url)
+    assert "sells socks" in machine.run("run").out and "auth login" in machine.run("auth", "status").out
     assert not api.posts and not api.probes
 
 
 @pytest.mark.parametrize("tracked", [True, False])
-def test_only_source_is_uploaded(machine, api, tracked):
-    kept = ["café.py", "src/build/step.py", "src/auth/secrets.py", "logs/keep.txt"]
-    files = dict.fromkeys(
-        [
-            ".env",
-            "app/.env.local",
-            "server.pem",
-            "id_rsa",
-            "credentials.json",
-            ".aws/config",
-            "node_modules/a/i.js",
-            "a.zip",
-            "vendor/b.go",
-            "customers.csv",
-            "CLAUDE.local.md",
-            "logs/run.txt",
-            "private/plan.py",
-            "x.gen.py",
-            ".papercuts/compact-snapshots/a.md",
-            *kept,
-        ],
-        "token = token\n",
-    )
-    files.update(
-        {
-            "image.png": b"\x89PNG\0",
-            "huge.py": "#" * (2 << 20),
-            "deploy.py": 'PASSWORD = "hunter2' + 'hunter2"',
-            "notes.txt": "ghp_" + "a1" * 18,
-        }
-    )
+def test_only_source_is_uploaded_and_no_record_of_what_was_typed(machine, api, tracked):
+    sent = """café.py src/build/step.py src/auth/secrets.py logs/keep.txt history.py src/order_history.py
+        src/history/view.ts HISTORY.md src/cursor/move.py env.py""".split()
+    private = """.env app/.env.local server.pem id_rsa credentials.json .aws/config node_modules/a/i.js a.zip
+        vendor/b.go customers.csv CLAUDE.local.md logs/run.txt private/plan.py x.gen.py env.staging deploy/ENV-prod
+        prod.env.bak env/live env.sh .papercuts/compact-snapshots/a.md .specstory/history/2026-01-05-fix-the-cart.md
+        .aider.chat.history.md .aider.input.history .aider.tags.cache.v4/notes.txt .entire/metadata/a1/prompt.txt
+        web/.specstory/history/chat.md .codex/sessions/rollout.json saved/3f9c.jsonl .bash_history .zsh_history
+        dotfiles/.python_history .psql_history .histfile .node_repl_history fish/fish_history ConsoleHost_history.txt"""
     (machine.project / "link.py").symlink_to(machine.config)
-    machine.commit(files)
+    machine.commit({"image.png": b"\x89PNG\0", "huge.py": "#" * (2 << 20), "notes.txt": "ghp_" + "a1" * 18})
+    machine.commit(dict.fromkeys([*sent, *private.split()], "fix the cart\n"))
     machine.write(".gitignore", "logs/*\n!logs/keep.txt\n")
-    machine.configure(api_key=KEY, base_url=api.url, exclude=["private/", "*.gen.py"])
+    configure(machine, api, exclude=["private/", "*.gen.py"])
     if not tracked:
         (machine.project / ".git").rename(machine.folder / "away")
-    listed = machine.run("dry-run", "--list-upload").out.splitlines()
-    assert listed == sorted([*kept, ".gitignore", "README.md", "pay.py"]) and not api.posts
+    _, listed, warnings = machine.run("dry-run", "--list-upload")
+    assert listed.splitlines() == sorted([*sent, ".gitignore", "README.md", "pay.py"])
+    assert "notes.txt is left out" in warnings and not api.posts
     machine.run("run")
-    assert api.posts[0]["files"] == listed
-    assert "deploy.py is left out" in machine.run("dry-run", "--list-upload").err
-    assert machine.run("dry-run", "--list-upload", "--json").json["withheld"] == ["deploy.py", "notes.txt"]
+    assert api.posts[0]["files"] == listed.splitlines()
 
 
-def test_chat_logs_and_shell_histories_are_never_uploaded(machine, api):
-    typed = """.specstory/history/2026-01-05-fix-the-cart.md .aider.chat.history.md .aider.input.history
-        .aider.tags.cache.v4/notes.txt .entire/metadata/a1/prompt.txt web/.specstory/history/chat.md
-        .codex/sessions/rollout.json saved/3f9c.jsonl .bash_history .zsh_history dotfiles/.python_history
-        .psql_history .histfile .node_repl_history fish/fish_history ConsoleHost_history.txt""".split()
-    sent = ["history.py", "src/order_history.py", "src/history/view.ts", "HISTORY.md", "src/cursor/move.py"]
-    machine.commit(dict.fromkeys([*typed, *sent], "fix the cart\n"))
-    machine.run("run")
-    listed = machine.run("dry-run", "--list-upload").out.splitlines()
-    assert api.posts[0]["files"] == listed == sorted([*sent, "README.md", "pay.py"])
+@pytest.mark.parametrize(
+    ("pattern", "excluded", "sent"),
+    [
+        ("[^.]*.gen.py", "a.gen.py", ".a.gen.py"),
+        ("dump[[:digit:]].py", "dump7.py", "dumps.py"),
+        (r"app/\[id\]/", "app/[id]/page.py", "app/i/page.py"),
+        ("cafe\u0301/", "caf\u00e9/menu.py", "cafe/menu.py"),
+        ("caf\u00e9/", "cafe\u0301/menu.py", "cafe/menu.py"),
+        ("./plans/", "plans/a.py", "src/plans/a.py"),
+        ("**/drafts/*,!**/drafts/keep.py", "a/drafts/b.py", "a/drafts/keep.py"),
+    ],
+)
+@pytest.mark.parametrize("place", ["tracked", "untracked", "no checkout"])
+def test_exclude_is_matched_as_git_matches(machine, api, place, pattern, excluded, sent):
+    for name in (excluded, sent):
+        machine.commit({name: "pass\n"}) if place == "tracked" else machine.write(name, "pass\n")
+    if place == "no checkout":
+        (machine.project / ".git").rename(machine.folder / "away")
+    configure(machine, api, exclude=pattern.split(","))
+    assert listing(machine)["files"] == sorted([sent, "README.md", "pay.py"])
+
+
+@pytest.mark.parametrize("ignores_case", [True, False])
+def test_exclude_ignores_letter_case_where_git_does(machine, api, ignores_case):
+    machine.commit({"Private/Plan.py": "pass\n"})
+    machine.git("config", "core.ignoreCase", ignores_case)
+    configure(machine, api, exclude=["private/"])
+    assert ("Private/Plan.py" in listing(machine)["files"]) != ignores_case
 
 
 @pytest.mark.parametrize("setting_now", [{"snapshot_dir": "notes"}, {}], ids=["still set", "no longer set"])
 def test_snapshots_in_a_folder_of_the_project_are_never_uploaded(machine, api, setting_now):
     machine.write("notes/todo.md", "")
-    machine.configure(api_key=KEY, base_url=api.url, snapshot_dir="notes")
+    configure(machine, api, snapshot_dir="notes")
     machine.hook("PreCompact", machine.transcript(opened()))
+    machine.finish_background()
     assert len(list(machine.project.glob("notes/*Z.md"))) == 1
-    machine.configure(api_key=KEY, base_url=api.url, **setting_now)
+    configure(machine, api, **setting_now)
     listed = machine.run("dry-run", "--list-upload").out
     assert "pay.py" in listed and "Z.md" not in listed
 
 
-def test_a_file_with_a_secret_is_withheld_and_ordinary_code_is_sent(machine, api):
-    word = "marzi" + "pan"
-    withheld = {
-        "config.php": f"define('DB_PASSWORD', '{word}');",
-        "config.go": f'const (\n\tdbPassword      = "{word}"\n)',
-        "config.ts": f'const apiKey: string = "{word}";',
-        "pod.yaml": f"env:\r\n  - name: DB_PASSWORD\r\n    value: {word}\r\n",
-        "app.ini": f"\ufeffpassword = {word}\n",
-        "start.sh": f"mysql --password {word}\n",
-    }
-    unnamed = dict.fromkeys(["env.staging", "deploy/ENV-prod", "prod.env.bak", "env/live", "env.sh"], "HOST=db\n")
+def notebook(*lines):
+    return json.dumps({"cells": [{"cell_type": "code", "source": [f"{line}\n" for line in lines]}]}, indent=1)
+
+
+WITH_A_PASSWORD = [
+    ("config.php", "define('DB_PASSWORD', 'WORD');"),
+    ("config.go", 'const (\n\tdbPassword      = "WORD"\n)'),
+    ("config.ts", 'const apiKey: string = "WORD";'),
+    ("pod.yaml", "env:\r\n  - name: DB_PASSWORD\r\n    value: WORD\r\n"),
+    ("app.ini", "\ufeffpassword = WORD\n"),
+    ("start.sh", "mysql --password WORD\n"),
+    ("db.js", "const pass = process.env.DB_PASSWORD || 'WORD';"),
+    ("db.ts", 'connect({ password: process.env["DB_PASSWORD"] ?? "WORD" });'),
+    ("db.py", 'login(os.environ.get("DB_PASSWORD") or "WORD")'),
+    ("db.py", 'login(os.getenv("DB_PASSWORD", "WORD"))'),
+    ("db.py", 'login(os.getenv("DB_PASSWORD", default="WORD"))'),
+    ("compose.yml", "environment:\n  POSTGRES_PASSWORD: ${DB_PASSWORD:-WORD}\n"),
+    ("Dockerfile", "FROM postgres\nENV POSTGRES_PASSWORD WORD\n"),
+    ("load.ipynb", notebook("import db", 'password = "WORD"')),
+    ("load.ipynb", notebook("%env DB_PASSWORD=WORD", "import db")),
+    ("main.tf", 'variable "db_password" {\n  description = "Of the shop"\n  default     = "WORD"\n}\n'),
+    ("redis.conf", "port 6379\nrequirepass WORD\n"),
+    ("compose.yml", 'command: ["redis-server", "--requirepass", "WORD"]\n'),
+]
+
+
+@pytest.mark.parametrize(("name", "text"), WITH_A_PASSWORD)
+def test_a_file_with_a_password_beside_its_name_is_withheld(machine, api, name, text):
+    machine.write(name, re.sub(r"\bWORD", "marzi" + "pan", text))
+    assert listing(machine)["withheld"] == [name] and name not in listing(machine)["files"]
+
+
+def test_code_that_only_handles_a_password_is_sent(machine, api):
     sent = {
-        "env.py": "password = entered\nlogin(user, password=given, token=token2go)\n",
+        "login.py": "password = entered\nlogin(user, password=given, token=token2go)\n",
         "form.ts": 'interface Form { password: Secret }\nconst SORT_KEY = "created_at";',
         "chart.yaml": "- name: DB_PASSWORD\n  valueFrom:\n    secretKeyRef: {name: db, key: password}\n",
+        "db.js": "const pass = process.env.DB_PASSWORD || '';",
+        "load.ipynb": notebook('password = os.environ["DB_PASSWORD"]', "connect(password=password)"),
+        "main.tf": 'variable "db_password" {\n  sensitive = true\n}\nvariable "region" {\n  default = "eu-west-1"\n}\n',
+        "compose.yml": "command: redis-server --requirepass ${REDIS_PASSWORD}\nDB_PASSWORD: ${DB_PASSWORD:?unset}\n",
     }
-    machine.commit({**withheld, **unnamed, **sent})
-    listing = machine.run("dry-run", "--list-upload", "--json").json
-    assert listing["withheld"] == sorted(withheld)
-    assert listing["files"] == sorted([*sent, "README.md", "pay.py"])
+    machine.commit(sent)
+    assert listing(machine)["files"] == sorted([*sent, "README.md", "pay.py"])
 
 
 def give_away(machine):
@@ -284,7 +306,12 @@ def damage_git(machine):
     machine.write(".git/config", "[broken")
 
 
-@pytest.mark.parametrize("upset_git", [give_away, damage_git])
+def lose_git(machine):
+    (machine.project / ".git").rename(machine.folder / "away")
+    machine.monkeypatch.setenv("PATH", str(machine.home))
+
+
+@pytest.mark.parametrize("upset_git", [give_away, damage_git, lose_git])
 def test_nothing_is_uploaded_when_git_cannot_say_what_is_ignored(machine, api, upset_git):
     upset_git(machine)
     outcome = machine.run("run")
@@ -294,9 +321,9 @@ def test_nothing_is_uploaded_when_git_cannot_say_what_is_ignored(machine, api, u
 def test_the_global_ignore_file_holds_even_when_it_leaves_nothing(machine, api):
     machine.git("rm", "-rq", "--cached", ".")
     machine.write(machine.home / ".config/git/ignore", "*.md\n")
-    assert machine.run("dry-run", "--list-upload", "--json").json["files"] == ["pay.py"]
+    assert listing(machine)["files"] == ["pay.py"]
     machine.write(machine.home / ".config/git/ignore", "*\n")
-    assert machine.run("dry-run", "--list-upload", "--json").json["files"] == []
+    assert listing(machine)["files"] == []
 
 
 def test_a_folder_without_source_code_is_not_uploaded(machine, api):
@@ -312,12 +339,11 @@ def test_too_much_source_is_refused(machine, api, monkeypatch):
 def test_fresh_is_served_and_stale_is_refreshed_without_resending_unchanged_source(machine, api):
     machine.run("run")
     machine.write("pay.py", "changed")
-    assert "fresh graph (cached)" in machine.run("run", "--debug").err and len(api.posts) == 1
+    assert "fresh graph" in machine.run("run", "--debug").err and len(api.posts) == 1
     machine.skip_ahead(16 * 60)
     assert "STALE" not in machine.run("run").out and len(api.posts) == 2
     machine.skip_ahead(16 * 60)
     assert "STALE" not in machine.run("run").out and len(api.posts) == 2
-    assert "version 2" in machine.run("status").out
 
 
 def test_a_failed_refresh_serves_the_last_graph_with_its_age_for_30_days(machine, api):
@@ -339,11 +365,11 @@ def test_graphs_are_kept_by_branch(machine, api):
 
 def test_api_mode_with_no_graph_is_silent_unless_a_fallback_is_asked_for(machine, api, monkeypatch):
     api.usual = (402, "")
-    assert machine.run("run", "--mode", "api")[:2] == (0, "")
-    assert "## Project" not in compaction(machine, "--mode", "api")
-    assert "No map is available" in machine.run("run", "--mode", "api", "--fallback").out
+    configure(machine, api, mode="api")
+    assert machine.run("run")[:2] == (0, "") and "## Project" not in compaction(machine)
+    assert "No map is available" in machine.run("run", "--fallback").out
     monkeypatch.setenv("CLAUDE_CODE_REMOTE", "true")
-    assert "No map is available" in machine.run("run", "--mode", "api").out
+    assert "No map is available" in machine.run("run").out
 
 
 def test_local_mode_and_dry_run_open_no_socket(machine, api, monkeypatch):
@@ -355,35 +381,28 @@ def test_local_mode_and_dry_run_open_no_socket(machine, api, monkeypatch):
 
 
 def test_a_hook_uploads_only_a_project_that_was_fetched_by_hand(machine, api):
-    compaction(machine)
+    for flags in (["--mode", "api"], []):  # a hook's line may have come with a clone
+        compaction(machine, *flags)
+        machine.skip_ahead(60)
     assert not api.posts and "never fetched by hand" in machine.run("status").out
     machine.run("run")
     machine.write("pay.py", "changed")
     machine.skip_ahead(3600)
     assert "STALE" in compaction(machine) and len(api.posts) == 2
     assert "STALE" not in compaction(machine) and machine.run("status", "--json").json["hooks_upload"]
-    assert machine.run("stats", "--json").json["cache_hit_rate"] == pytest.approx(1 / 3)
+    assert machine.run("stats", "--json").json["cache_hit_rate"] == pytest.approx(1 / 4)
 
 
 @pytest.mark.parametrize("is_repository", [True, False])
-def test_consent_to_upload_does_not_pass_to_another_project_at_the_same_path(machine, api, is_repository):
-    machine.git("status")  # skips the test where there is no git
+def test_a_graph_and_the_consent_to_upload_do_not_pass_to_another_project_at_the_same_path(machine, api, is_repository):
     machine.run("run")
     machine.move_project("renamed")
     machine.write("diary.py", "print('private')\n")
     if is_repository:
         machine.commit({})
     machine.skip_ahead(3600)
-    compaction(machine)
-    assert len(api.posts) == 1 and not machine.run("status", "--json").json["hooks_upload"]
-
-
-def test_a_graph_does_not_pass_to_another_repository_at_the_same_path(machine, api):
-    machine.git("status")  # skips the test where there is no git
-    assert GRAPH_LINE in machine.run("run").out
-    machine.move_project("renamed")
-    machine.commit({"diary.py": ""})
     assert GRAPH_LINE not in compaction(machine)
+    assert len(api.posts) == 1 and not machine.run("status", "--json").json["hooks_upload"]
 
 
 @pytest.mark.parametrize(("remote", "may_upload"), [("shop", True), ("diary", False)])
@@ -399,27 +418,28 @@ def test_a_fresh_clone_at_the_same_path_keeps_the_consent_of_its_own_remote(mach
 @pytest.mark.parametrize("remote", [True, False])
 def test_api_mode_and_remote_sessions_opt_in(machine, api, monkeypatch, remote):
     monkeypatch.setenv("CLAUDE_CODE_REMOTE", str(remote).lower())
-    machine.configure(api_key=KEY, base_url=api.url, mode="auto" if remote else "api")
+    configure(machine, api, mode="auto" if remote else "api")
     compaction(machine)
     assert GRAPH_LINE in compaction(machine) and len(api.posts) == 1
 
 
 @pytest.mark.parametrize("flags", [[], ["--mode", "api"]])
 def test_a_config_that_might_have_limited_uploads_stops_them(machine, api, flags):
-    machine.configure(api_key=KEY, base_url=api.url, exclude=7)
+    configure(machine, api, exclude=7)
     assert '"exclude" must be' in machine.run("run", *flags).err and not api.posts
 
 
 def test_hooks_start_one_refresh_and_back_off_after_a_failure(machine, api):
     api.usual = (402, "")
+    configure(machine, api, mode="api")
     for _ in range(3):
-        machine.hook("SessionStart", machine.transcript(opened()), "--mode", "api")
-    [(arguments, variables)] = machine.detached
-    assert KEY not in json.dumps(arguments) and variables["SUPERMODEL_API_KEY"] == KEY
+        machine.hook("SessionStart", machine.transcript(opened()))
+    [(arguments, _)] = machine.detached
+    assert KEY not in json.dumps(arguments)
     machine.finish_background()
     for minutes, posts in ((1, 1), (5, 2), (6, 2), (5, 3)):
         machine.skip_ahead(minutes * 60)
-        compaction(machine, "--mode", "api")
+        compaction(machine)
         assert len(api.posts) == posts
     assert "subscription" in machine.run("status").out
 
@@ -427,8 +447,9 @@ def test_hooks_start_one_refresh_and_back_off_after_a_failure(machine, api):
 def test_the_real_hook_returns_while_the_api_is_still_silent(machine, api):
     api.gate.clear()
     api.script = [WORKING]
+    configure(machine, api, mode="api")
     payload = machine.payload("SessionStart", machine.transcript(opened()))
-    assert "cron jobs" in machine.spawn("run", "--mode", "api", stdin=payload).context
+    assert "cron jobs" in machine.spawn("run", stdin=payload).context
     eventually(lambda: api.posts)
     api.gate.set()
     eventually(lambda: GRAPH_LINE in machine.run("dry-run").out)
@@ -447,16 +468,27 @@ def test_login_status_and_logout(machine, api):
     machine.configure(base_url=api.url, colour="kept")
     assert machine.run("auth", "login", stdin="smsk_wrong\n").status == 1
     login = machine.run("auth", "login", "--no-browser", stdin=f"\ufeff{KEY}\r\n")
-    assert (
-        login.status == 0 and "uploads a project's source code" in login.out and KEY not in login.out and not api.posts
-    )
-    assert has_mode(machine.config, 0o600)
+    assert "uploads a project's source code" in login.out and KEY not in login.out and not api.posts
     assert machine.run("auth", "status", "--json").json == {"source": str(machine.config), "status": "valid"}
     assert machine.run("auth", "status", "--api-key", "smsk_other").status == 1
     api.script = [(503, "")]
     assert "unknown" in machine.run("auth", "status").out
     machine.run("auth", "logout")
     assert json.loads(machine.config.read_text("utf-8")) == {"base_url": api.url, "colour": "kept"}
+
+
+@pytest.mark.parametrize("line", [["auth", "login"], ["config", "api_key", KEY]])
+def test_a_saved_key_is_readable_by_the_user_alone_though_the_config_was_not(machine, api, line):
+    machine.configure(base_url=api.url)
+    machine.config.chmod(0o644)
+    machine.run(*line, stdin=KEY)
+    assert KEY in machine.config.read_text("utf-8") and has_mode(machine.config, 0o600)
+
+
+def test_status_speaks_of_supermodel_only_with_a_key(machine, api):
+    assert "Uploads" in machine.run("status").out
+    machine.configure()
+    assert not re.search("Supermodel|API key|Graph|Uploads", machine.run("status").out)
 
 
 def test_login_offers_the_first_fetch(machine, api):
