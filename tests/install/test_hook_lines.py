@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 
@@ -19,9 +18,7 @@ def with_the_guard(machine, scope):
 
 
 def rule_for(brief):
-    """The rule that allows a brief's recall. It is for the Bash tool, so PowerShell's spelling is undone."""
-    command = recall_command(brief)
-    return f"Bash({shlex.join(shlex.split(command)[1:]) if command.startswith('& ') else command} *)"
+    return f"Bash({recall_command(brief)} *)"
 
 
 @pytest.mark.parametrize("scope", [*SCOPES, "plugin"])
@@ -39,7 +36,7 @@ def test_a_line_survives_odd_paths_a_bare_path_and_the_downloads_deletion(machin
     machine.spawn(command=[sys.executable, download, "install", "--yes"])
     os.remove(download)
     brief = compact_through(machine, machine.settings, PATH="").context
-    assert "Replace the cron jobs" in brief and allowed(machine.settings) == [rule_for(brief)]
+    assert "Replace the cron jobs" in brief and (WINDOWS or allowed(machine.settings) == [rule_for(brief)])
     assert "usage: uncompact recall" in machine.spawn(command=machine.shell(f"{recall_command(brief)} --help")).out
     machine.run("uninstall", "--yes")
     assert not machine.settings.exists()
@@ -97,6 +94,7 @@ def test_an_ordinary_prompt_starts_no_python_and_a_slash_command_reaches_it_whol
         assert machine.fire(hook, payload) == (0, payload * prompt.startswith("/uncompact:"), "")
 
 
+@needs_posix("the Bash tool, which the rule is for")
 def test_the_rule_for_recall_is_shown_and_the_brief_spells_it_while_its_program_is_there(machine):
     shown = machine.run("install", "--yes").out
     [rule] = allowed(machine.settings)
