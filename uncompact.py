@@ -454,15 +454,17 @@ def editing(path: Path, read: Callable[[Path], Fields] = read_object) -> Iterato
     """Change a JSON file of ours, one process at a time. A file that `read` refuses is never overwritten."""
     import sqlite3  # for its lock, which works on every system and ends with a process that is killed
 
-    make_folder_for(path)
     try:
+        make_folder_for(path)
         with closing(sqlite3.connect(f"{path}.lock", timeout=10)) as lock:
             lock.execute("BEGIN EXCLUSIVE")
             data = read(path)
             yield data
+            with suppress(OSError):  # it may be about to hold a key, or the user's words
+                path.chmod(0o600)
             write_file(path, dump_json(data))
-    except sqlite3.Error as error:
-        raise Problem(f"cannot lock {path}: {error}") from None
+    except (OSError, sqlite3.Error) as error:
+        raise Problem(f"cannot write {path}: {error}") from None
 
 
 # ---- Programs --------------------------------------------------------------------------------------------------------
@@ -477,7 +479,7 @@ def find_program(name: str) -> str:
 
 def find_base_python() -> str:
     """This interpreter, outside any virtual environment, which may be deleted."""
-    if sys.prefix == sys.base_prefix:
+    if not os.path.exists(Path(sys.executable).parent.parent / "pyvenv.cfg"):  # under -S, `sys.prefix` does not tell
         return sys.executable
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
@@ -704,6 +706,11 @@ def is_tracked(path: Path) -> bool:
     return bool(Repo(resolve(path.parent)).ask("--literal-pathspecs", "ls-files", "--", path.name))
 
 
+def may_be_cloned(path: Path) -> bool:
+    """Whether git tracks a file, or cannot say that it does not."""
+    return is_tracked(path) or not Repo(resolve(path.parent)).ask("rev-parse", "--git-dir")
+
+
 # ---- The config ------------------------------------------------------------------------------------------------------
 # Each `read_` function gives a value in its proper type, or a ValueError that says what it must be.
 
@@ -927,6 +934,16 @@ class Store:
         if self.connection:
             self.connection.close()
         self.connection = None
+
+    def is_beyond_use(self) -> bool:
+        """Whether the file, read through, is damaged or not in our format. A lock or a full disk is neither."""
+        verdict = self.run("PRAGMA integrity_check")
+        for table in STORE_TABLES:
+            columns = re.findall(r"(\w+) (?:TEXT|REAL|INTEGER|BLOB)", table)
+            self.run(f"SELECT {', '.join(columns)} FROM {table.split()[0]} LIMIT 0")
+        return verdict not in ([], [("ok",)]) or bool(
+            re.search("newer Uncompact|no such [tc]|file format|decode", self.trouble)
+        )
 
     def discard(self) -> None:
         self.close()
@@ -1173,7 +1190,8 @@ OTHER_ARGUMENTS = (
 )
 REST_OF_COMMAND = r"[^\n|;&]{0,200}?"
 GIVEN_VALUE = r"""["']? (?![$<{\[-]|\d+:\d) ( (?<=")[^"\n]{3,200}(?=") | (?<=')[^'\n]{3,200}(?=') | [^\s"'`]{3,} )"""
-TAKES_SECRET = r"(?: \blogin\b | secrets?\ (?:put|set|create)\b | --password-stdin | --with-token | sudo\ -S )"
+TAKES_SECRET = r"(?: \ login(?![\w./-]) | secrets?\ (?:put|set|create)\b | --password-stdin | --with-token | sudo\ -S )"
+SURE_NAME = r"\b(?i:[\w-]{0,60}(?:password|passwd|_pass|_pwd|secret|token|(?:api|access|secret)_?key))"
 PASSWORD_FLAGS = {
     "mysql": r"-p(?!\ |(?:ort|rotocol|assword)\b)",  # after a space comes the database; a long option may lack a dash
     "mariadb": r"-p(?!\ |(?:ort|rotocol|assword)\b)",
@@ -1183,7 +1201,7 @@ PASSWORD_FLAGS = {
     "redis-cli": "-a",
     "sqlcmd": "-P",
     "ldap": "-w",
-    "unzip": "-P",
+    "unzip": "-[a-z]{0,4}P",
     "zip": "-P",
 }
 # A verbose pattern whose group is the secret, after the words of which a lower-case text must hold one to be tried.
@@ -1219,8 +1237,11 @@ SECRET_FORMS: list[tuple[Sequence[str], str]] = [
     (["smbclient"], rf"smbclient\ //\S{{1,200}} \ {GIVEN_VALUE} (?=\ -)"),
     (["requirepass", "masterauth"], rf"""(?m: (?:^[ \t]{{0,40}}|--|(?i:set)\ ) (?:requirepass|masterauth) ["']?,?[ \t]{{1,9}}
         {GIVEN_VALUE})"""),
+    # ${NAME:-value}, Docker's ENV NAME value, and getenv("NAME", default="value")
+    ([":-", "env ", "default="], rf"""(?m: \$\{{{SURE_NAME}:- | ^ENV\ {SURE_NAME}\ + | {SURE_NAME}["'],\ ?default=(?=["']) )
+        ["']? (?![$<{{\[/]) ([^\s"'}}]{{3,200}})"""),
     # a Terraform variable's default
-    (["variable"], r"""variable\ "(?i:[\w-]{0,60}(?:password|passwd|_pass|_pwd|secret|token|(?:api|access|secret)_?key))"
+    (["variable"], r'variable\ "' + SURE_NAME + r""""
         \ ?\{ (?:[^{}]|\{[^{}]{0,400}\}){0,600}? \bdefault\s{0,40}=\ ?" (?![$<{\[]) ([^"\n]{3,200}) " """),
     *(([program], rf"\b{program}{OTHER_ARGUMENTS} \ {flag}\ ? {GIVEN_VALUE}") for program, flag in PASSWORD_FLAGS.items()),
 ]  # fmt: skip
@@ -1395,7 +1416,7 @@ TIE = r"""(?x)
         ["'`\]*]{0,3} (?: :\ ?[&A-Za-z][\w.\[\]' ]{1,20}? | \ +string )?  # the name's closing quote, and a type
         [ \t]{0,40} (?: := | => | =(?!=) )
       | ["']? ,? \s{1,40} ["']?value["']?\ ?[:=]  # Kubernetes: a name, then its value
-      | (?: ["'], | \( | ["']?[\])]? \s{1,40} (?:\|\||\?\?|\?:|or) ) (?=\ ?["'])  # get('NAME', 'value'), NAME || 'value'
+      | (?: ["'], | \( | (?:["']?[\])])? \s{1,40} (?:\|\||\?\?|\?:|or) ) (?=\ ?["'])  # get('NAME', 'value'), NAME || 'value'
       | >(?=[^<>\s]{1,200}</)  # XML
       | \*{0,2} \ {0,40}\| (?=\ {0,40}[^\s|]{1,200}\ {0,40}\|)  # a table's row
       | (?: \ (?:for|to|of|on|del?|d[aou]|für) (?:\ [^\s:=,]{1,30}){1,4}?  # "for the VPN"
@@ -1415,7 +1436,10 @@ LOOSE_WORD = r"""(?<![^\s"'`“「=:,|CJK])[!#-&(-+\--9;<>-_a-{}~]{6,200}={0,2}"
 DESCRIBING_WORD = r"[a-z-]{3,}(?:ed|ing|ly|[ai]ble|ive|less|only)$|[a-z]+_[a-z_]+$|\d{1,3}$"
 REFERENCE = r"(?i)[0-9a-f]{7,12}|[0-9a-f]{40}|[0-9a-f]{8}-[0-9a-f-]{27}|(?:\*\*)?#\d{1,5}(?:[.,:]?\*\*)?"
 FAR_TIE = r" (?:for|to|of|on|in|at|that|which|I|i|you|we|they)(?: [^\s.,;:=]{1,30}){1,12}? (?:is|was) (?=\S)"
-LATER_WORDS = r"(?: [^\W_]{2,20}[!?]?){1,23}?(?=[.,;]?[ \t\r]*$|[.,;] | (?:and|but|for|if|so|on)\b)"
+LATER_WORDS = r"(?: [^\W_][\w#@$%&*!?]{1,20}){1,23}?(?=[.;]?[ \t\r]*$|,|[.;][ A-Z]| (?:and|but|for|if|so|on)\b)"
+# After one of these, the words are an instruction or a command, and no password.
+PHRASE_STOPS = word_set("""use see just only always never keep psql mysql make npm npx pnpm yarn uv python python3
+    pytest node go cargo docker git ssh bash sh""")
 NAME_REACH = 60  # characters after a name, and half as many before it, in which a value is near it
 
 
@@ -1542,7 +1566,9 @@ class NamedSecrets:
     def find_phrase_end(self, tie: re.Match[str], name: str, first: str) -> int:
         """Where a password of several words ends, as in "password: maple tiger violin"; 0 if the words are prose."""
         later = re.compile(LATER_WORDS, re.MULTILINE).match(self.text, tie.start("bare") + len(first))
-        if not later or not re.search(r"[:=]\W*$|\bis\W*$", tie["mark"] or ""):
+        if not later or name.startswith("-") or not re.search(r"(?:[:=]|\bis|\bnow)\W*$", tie["mark"] or ""):
+            return 0
+        if first.isascii() and not later[0].isascii():
             return 0
         words = [first.lower(), *later[0].lower().split()]
         if not FUNCTION_WORDS.isdisjoint(words):
@@ -1550,7 +1576,8 @@ class NamedSecrets:
         if name.lower().endswith("phrase") and len(words) > 2:
             return later.end()
         about_it = [word for word in words if word in NOT_PASSWORDS or re.match(DESCRIBING_WORD, word)]
-        is_prose = 2 * len(about_it) >= len(words) or re.match(r"(?i)(?:use|see|just|only|always|never)$", first)
+        is_passive = tie["mark"].endswith("is ") and re.fullmatch(r"[a-z]{3,}ed|written|kept", first)
+        is_prose = 2 * len(about_it) >= len(words) or is_passive or not PHRASE_STOPS.isdisjoint(words[:2])
         is_plain_pair = len(words) < 3 and max(judge_value(first), judge_value(words[1])) <= WORD and not name.isupper()
         return 0 if is_prose or is_plain_pair or re.compile(CLAUSE_END).match(self.text, later.start()) else later.end()
 
@@ -1562,8 +1589,9 @@ class NamedSecrets:
         before = self.text[max(0, tie.start() - NAME_REACH) : tie.start()]
         if not mark and not re.search(r"(?i)\buser(?:name)?:? \S+(?:,|,? and| with) \w+$", before):
             return False
-        ends_clause = re.compile(CLAUSE_END).match(self.text, tie.start("bare") + len(value))
-        return bool(ends_clause) and not re.match(DESCRIBING_WORD, value) and not mark.endswith((" to ", "- ", "|"))
+        ending = r" *\|[ \t\r]*(?:\Z|\n(?![ \t|:]*-))" if mark.endswith("|") else CLAUSE_END  # a row that is no heading
+        ends_clause = re.compile(ending).match(self.text, tie.start("bare") + len(value))
+        return bool(ends_clause) and not re.match(DESCRIBING_WORD, value) and not mark.endswith((" to ", "- "))
 
     def find_far(self, end: int, needs: Sequence[int]) -> Secret | None:
         """The value in "the password that I set up for the admin user is VALUE". So far off, a plain word is none."""
@@ -1589,18 +1617,19 @@ class NamedSecrets:
 
     def find_in_columns(self) -> Iterator[Secret]:
         """The cells of a Markdown table under a heading that names a secret."""
-        for table in re.finditer(r"(?m)^(.*\|.*)\n[ \t|:]*-[- \t|:]*\r?\n((?:.*\|.*\n?)+)", self.text):
-            headings = [NamedSecrets(cell).list_names() for cell in table[1].strip().strip("|").split("|")]
-            for row in re.compile(r"[ \t]*\|?(.+)").finditer(self.text, *table.span(2)):
-                for names, cell in zip(headings, re.compile(r"([^|]*)\|?").finditer(self.text, *row.span(1))):
-                    value = cell[1].strip(" \t\r`*")
-                    if names and judge_value(value) >= names[-1][2][1] and not is_prose_cell(value):
-                        start = self.text.index(value, cell.start())
-                        yield start, start + len(value), False
-
-
-def is_prose_cell(value: str) -> bool:
-    return not FUNCTION_WORDS.isdisjoint(value.lower().split()) or bool(re.match(DESCRIBING_WORD, value))
+        headings, above = [], ""
+        for row in re.finditer(r"[ \t]*\|?(.*)\n?", self.text):
+            if "|" not in row[0]:
+                headings = []
+            elif "-" in row[0] and not row[0].strip("-|: \t\r\n"):
+                cells = above.split("|")[row[0].lstrip().startswith("|") :]  # other words may lead up to the table
+                headings = [NamedSecrets(cell).list_names() for cell in cells]
+            for names, cell in zip(headings, re.compile(r"([^|]*)\|?").finditer(self.text, *row.span(1))):
+                value = cell[1].strip(" \t\r`*")
+                if names and judge_value(value) >= names[-1][2][1] and FUNCTION_WORDS.isdisjoint(value.lower().split()):
+                    start = self.text.index(value, cell.start())
+                    yield start, start + len(value), False
+            above = row[0]
 
 
 def judge_literal(value: str, needs: Sequence[int]) -> int:
@@ -1688,10 +1717,12 @@ def redact_answer(question: str, answer: str) -> str:
     answer, asked, mentioned = redact(answer), [], []
     for sentence in split_sentences(question[-1_500:])[-4:]:
         for start, end, needs in NamedSecrets(sentence).list_names():
-            is_verb = sentence[start:end].lower() == "pass"  # "All tests pass."
-            if asks_for_secret(sentence, start, end) and not is_verb:
+            is_noun = re.search(r"(?i)\b(?:the|your|which|admin|root|db|user\w* ?(?:and|/)) ?$", sentence[:start])
+            if sentence[start:end].lower() == "pass" and not is_noun:  # "All tests pass."
+                continue
+            if asks_for_secret(sentence, start, end):
                 asked.append(needs[1])
-            elif not is_verb or asks_for_secret(sentence, start, end):
+            else:
                 mentioned.append(needs[2])
     if not asked and not mentioned:
         return answer
@@ -2443,9 +2474,10 @@ def list_blocks(row: Fields) -> list[Fields]:
 
 
 def find_string(line: bytes, key: bytes, last: bool = False) -> str:
-    """The string after a key in a line that is not parsed. A row's own id comes after its body."""
+    """The whole string after a key in a line that is not parsed. A row's own id comes after its body."""
     start = line.rfind(key) if last else line.find(key)
-    return line[start + len(key) : line.find(b'"', start + len(key))].decode("latin-1") if start >= 0 else ""
+    end = line.find(b'"', start + len(key))
+    return line[start + len(key) : end].decode("latin-1") if 0 <= start < end else ""
 
 
 def is_plan_file(path: str) -> bool:
@@ -2478,7 +2510,7 @@ class ClaudeReader(Reader):
 
     def passes_over(self, line: bytes) -> bool:
         is_passed = line.startswith(UNUSED_OPENINGS) or bool(self.is_unused(line, 0, HEAD_SIZE))
-        if not is_passed and self.reading.only_words:
+        if not is_passed and self.reading.only_words and b'}{"parentUuid":' not in line:
             is_passed = self.passes_over_work(line)
         if is_passed:  # a prompt may name it as its parent
             self.reading.places.setdefault(find_string(line, b'"uuid":"', last=True), self.at)
@@ -2496,8 +2528,10 @@ class ClaudeReader(Reader):
             ) and not self.is_searched_for(line):
                 if call_start >= 0:
                     self.unparsed_calls.append((self.at, line))
-                if not is_subagents and (call_start >= 0 or b'"type":"text"' in head):
+                if not is_subagents and (call_start >= 0 or b'"type":"text"' in line):
                     self.unparsed_step[call_start >= 0] = self.at, line
+                    if self.is_new(find_string(line, b'"uuid":"', last=True)):
+                        self.parents[self.at] = self.reading.places.get(find_string(head, b'"parentUuid":"') or None, 0)
                 return True
         elif call_id := find_string(start, b'"tool_use_id":"') or (
             b'"tool_result"' in head and find_string(line, b'"tool_use_id":"')
@@ -2704,7 +2738,7 @@ class ClaudeReader(Reader):
         job = as_text(call.details.get("taskId")) or name
         self.agents[job] = self.agent_files.get(name, []) if name else []
         if not is_teammate and not call.details.get("isAsync") and call.details.get("status") != "async_launched":
-            self.read_agents(job)
+            self.end_job(job)
             self.note(Noted("report", report, call.argument("description")))
 
     def read_agents(self, job: str) -> None:
@@ -2957,7 +2991,8 @@ CODEX_WORK_ROW = (
 CODEX_CALLS = ("function_call", "custom_tool_call")
 CODEX_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 COMMAND_STATE = r"(?m)^(?:(?:Process exited with code|Exit code:) (-?\d+)|Process running with session ID (\d+))$"
-IMPORT_MARK = "<EXTERNAL SESSION IMPORTED>"
+IMPORT_MARK, IMPORTS_FILE = "<EXTERNAL SESSION IMPORTED>", "external_agent_session_imports.json"
+FILED_GOAL = r"Read the Codex goal objective file at (.+) before continuing\."
 APPROVED_PLAN = r"Read the approved plan at (.+approved-plan\.md) and implement it\."
 
 
@@ -2971,18 +3006,23 @@ class CodexReader(Reader):
         self.prompts_in_turn: int | None = None  # None outside a turn
         self.requests: dict[str, Fields] = {}  # the model's calls that have no output yet
         self.commands: dict[str, Call] = {}  # by the id of the call, and of the process
+        self.cells: dict[str, Call] = {}  # the scripts that run on, by the id to wait for
         self.plan: Call | None = None
         self.agents: dict[str, Path] = {}  # the files of the subagents that have worked since they were last read
+        self.sought: deque[bytes] = deque(maxlen=20)  # the newest calls that hold a term, by id
+        self.reports: set[str] = set()
         self.goal = ""
         self.is_goal_the_users = False
-        self.is_reviewing = False  # the next prompt is the client's wording of /review
+        self.review = ""  # the command, if the next prompt is the client's wording of /review
         self.is_spawned = False  # the prompts from here on are the main agent's
 
     def passes_over(self, line: bytes) -> bool:
-        head = line[: HEAD_SIZE // 2]
+        head = line[: HEAD_SIZE // 2].partition(b'"replacement_history"')[0]
         if self.reading.only_words and re.search(CODEX_WORK_ROW, head):
             signs = (b"declined", b"rejected by user", b"answers", b"newly spawned", IMPORT_MARK.encode())
-            is_needed = self.reading.terms and b'"custom_tool_call"' in head  # by an output that is searched for
+            is_needed = self.reading.terms and (  # a call and its output are read together
+                b'"custom_tool_call"' in head or any(map(head.__contains__, self.sought))
+            )
             return not (is_needed or any(map(line.__contains__, signs)) or self.is_searched_for(line))
         return bool(re.search(UNUSED_CODEX_ROW, head))
 
@@ -2994,6 +3034,7 @@ class CodexReader(Reader):
             self.take_response_item(payload)
         elif kind == "session_meta":  # written again at a resume; a fork also holds its parent's
             if not self.thread and find_main_thread(payload):
+                self.is_spawned = True
                 self.note(Noted("spawned"))
             self.thread = self.thread or as_text(payload.get("id"))
             if payload.get("id") == self.thread:
@@ -3003,7 +3044,8 @@ class CodexReader(Reader):
             if payload.get("turn_id", self.turn) != self.turn:  # the row that started this turn is lost
                 self.turn, self.prompts_in_turn = as_text(payload["turn_id"]), 0
         elif kind == "compacted":  # Codex keeps the newest prompts, and a summary that is mostly encrypted
-            kept = [join_texts(item.get("content")) for item in list_objects(payload.get("replacement_history"))]
+            history = list_objects(payload.get("replacement_history"))
+            kept = [join_texts(item.get("content")) for item in history if item.get("role") != "developer"]
             self.note(Noted("compacted"))
             self.note(
                 Noted(
@@ -3038,10 +3080,15 @@ class CodexReader(Reader):
         elif kind == "task_started":
             self.turn, self.prompts_in_turn = as_text(event.get("turn_id")), 0
         elif kind in ("task_complete", "turn_aborted"):
-            self.prompts_in_turn, self.is_reviewing = None, False
-            self.note(Noted("turn ended", "by the model") if kind == "task_complete" else Noted("interrupted"))
+            self.prompts_in_turn, self.review = None, ""
+            for script in self.cells.values():  # no row tells the end of one that was not waited for
+                script.details.clear()
+            if kind == "task_complete" and not event.get("error"):
+                self.note(Noted("turn ended", "by the model"))
+            elif [getattr(last, "kind", "") for last in self.events[-1:]] != ["turn ended"]:  # else only a /compact
+                self.note(Noted("interrupted"))
         elif kind == "entered_review_mode":
-            self.is_reviewing = True
+            self.review = word_review(event)
         elif kind == "thread_rolled_back" and isinstance(event.get("num_turns"), int) and event["num_turns"] > 0:
             self.roll_back(event["num_turns"])
         elif kind == "thread_name_updated":
@@ -3067,11 +3114,12 @@ class CodexReader(Reader):
         elif kind == "McpToolCall":
             self.take_server_call(item)
         elif kind == "SubAgentActivity":
-            self.take_agent(item)
+            name = as_text(item.get("agent_path")).rpartition("/")[2]
+            self.take_agent(as_text(item.get("agent_thread_id")), name, as_text(item.get("kind")))
         elif kind == "Plan":
             self.plan = self.note_call("ExitPlanMode", OPEN, plan=as_text(item.get("text")))
         elif kind == "EnteredReviewMode":
-            self.is_reviewing = True
+            self.review = word_review(item)
 
     def note_call(self, tool: str, state: str = DONE, **arguments: object) -> Call:
         call = Call(tool, arguments, self.by, state)
@@ -3106,33 +3154,47 @@ class CodexReader(Reader):
 
     def take_client_wording(self, said: Said) -> None:
         """Some of the user's choices arrive as prompts that the client worded."""
-        if self.is_reviewing:
-            said.text, said.how, self.is_reviewing = "/review", COMMAND, False
+        if self.review:
+            said.text, said.how, self.review = self.review, COMMAND, ""
         elif said.text.startswith("Generate a file named AGENTS.md that serves as a contributor guide"):
             said.text, said.how = "/init", COMMAND
         elif said.text == "Implement the plan." and self.plan:
             self.plan.state = DONE
         elif named := re.fullmatch(APPROVED_PLAN, said.text):
-            path = Path(named[1].replace("$CODEX_HOME", str(find_client_folder(CODEX))))
-            plan = peek(path, MEGABYTE) if is_file_in(path, find_client_folder(CODEX)) else ""
+            plan = read_attachment(named[1])
             said.text, said.how = plan or said.text, HANDOVER
             if self.reading.follows_links:
                 self.links.append((find_planning_rollout(plan, self.time), self.time))
 
     def take_reply(self, text: str, message: Fields) -> None:
-        if text.strip() == IMPORT_MARK:  # all so far is a copy of a Claude Code session, with that client's own texts
-            for said in [event for event in self.events if isinstance(event, Said)]:
-                said.text = find_typed_text(said.text)
-                said.is_gone = not said.text or (is_slash_command(said.text) and " " not in said.text)
-        elif text.strip():
+        if text.strip() == IMPORT_MARK:
+            self.take_import()
+        elif text.strip() and not text.startswith("[external_agent_tool_"):
             self.note(
                 Replied(text.strip(), message.get("phase") == "final_answer" and message.get("delivery") != "async")
             )
 
+    def take_import(self) -> None:
+        """All so far is a copy of a Claude Code session, without the marks of whose words they are. The original has them."""
+        imports = as_object(parse_json(peek(find_client_folder(CODEX) / IMPORTS_FILE, MAX_LINE))).get("records")
+        sources = (
+            each.get("source_path") for each in list_objects(imports) if each.get("imported_thread_id") == self.thread
+        )
+        if original := find_claude_file(as_text(next(sources, ""))):
+            self.links.append((original, self.time))
+            self.events = [event for event in self.events if isinstance(event, Noted)]
+        for said in [event for event in self.events if isinstance(event, Said)]:
+            said.text = find_typed_text(re.sub(r"\[external unsupported block: \w+\]", "", said.text))
+            if plan := find_handed_over_plan({}, said.text):
+                said.text, said.how = plan, HANDOVER
+            said.is_gone = not said.text or (is_slash_command(said.text) and " " not in said.text)
+
     def take_goal(self, objective: str) -> None:
         """The model can set a goal too. The user's comes just after a row that says so."""
         if objective and self.is_goal_the_users and not self.is_spawned:
-            self.note(Said(f"/goal {objective}", COMMAND, f"{self.time} {fingerprint(objective)}"))
+            filed = re.fullmatch(FILED_GOAL, objective)
+            typed = read_attachment(filed[1]) if filed else objective
+            self.note(Said(f"/goal {typed}".strip(), COMMAND, f"{self.time} {fingerprint(objective)}"))
         elif objective and objective != self.goal:
             self.note(Woken(THREAD_GOAL, objective))
         self.goal, self.is_goal_the_users = objective, False
@@ -3147,10 +3209,12 @@ class CodexReader(Reader):
         kind, call_id = item.get("type"), as_text(item.get("call_id"))
         if kind in CODEX_CALLS:
             self.requests[call_id] = item
+            if self.is_searched_for(encode(first_text(item, "arguments", "input"))):
+                self.sought.append(encode(call_id))
         elif kind in CODEX_OUTPUTS:
             output, self.has_steps = join_texts(item.get("output")), True
             if output.startswith("You are the newly spawned agent"):  # all before this is a copy of the main thread
-                self.is_spawned = True
+                self.is_spawned, self.events = True, self.events * (self.by == MODEL)
                 self.note(Noted("spawned"))
             elif call_id in self.requests:
                 self.take_output(self.requests.pop(call_id), output)
@@ -3163,8 +3227,11 @@ class CodexReader(Reader):
         elif item.get("role") == "user":
             labels = as_object(item.get("internal_chat_message_metadata_passthrough")).get("content_item_kinds")
             for text in list_texts(item.get("content")):
-                if "user.goal" in as_list(labels):
+                if any(as_text(label).startswith("user.goal") for label in as_list(labels)):
                     self.is_goal_the_users = "User set the goal" in text
+                elif text.startswith("<subagent_notification>"):
+                    notice = as_object(parse_json(find_element(text, "subagent_notification")))
+                    self.take_agent_ends({as_text(notice.get("agent_path")): notice.get("status")})
                 elif text.startswith("# AGENTS.md instructions"):
                     self.note(Noted("instructions", "AGENTS.md", find_element(text, "INSTRUCTIONS")))
 
@@ -3183,7 +3250,8 @@ class CodexReader(Reader):
         call = self.note_call(f"mcp__{item.get('server')}__{item.get('tool')}")
         call.arguments = as_object(item.get("arguments"))
         call.state = FAILED if not result or result.get("isError") or item.get("status") == "failed" else DONE
-        call.output = keep_both_ends(join_texts(result.get("content")), self.reading.output_kept)
+        data = [json.dumps(result["structuredContent"], ensure_ascii=False)] if result.get("structuredContent") else []
+        call.output = keep_both_ends("\n".join(list_texts(result.get("content")) + data), self.reading.output_kept)
 
     def take_command(self, item: Fields, call_id: str) -> None:
         from urllib.parse import unquote as decode_address
@@ -3230,12 +3298,21 @@ class CodexReader(Reader):
             for key, question in list_codex_questions(request).items():
                 given = map(as_text, as_list(as_object(answers.get(key)).get("answers")))
                 self.note_answer(question, "\n".join(text.removeprefix("user_note: ") for text in given), call_id)
+        elif name == "spawn_agent" and (thread := as_text(as_object(parse_json(output)).get("agent_id"))):
+            self.take_agent(thread, thread, "started", as_text(arguments.get("message")))
+        elif name == "wait_agent":
+            self.take_agent_ends(as_object(as_object(parse_json(output)).get("status")))
+        elif name == "close_agent":
+            self.take_agent_ends({as_text(arguments.get("target")): None})
         elif name == "apply_patch":
             report = as_text(as_object(parse_json(output)).get("output")) or output
             for letter, path in re.findall(r"(?m)^([AMD]) (.+)", report.partition("Updated the following files:")[2]):
                 self.note_call("Delete" if letter == "D" else "Edit", file_path=path)
         elif name in ("exec_command", "shell_command", "write_stdin"):
             self.take_shell_output(call_id, arguments, output)
+        elif name == "wait" and (script := self.cells.pop(as_text(arguments.get("cell_id")), None)):
+            script.details.clear()
+            self.take_script(script.argument("source"), output)
         elif name == "exec":
             self.take_script(as_text(request.get("input")), output)
         else:
@@ -3257,24 +3334,36 @@ class CodexReader(Reader):
 
     def take_script(self, source: str, output: str) -> None:
         """In code mode a command gets its item when it ends, so one that runs on shows only here."""
-        lines = re.findall(r'cmd"?: ?("(?:[^"\\]|\\.)*")', source)
+        asked = re.findall(r'cmd"?: ?("(?:[^"\\]|\\.)*")|session_id"?: ?(\d+)', source)  # to start one, or after one
         states = re.findall(r'"(session_id|exit_code)": ?(-?\d+)', output)
-        for line, (kind, process) in zip(lines, states) if len(lines) == len(states) else ():
-            if kind == "session_id":
-                self.note_run(["", process], as_text(parse_json(line)), "", None, "")
-        script = self.note_call("Script", source=source[:2_000])
+        for (line, process), (kind, number) in zip(asked, states) if len(asked) == len(states) else ():
+            if line and kind == "session_id":
+                self.note_run(["", number], as_text(parse_json(line)), "", None, "")
+            elif kind == "exit_code" and process in self.commands and self.commands[process].status is None:
+                self.note_run(["", process], "", "", int(number), "")
+        lines = "; ".join(as_text(parse_json(line)) for line, _ in asked if line)
+        script = self.note_call("Script", source=source[:2_000], description=lines)
+        if cell := re.match(r"Script running with cell ID (\w+)", output):
+            script.details["backgroundTaskId"], self.cells[cell[1]] = lines and f"cell {cell[1]}", script
         if not any(call.at > self.at - 20 for call in islice(reversed(self.commands.values()), 1)):
             script.output = keep_both_ends(output, self.reading.output_kept)  # a legacy rollout has it nowhere else
 
-    def take_agent(self, item: Fields) -> None:
-        thread, name = as_text(item.get("agent_thread_id")), as_text(item.get("agent_path")).rpartition("/")[2]
-        if item.get("kind") == "started":
-            self.note_call("Agent", description=name).details.update(agentId=name, isAsync=True)
+    def take_agent(self, thread: str, name: str, change: str, task: str = "") -> None:
+        if change == "started":
+            self.note_call("Agent", description=task or name).details.update(agentId=name, isAsync=True)
         if (not self.reading.only_words or self.reading.terms) and thread in self.rollouts:
             self.agents[thread] = self.rollouts[thread]
-        if item.get("kind") not in ("started", "interacted"):
+        if change not in ("started", "interacted"):
             self.read_agent(thread)
             self.note(Noted("job ended", name))
+
+    def take_agent_ends(self, states: Fields) -> None:
+        """Some models' subagents have only an id. Both a wait for one and a notice tell of its end."""
+        for thread, state in states.items():
+            self.take_agent(thread, thread, "ended")
+            if (report := as_text(as_object(state).get("completed"))) and report not in self.reports:
+                self.reports.add(report)
+                self.note(Noted("report", report, shorten_id(thread)))
 
     @cached_property
     def rollouts(self) -> dict[str, Path]:
@@ -3305,6 +3394,16 @@ class CodexReader(Reader):
                 end, int
             ) else NEVER
         return (find_session_file(thread), NEVER) if (thread := find_main_thread(meta)) else None
+
+
+def word_review(entered: Fields) -> str:
+    return f"/review {as_text(as_object(entered.get('target')).get('instructions'))}".strip()
+
+
+def read_attachment(named: str) -> str:
+    """A text that Codex put in a file of its own, and named in a message instead."""
+    path = Path(named.replace("$CODEX_HOME", str(find_client_folder(CODEX))))
+    return peek(path, MEGABYTE) if is_file_in(path, find_client_folder(CODEX) / "attachments") else ""
 
 
 def find_main_thread(meta: Fields) -> str:
@@ -3676,6 +3775,11 @@ def is_prose(line: str) -> bool:
     )
 
 
+def goes_on_in_words(rest: str) -> bool:
+    is_short_order = re.fullmatch(r"[ -]*[A-Za-z'’]+ [a-z][^=({:]{1,40}", rest)  # as "don't touch db/schema.sql"
+    return bool(is_short_order) or (is_prose(rest) and (len(rest.split()) > 2 or not rest.isascii()))
+
+
 def mark_machine_lines(lines: Sequence[str]) -> list[bool]:
     """Which lines have a form that only a log, a trace, a diff, code or quoted text has.
 
@@ -3684,14 +3788,15 @@ def mark_machine_lines(lines: Sequence[str]) -> list[bool]:
     rests = [line[start.end() :] if (start := re.match(DOUBTFUL_START, line)) else None for line in lines]
     marks = [
         bool(re.match(MACHINE_LINE, line) or line.rstrip().endswith(("{", ");", "};")))
-        or (rest is not None and not (is_prose(rest) and (len(rest.split()) > 2 or not rest.isascii())))
+        or (rest is not None and not goes_on_in_words(rest))
         for line, rest in zip(lines, rests)
     ]
+    is_typed_indent = [line[:1].isspace() and len(line) < WRAPPED_FROM for line in lines]
+    labels = "".join(" " if rest is None or is_typed else "x" for is_typed, rest in zip(is_typed_indent, rests))
     for place, rest in enumerate(rests):
-        around = range(max(0, place - 1), min(len(lines), place + 2))
         if rest is not None and not is_sentence(rest):
-            is_in_run = len(around) == 3 and all(rests[other] is not None for other in around)
-            marks[place] = is_in_run or any(marks[other] for other in around)
+            is_in_log = "xxx" in labels[max(0, place - 2) : place + 3]
+            marks[place] = is_in_log or any(marks[max(0, place - 1) : place + 2])
     return marks
 
 
@@ -3770,7 +3875,9 @@ def split_passages(message: str) -> Iterator[Passage]:
     """A message's lines, all of them and in order. A backslash before Enter is how a user types a line break."""
     parts = [message.replace("\\\n", "\n")]  # typed, then marked by the client as pasted, in turn
     if "</pasted_content" in message:
-        parts = re.split(r"</?pasted_content\b[^<>]{0,60}>", parts[0])
+        parts = re.split(
+            r"(?s)<pasted_content\b[^<>]{0,60}>((?:(?!<pasted_content).)*?)</pasted_content\b[^<>]{0,60}>", parts[0]
+        )
     if not "".join(parts[::2]).strip():  # a paste with nothing around it is the message
         parts = ["\n".join(parts)]
     for place, part in enumerate(parts):
@@ -4320,7 +4427,8 @@ class Sentence:
     def read_wording(self, count: int) -> tuple[set[str], list[str]]:
         """Its features, in a message of `count` sentences, and the labels of its cues."""
         text = self.text.partition(" ")[2] if is_bullet(self.text) or self.text.startswith("/") else self.text
-        terms = split_terms(text)
+        start = re.match(DOUBTFUL_START, text)
+        terms = split_terms(text[start.end() :] if start else text)
         features = list_grams(terms)
         cues = find_cues(terms, features)
         rule_cues = {cue: run for cue, run in cues.items() if cue.label in RULE_KINDS}
@@ -4672,7 +4780,8 @@ class Session:
         ):
             return False
         is_for_all_time = sentence.kind and not FOR_ALL_TIME.isdisjoint(split_words(sentence.text)[:2])
-        opening = next((other for other in message.all_sentences if other.is_typed and other.role != "command"), None)
+        own = (other for other in message.all_sentences if other.is_typed and other.role != "command")
+        opening = next((other for other in own if other.revises in ("", "" if other.place else "permit")), None)
         return sentence is opening and not is_for_all_time
 
     def rank(self) -> list[Sentence]:
@@ -4714,9 +4823,15 @@ class Session:
         """
         index: dict[object, list[Sentence]] = {}
         rule_stems: set[str] = set()
-        previous = None
+        previous = hold = None
         for message in self.messages:
             for sentence in message.typed:
+                if sentence.kind == "hold":
+                    hold = sentence
+                elif (
+                    hold and hold.message is not message and (sentence.revises or set(hold.stems) & set(sentence.stems))
+                ):
+                    index[hold], hold = [sentence], None  # "go ahead" lifts "not yet"
                 if sentence.revises:
                     stems = {
                         *sentence.stems,
@@ -4743,7 +4858,7 @@ class Session:
         sharing = Counter(other for stem in sentence.stems for other in list_later(stem))
         on_subject = [other for other, stems in sharing.items() if sentence.kind or stems > 1]
         found = {other for other in on_subject if other.message is not sentence.message}.union(
-            list_later(sentence.message)
+            list_later(sentence.message), list_later(sentence)
         )
         vague = list_later(None) if sentence.kind else []  # which must not crowd out one on this subject
         best_last = dict.fromkeys([*sorted(found, key=lambda other: other.key, reverse=True), *reversed(vague)])
@@ -4781,7 +4896,7 @@ def has_ended(call: Call) -> bool:
 
 def name_server_tool(call: Call) -> str:
     """The name of an MCP server's tool, without the server's; empty for any other tool."""
-    return call.tool.rpartition("__")[2].lower() if call.tool.startswith("mcp__") else ""
+    return re.split(r"__|\.", call.tool)[-1].lower() if call.tool.startswith("mcp__") else ""
 
 
 def find_edited_path(call: Call) -> str:
@@ -4789,7 +4904,9 @@ def find_edited_path(call: Call) -> str:
     is_edit = call.tool in EDIT_TOOLS
     if tool := name_server_tool(call):
         is_edit = (
-            bool(re.match(MCP_EDIT_TOOL, tool)) and "repo" not in call.arguments and not call.arguments.get("dryRun")
+            bool(re.match(MCP_EDIT_TOOL, tool))
+            and not any(key.startswith("repo") for key in call.arguments)
+            and not call.arguments.get("dryRun")
         )
     if not is_edit or call.state != DONE:
         return ""
@@ -5031,7 +5148,8 @@ RUNS_STUDIED = 400  # the newest shell lines
 EVERYDAY_PROGRAMS = READING_PROGRAMS | word_set("""git mkdir rmdir rm mv cp ln touch chmod tee xargs false exit set export
     wait kill read if then elif else while until do case esac { } !""")
 NAMES_A_CREDENTIAL = (
-    r"(?i)(?<![\w/.-])(?:log|sign).?in\b|passw|secret|token\b|credential|api.?key|\bauth\b|sshpass|sqlplus"
+    r"(?i)(?<![\w/.-])(?:log|sign).?in\b|passw|secret|token\b|credential|(?:api|private).?key|\bauth\b|sshpass|sqlplus"
+    r"|authorization|cookie\b"
 )
 ERRORS_OF_USE = (
     "command not found", ": not found", "no module named", "no such file or directory", "permission denied",
@@ -5040,6 +5158,7 @@ ERRORS_OF_USE = (
     "missing script", "no rule to make target", "no matches found", "not a git repository", "connection refused",
     "is not set", "is not recognized as", "usage:",
 )  # fmt: skip
+SIGN_OF_ERROR = r"\b(?:Error|ERROR|Traceback|(?:error|fatal|panic)(?=:))\b"
 TEST_RESULT = r"FAIL(?:ED)?\b|\b\d+ (?:tests? )?(?:pass|fail)(?:ed|ing|ures?)?\b"
 
 
@@ -5050,7 +5169,9 @@ def proves_success(call: Call) -> bool:
 
 
 def list_test_results(output: str) -> list[str]:
-    lines = (line for line in output.split("\n") if "FAIL" in line or " pass" in line or " fail" in line)
+    lines = (
+        make_printable(line) for line in output.split("\n") if "FAIL" in line or " pass" in line or " fail" in line
+    )
     return [line for line in lines if re.search(TEST_RESULT, line)]
 
 
@@ -5111,10 +5232,13 @@ def study_runs(calls: Sequence[Call]) -> tuple[list[str], list[tuple[int, str, s
                 if not programs.isdisjoint(map(name_of_program, form.split()))
             )
             fix = next((form for form in fixes if form not in forms.values()), "")
-            is_still_missing = "command not found" in error and not any(family[0] in programs for family in newest)
+            is_still_missing = re.search("(?:command|:) not found", error) and not any(
+                family[0] in programs for family in newest
+            )
             if fix or is_still_missing:
                 errors.setdefault(error, (run.turn, error, fix))
-        has_worked = not error and not shows_failure(run)
+        may_have_failed = not proves_success(run) and ("||" in run.line or re.search(SIGN_OF_ERROR, run.output))
+        has_worked = not error and not shows_failure(run) and not may_have_failed
         worked_next.appendleft(forms if has_worked else {})
         for family, form in worked_next[0].items():
             weights[family] = weights.get(family, 0) + 0.5 + 0.5 ** (age / 30)
@@ -5216,7 +5340,7 @@ def read_manifests(top: dict[str, str]) -> tuple[dict[str, str], list[str]]:
             dependencies += [
                 name for part, each in lists for name in re.findall(each, "\n".join(re.findall(part, text)))
             ]
-    if module := re.search(r"(?m)^module (?:\S+/)??([^/\s]+)(?:/v\d+)?$", top.get("go.mod", "")):
+    if module := re.search(r"(?m)^module (?:\S+?/)?([^/\s]+)(?:/v\d+)?$", top.get("go.mod", "")):
         fields.setdefault("name", module[1])
     for data in (as_object(parse_json(top.get(file))) for file in ("package.json", "composer.json")):
         fields = {**{key: data[key] for key in ("name", "description") if as_text(data.get(key))}, **fields}
@@ -5717,9 +5841,18 @@ class Api:
         import http.client
         import urllib.request
 
+        class Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+            def do_open(self, http_class: Any, req: Any, **options: Any) -> Any:
+                class Connection(http_class):  # type: ignore[misc]
+                    def request(self, *arguments: Any, **options: Any) -> None:
+                        self.connect()
+                        with suppress(OSError):  # a server that hangs up may have said why
+                            super().request(*arguments, **options)
+
+                return super().do_open(Connection, req, **options)
+
         opener = urllib.request.OpenerDirector()
-        opener.add_handler(urllib.request.HTTPHandler())
-        opener.add_handler(urllib.request.HTTPSHandler())
+        opener.add_handler(Handler())
         if not self.is_loopback:
             opener.add_handler(urllib.request.ProxyHandler())
         headers = {"X-Api-Key": self.key, "Idempotency-Key": job, "User-Agent": f"uncompact/{__version__}"}
@@ -6093,9 +6226,7 @@ def cache_clear_command(context: Context) -> int:
         project = str(named.checkout or named.root if named else context.repo.root)
     elif context.words:
         raise Problem("to clear one project, use `cache clear --project PATH`")
-    elif (verdict := store.run("PRAGMA integrity_check")) != [("ok",)] and (
-        verdict or "newer Uncompact" in store.trouble
-    ):
+    elif store.is_beyond_use():
         store.discard()
         store.trouble = ""
     for kind in (
@@ -6226,7 +6357,7 @@ class Pins:
 # ---- A draft ---------------------------------------------------------------------------------------------------------
 
 MAX_UNITS = 9_900  # Claude Code cuts a hook's output at 10,000 UTF-16 units, and Codex at 10,000 bytes
-MIN_FRAMED = 120  # tokens; a smaller brief has no header or last line
+MIN_FRAMED = 200  # tokens; a smaller brief has no header or last line
 MAX_MISSES = 25  # pieces in a row that did not fit, after which no more of their offer are tried
 BLOCKS = {  # in the order shown, each with what stands before and after its lines
     "words": ("<original-goal-and-constraints>", "</original-goal-and-constraints>"),
@@ -6315,6 +6446,7 @@ class Draft:
         self.pieces: dict[str, Piece] = {}
         self.offers: dict[str, list[str]] = {}  # pieces' names, best first, under the names of `BUDGET_ORDER`
         self.header = ""
+        self.typed: list[str] = []  # the pieces that are the user's own sentences
         self.unoffered = 0  # sentences that ranked too low to have a chance
 
     @classmethod
@@ -6343,9 +6475,7 @@ class Draft:
         if not about.lower().startswith(project.name.lower()):
             about = ": ".join(filter(None, (project.name, about)))
         parts = (part if part[-1] in ".!?。…" else f"{part}." for part in (about, project.size, project.notice) if part)
-        is_whole = project.has_graph or not any(
-            line.block == "latest" or line.order > 0 for line in self.lines.values()
-        )
+        is_whole = project.has_graph or not any(names for offer, names in self.offers.items() if offer != "pins")
         self.offer("project", Line("project", 0), [" ".join(parts)])
         for offer, lead, joint, texts in (
             ("", "", "\n", project.git),
@@ -6504,16 +6634,16 @@ def word_run(call: Call, folder: str) -> str:
     """A command, with no more of an outcome than its status proves."""
     words = f"{'the user ran ' * (call.by == USER)}`{shorten_command(call.line, folder)}`"
     if not has_ended(call):
-        return f"{words} {'was sent; no result on file' if call.state == OPEN else 'was started; no end of it here'}"
+        return f"{words} {'was sent; no result on file' if call.state == OPEN else 'was started'}"
     if call.status or proves_success(call):
         words += f" exit {call.status}"
     elif call.state == FAILED:
         words += " failed"
-    lines = strip_lines(line.strip("=-_ ") for line in call.output.split("\n"))
+    lines = strip_lines(line.strip("=-_ ") for line in redact(call.output).split("\n"))
     picked = lines[-6:] if call.state == FAILED else list_test_results("\n".join(lines))[-3:]
     if not picked and not proves_success(call):  # a word by itself may be a secret with no label
         picked = [line for line in lines[-1:] if len(line) <= 160 and " " in line]
-    shown = make_inert(redact("\n".join(picked)).replace("\n", " | "))
+    shown = make_inert(" | ".join(picked))
     return f'{words}; of its output: "{clip_start(shown, 70)}"' if shown else words
 
 
@@ -6554,17 +6684,17 @@ class Writer:
                     self.add_line(made.message), made.place, text, made.text, bool(made.kind) or is_standing, needs
                 )
                 unmade += companions
+                if made.is_typed and made.role != "command" and made.message.how != HANDOVER:
+                    self.draft.typed.append(name_piece(made))
         return name_piece(sentence)
 
     def list_companions(self, sentence: Sentence) -> list[Sentence]:
         """A cut in a short message easily changes its meaning, so that stays whole."""
         message = sentence.message
         is_whole = message.size <= min(WHOLE_MESSAGE, self.budget) and not self.is_for_subagent
-        companions = [
-            *(message.typed if is_whole else message.list_context(sentence)),
-            *self.session.find_changes(sentence),
-        ]
-        return [other for other in companions if not (self.is_for_subagent and self.session.is_the_request(other))]
+        context = message.typed if is_whole else message.list_context(sentence)
+        context = [other for other in context if not (self.is_for_subagent and self.session.is_the_request(other))]
+        return context + self.session.find_changes(sentence)
 
     def add_line(self, message: Message) -> str:
         name, session = f"said {message.at}", self.session
@@ -6724,7 +6854,8 @@ class Writer:
 
     def offer_open_work(self, commit_turn: int) -> None:
         session, draft, todos = self.session, self.draft, Todos(self.session.calls)
-        texts = [clip(text, 40) + " (begun)" * (status == "in_progress") for text, status in todos.list_open()[:100]]
+        begun_first = sorted(todos.list_open(), key=lambda todo: todo[1] != "in_progress")
+        texts = [clip(text, 40) + " (begun)" * (status == "in_progress") for text, status in begun_first[:100]]
         lead = f"Todos left open in t{todos.turn}{' (some may be done)' * (todos.turn < session.turns)}: "
         draft.offer("todos", Line("latest", 1e12, lead, "; "), texts)
         jobs = (
@@ -6753,7 +6884,7 @@ class Writer:
         commands = [text for form in forms[:25] if REDACTED not in (text := shorten_command(form, folder, 40))]
         self.offer_list("commands", "Commands that worked: ", {f"`{text}`": text for text in commands})
         lessons = []
-        for turn, error, fix in errors[:4]:
+        for turn, error, fix in [error for error in errors[:4] if REDACTED not in redact(error[2])]:
             worked = f", then worked: `{shorten_command(fix, folder, 40)}`" if fix else ""
             lessons.append(f't{turn} "{clip_start(make_quotable(error), 35)}"{worked}')
         self.offer_list("errors", "Errors met: ", dict.fromkeys(lessons, ""), "; ")
@@ -6902,7 +7033,8 @@ def find_allowed_recall(repo: Repo) -> str:
     The client matches a rule by its spelling. No spelling is taken from the settings, which may be a clone's.
     """
     settings, copy = read_settings_texts(repo), find_own_folder("data") / "uncompact.pyz"
-    programs = [find_own_file(), *[copy] * os.path.exists(copy)] if CONFINED_RECALL in settings else []
+    cached = find_client_folder(CLAUDE).glob(f"plugins/cache/*/uncompact/{__version__}/.claude-plugin/launch.py")
+    programs = [find_own_file(), *[copy] * os.path.exists(copy), *cached] if CONFINED_RECALL in settings else []
     spellings = (
         spell_recall(program, python) for program in programs for python in ("python3", quote_path(find_base_python()))
     )
@@ -7096,6 +7228,9 @@ def describe_inputs(context: Context, pins: Pins) -> str:
 
 def prepare(context: Context, pins: Pins, session: Session, pending: Fields) -> Fields:
     """All of a compaction that needs the session. What /compact was told reaches the transcript only afterwards."""
+    if session.get_noted("opened") in pins.stored["unpinned"]:
+        with suppress(Problem):
+            pins.strike(session, ())  # a turn's number may come to mean another after a rewind
     if pending["told"] and not any(message.said.text == pending["told"] for message in session.messages[-1:]):
         told = Said(pending["told"], TO_COMPACT)
         told.at, told.turn = len(session.events), session.turns
@@ -7240,10 +7375,10 @@ def after_compaction(context: Context, payload: Payload) -> None:
     transcript, pins = payload.transcript, Pins(context)
     with context.store.alone():
         pending, prepared, kept = take_pending(context.store, transcript)
-    pending, ranked, events = pending or make_pending(payload), prepared.get("map"), None
+    pending, early, events = pending or make_pending(payload), prepared, None
     if prepared and prepared["inputs"] == describe_inputs(context, pins):
         events = read_compaction_since(transcript, prepared["size"]) if os.path.isfile(transcript) else []
-    if events is None:
+    if events is None or (payload.client == CODEX and not find_codex_summary(events)):
         context.debug("the worker's draft is missing or stale")
         session, note = read_in_hook(context, pins, transcript)
         prepared, events = prepare(context, pins, session, pending), list(session.events)
@@ -7256,6 +7391,7 @@ def after_compaction(context: Context, payload: Payload) -> None:
     if payload.client == CODEX and (noted := find_codex_summary(events)):
         text, was_seen = noted.value, not noted.detail
     summary = Summary(text)
+    ranked = early.get("map") if early and early["focus"]["words"] == prepared["focus"]["words"] else None
     draft.add_project(find_map_in_hook(context, Focus(**prepared["focus"]), ranked))
     brief = fit_draft(
         context,
@@ -7270,16 +7406,15 @@ def after_compaction(context: Context, payload: Payload) -> None:
             Snapshots(context, pins).save(
                 pending, f"{prepared['snapshot']}{SENT_HEADING}{fence}text\n{brief.text}\n{fence}\n"
             )
-        except Problem as problem:
-            context.problems.append(str(problem))
+        except Exception as error:  # no fault in the snapshot may cost the brief
+            context.problems.append(f"no snapshot: {describe_error(error)}")
     inject(context, payload, brief, describe_worth(draft, brief, summary) if was_seen else "")
     start_graph_refresh(context)
 
 
 def describe_worth(draft: Draft, brief: Brief, summary: Summary) -> str:
-    ranked = dict.fromkeys([*draft.offers.get("words", ()), *sorted(brief.shown)])
-    shown = (draft.pieces[name].probe for name in ranked if name in brief.shown and name.startswith("said"))
-    lacked = [text for text in shown if not summary.has(text) and not text.startswith("[")]
+    ranked, shown = dict.fromkeys([*draft.offers.get("words", ()), *draft.typed]), set(draft.typed) & set(brief.shown)
+    lacked = [text for name in ranked if name in shown and not summary.has(text := draft.pieces[name].probe)]
     if not lacked:
         return ""
     were, example = ("was", ":") if len(lacked) == 1 else ("were", ", such as")
@@ -7345,7 +7480,11 @@ def list_left_out(draft: Draft, brief: Brief, session: Session) -> list[Fields]:
 def list_changed_files(session: Session) -> list[str]:
     """The uncommitted files of the session's checkout that were written since it began, newest first."""
     began = next((parse_time(prompt.said.time) for prompt in session.prompts), 0)
-    if not began or not os.path.isdir(session.folder) or not any(call.line for call in session.calls):
+    if (
+        not began
+        or not os.path.isdir(session.folder)
+        or all(command.only_reads for call in session.calls for command in call.commands)
+    ):
         return []
     changed = Repo(Repo(resolve(session.folder)).checkout or Path(session.folder)).list_changes("all")
     return [str(path) for path in sort_newest_first(changed) if find_change_time(path) >= began]
@@ -7523,8 +7662,9 @@ def add_pins(context: Context, words: Sequence[str], find: Callable[[], Path | N
     texts = [redact(text).strip()]
     if all(re.fullmatch(r"(?i)t\d+\.\d+", word) for word in text.split()):
         session = read_rules(pins, find())
-        texts = [rule.text for name in text.lower().split() for rule in find_rules_by_id(session, name)]
-    elif re.fullmatch(r"[a-z-]+(?: all)?|(?:[a-z-]+ )?(?:(?:t?\d\d?|t\d+\.\d+|t\d+) ?)+", text) or (
+        rules = (rule for name in text.lower().split() for rule in find_rules_by_id(session, name))
+        texts = [join_sentences(filter(None, (rule.leans_on, rule))) for rule in rules]
+    elif re.fullmatch(r"(?:[a-z-]+|Clear)(?: all)?|(?:(?:[a-z-]+|Remove|Delete) )?[#t]?\d[\d.,#t ]*", text) or (
         words[1:] and " " in words[-1] and len(words) == 2 and words[0].islower()
     ):
         raise Problem(
@@ -7561,8 +7701,9 @@ def drop_rules(
             texts = [stored[number - 1] for number in numbers]
             stored[:] = [pin for pin in stored if pin not in texts]
     if rules:  # a rule that was said twice goes at each saying
-        named = {rule.text for rule in rules if rule.kind}
-        pins.strike(session, {*rules, *(rule for rule in number_rules(session).values() if rule.text in named)}, undo)
+        named = [split_words(rule.text) for rule in rules if rule.kind]
+        repeats = (rule for rule in number_rules(session).values() if split_words(rule.text) in named)
+        pins.strike(session, {*rules, *repeats}, undo)
     texts = list(map(redact, texts)) + [rule.text for rule in rules]
     lines = [f'{"Restored" if undo else "Unpinned"}: "{make_inert(text)}"' for text in texts]
     return texts, ({"restored" if undo else "removed": texts}, lines)
@@ -7923,6 +8064,7 @@ NO_EDITS = "touch_any edit_any modify_any change_any make_any_change no_edits no
 CONTRACTIONS = {"n t ": "nt ", " i ll ": " ill ", " n ": " ne ", " does not ": " doesnt "}
 FOLDER_WORDS = "folder director dir$ ordner verzeichnis dossier carpeta pasta cartella папк"
 AFTERTHOUGHT_WORDS = 12  # a sentence this short may be about its neighbour: "Pushing? I'll do that."
+TERSE_LIMIT = 100  # characters; in more, a sign is there by chance, unless they read as a rule
 REASON_TOKENS = 400
 MAX_INSTRUCTIONS = 40_000  # characters of a file
 
@@ -8027,7 +8169,11 @@ class Finding:
 
     @cached_property
     def line(self) -> str:
-        return f'{self.label} "{clip(make_quotable(self.text), 120)}"' if self.text else self.label.removesuffix(":")
+        return (
+            f'{self.label} "{clip_middle(make_quotable(self.text), 120)}"'
+            if self.text
+            else self.label.removesuffix(":")
+        )
 
 
 class Words:
@@ -8066,7 +8212,7 @@ class Words:
                     yield Finding((number, place), source, limit.lstrip("-*• "), 100 if source == "pinned" else -100)
 
     def refuses_the_same(self, message: Message, attempt: Attempt) -> bool:
-        """An edit or a commit is mostly refused to have it done otherwise. So that counts only with a rule, or in its own
+        """An edit or a commit is mostly refused to have it done otherwise. So that counts only with a rule for an edit, or in its own
         request with no reason or a sign of a limit."""
         call = message.said.refused
         refused = list_attempts(call, self.session.folder, str(self.root)) if call else []
@@ -8076,7 +8222,8 @@ class Words:
         )
         if not is_same or (message.all_sentences and not message.sentences) or message.said.row in message.struck:
             return False
-        if attempt.action not in ("edit", "commit") or any(sentence.kind for sentence in message.typed):
+        is_path_ruled = attempt.action == "edit" and any(sentence.kind for sentence in message.typed)
+        if attempt.action not in ("edit", "commit") or is_path_ruled:
             return True
         return message.turn == self.session.turns and (not message.typed or has_term(message.text, LIMIT_SIGNS))
 
@@ -8095,7 +8242,10 @@ class Words:
         texts = [sentence.text for sentence in message.typed]
         for place, sentence in enumerate(message.typed):
             if names_attempt(sentence.text, attempt) or (bans_edits and has_term(sentence.text, NO_EDITS)):
-                yield sentence, quote_limit(texts, place)
+                limit = quote_limit(texts, place)
+                is_terse = len(limit) <= TERSE_LIMIT and message.size <= LONG_MESSAGE
+                is_rule = sentence.kind or (sentence.leans_on and sentence.leans_on.kind)
+                yield sentence, limit if is_rule or is_terse else ""
             elif answers_about_it and not place:  # as "not yet" follows "Shall I push?"
                 yield sentence, quote_limit([sentence.text[:60]], 0) and sentence.text
 
@@ -8744,6 +8894,8 @@ def find_cleared_session(context: Context, payload: Payload) -> tuple[Path | Non
 def start_session(context: Context, payload: Payload) -> None:
     """Give a new session the pins; after a clear, also the words that led to an accepted plan, or with `carry_over` all."""
     pins, budget = Pins(context), context.get_setting("max_tokens")
+    if pins.texts:
+        pins.register()  # where the checkout is now, before it is copied
     cleared, by_plan = find_cleared_session(context, payload) if payload.text("source") == "clear" else (None, False)
     if cleared and by_plan:
         session, _ = read_in_hook(context, pins, cleared, only_words=True)
@@ -9019,7 +9171,7 @@ CANNOT_START = '{"systemMessage": "Uncompact could not start: its file or Python
 CANNOT_START_SHORT = '{"systemMessage":"Uncompact cannot start"}'
 # What this release and earlier ones put around their calls, and those calls. Any other line is the user's.
 LINE_PLUMBING = r"""(?x) (?:echo\ )? `\#\ <\#` (?:\ ?>/dev/null)? | \#> (?:\ ?>\$null)? | if\ \(!?\$\?\) | exit\ 0 | ;;\ esac
-    | (?: call=\$\(cat\);\ .*? | p=\$\(grep\ -a\ /uncompact:\)\ &&\ ) printf\ %s\ "\$(?:call|p)"\ \|
+    | (?: call=\$\(cat\);\ .*? | p=\$\(grep\ -a\ /uncompact:\)\ &&\ ) printf\ %s\ "\$(?:call|p)"\ \|\ ?\(
     | echo\ '\{"systemMessage":\ ?"Uncompact\ c[^']*'"""
 SHELL_WORD = r"""(?:'[^']*'|"[^"]*"|[^\s'";&|(){}])+"""
 OWN_CALL = rf"(?:UNCOMPACT_MODE=local )?{SHELL_WORD} -IS {SHELL_WORD} run --(?:hook|scope)(?: [\w,=-]+)*"
@@ -9225,6 +9377,14 @@ def has_any_of_ours(settings: Fields) -> bool:
     return bool(has_rule) or any(hook.is_ours for hook in list_hooks(settings))
 
 
+def without_ours(settings: Fields) -> object:
+    rest = json.loads(json.dumps(settings))
+    set_hooks(rest, {})
+    for of_project in (False, True):
+        set_recall_rule(rest, of_project, "")
+    return without_empties(rest)
+
+
 def without_empties(value: object) -> object:
     if not isinstance(value, dict):
         return value
@@ -9301,13 +9461,14 @@ class Install:
                 flags[name_setting(name)] = SETTINGS[name_setting(name)](value)
         switches = {"--fallback": ("fallback", True), "--no-allow-recall": ("allow_recall", False)}
         flags.update(setting for flag, setting in switches.items() if flag in text)
-        if self.scope == "project" or (
-            self.scope == "local" and (is_tracked(self.path) or not Repo(self.root).checkout)
-        ):
+        if self.scope == "project" or (self.scope == "local" and may_be_cloned(self.path)):
             flags = {}
         if self.is_in_project:
             flags.pop("mode", None)
-        return {**flags, "mode": "local"} if re.search(r"(?:--mode[ =]|UNCOMPACT_MODE=)local", text) else flags
+        is_local = (
+            re.search(r"(?:--mode[ =]|UNCOMPACT_MODE=)local", hook.line) for hook in self.hooks + self.own_hooks
+        )
+        return {**flags, "mode": "local"} if any(is_local) else flags
 
     def spell_rule(self) -> str:
         """The rule that allows recall. The Problem says why there can be none."""
@@ -9365,7 +9526,7 @@ class Plan:
         repo = self.context.repo
         for part in (path, *path.parents):
             is_in_project = not repo.is_too_wide and any(folder in part.parents for folder in (repo.root, repo.home))
-            if is_in_project and part.is_symlink() and (is_tracked(part) or not repo.checkout):
+            if is_in_project and part.is_symlink() and may_be_cloned(part):
                 raise Problem(
                     f"{part} is a symlink that may have come with the project, so nothing is written through it"
                 )
@@ -9407,29 +9568,17 @@ class Plan:
         for install, settings in self.settings.values():
             if settings == install.settings:
                 continue
-            original = None
+            original, is_untouched = None, False
             with suppress(Problem):
-                original = (
-                    read_file(install.backup)
-                    if install.backup.exists() and not has_any_of_ours(read_object(install.backup))
-                    else None
-                )
+                if install.backup.exists() and not has_any_of_ours(saved := read_object(install.backup)):
+                    original, is_untouched = read_file(install.backup), without_ours(saved) == without_ours(settings)
             data: bytes | None = dump_json(settings)
-            if (
-                not has_any_of_ours(install.settings)
-                or not any("-IS" in hook.line for hook in install.hooks)
-                and not install.backup.exists()
-                and install.hooks
-            ):
-                self.put(
-                    install.backup,
-                    read_file(install.path) if install.path.exists() else None,
-                    f"keep the old settings in {install.backup}" * install.path.exists(),
-                )
-            elif original is not None and without_empties(parse_object(original, "")) == without_empties(settings):
-                data = original
-            elif not settings and original is None and not install.path.is_symlink():
-                data = None
+            if not has_any_of_ours(settings):
+                is_ours_alone = not settings and original is None and not install.path.is_symlink()
+                data = original if is_untouched else None if is_ours_alone else data
+            elif not (is_untouched and has_any_of_ours(install.settings)):
+                old = read_file(install.path) if install.path.exists() else None
+                self.put(install.backup, old, f"keep the old settings in {install.backup}" * (old is not None))
             self.put(install.path, data)
 
     def list_moved_hooks(self) -> list[str]:
@@ -9871,10 +10020,7 @@ def check_newest_session(context: Context, installs: Sequence[Install], client: 
         ):
             continue  # a client that is started in a subfolder does not read a project's settings
         if max(changed, time.time() - RAN_KEPT) < began and not context.store.trouble:
-            if (
-                context.store.get("ran", find_session_id(path))
-                or (context.store.get("ran", client) or 0) >= began - MINUTE
-            ):
+            if context.store.get("ran", find_session_id(path)) or (context.store.get("ran", client) or 0) >= began:
                 yield True, f"{CLIENT_NAMES[client]} ran the hooks in its newest session"
             elif not find_parent_id(path, read_words(path)):  # a fork starts with no hook
                 yield (
@@ -10017,10 +10163,12 @@ def config_command(context: Context) -> int:
             f"there is no setting {key[:40]}; " + (f"did you mean {near}?" if near else "`config` lists them")
         )
     if values:
-        is_list, text = key in ("redact", "exclude"), ",".join(values) if key == "sections" else " ".join(values)
+        is_list, text = key in ("redact", "exclude"), ("," if key in ("sections", "exclude") else " ").join(values)
         try:
             value = (
-                None if values == [""] else SETTINGS[key]((as_list(parse_json(text)) or values) if is_list else text)
+                None
+                if values == [""]
+                else SETTINGS[key](as_list(parse_json(text)) or (values if key == "redact" else text))
             )
             for pattern in value or () if key == "redact" else ():
                 compile_pattern(pattern)
@@ -10099,7 +10247,12 @@ def word_status(context: Context, data: Fields) -> Iterator[tuple[str, object]]:
         "; ".join(f"{scope} ({', '.join(events)})" for scope, events in data["hooks"].items())
         or f"none; run `{spell_command('install')}`",
     )
-    yield "Guard", f"on ({', '.join(data['guard_scopes'])})" if data["guard"] else "off; `install --guard` turns it on"
+    yield (
+        "Guard",
+        f"on ({', '.join(data['guard_scopes'])})"
+        if data["guard"]
+        else f"off; `install --guard{' --client codex' * (set(data['hooks']) == {CODEX})}` turns it on",
+    )
     if set(data["hooks"]) != {CODEX}:
         yield "Recall", "the model may run it" if data["recall_allowed"] else "the model must ask each time"
     yield "Brief", f"at most {settings['max_tokens']:,} tokens of {', '.join(settings['sections'])}"
@@ -10298,7 +10451,7 @@ def on_prompt(context: Context, payload: Payload) -> None:
             (to_user + word_problems(context)).strip(),
         )
     else:
-        payload.block(to_user)
+        payload.block(to_user + word_problems(context))
 
 
 def write_slash_commands() -> dict[str, str]:
@@ -10385,7 +10538,7 @@ def signs_in_first(context: Context, payload: Payload) -> bool:
     """
     store, has_own = context.store, bool(context.flags.keys() & BRIEF_FLAGS)
     event = fingerprint(json.dumps([payload.fields, os.environ.get("CLAUDE_PID")], sort_keys=True))
-    entry = [fingerprint(f"{find_own_file()} {context.argv}"), has_own]
+    entry = [fingerprint(f"{sys.executable} {find_own_file()} {context.argv}"), has_own]
     with store.alone():
         store.prune()
         earlier = as_list(store.get("signed in", event))

@@ -38,8 +38,8 @@ def test_a_listing_replaces_the_tasks_and_the_end_of_a_team_clears_them(machine)
 
 def test_open_todos_are_shown_with_their_turn(machine):
     chat = opened().todos(Gone="pending").todos(Plan="completed", Fill="pending", Drain="in_progress")
-    assert after(TODOS, machine.brief(chat)) == "t1: Fill; Drain (begun)"
-    assert after(TODOS, machine.brief(chat.filler(3))) == "t1 (some may be done): Fill; Drain (begun)"
+    assert after(TODOS, machine.brief(chat)) == "t1: Drain (begun); Fill"
+    assert after(TODOS, machine.brief(chat.filler(3))) == "t1 (some may be done): Drain (begun); Fill"
 
 
 def test_only_the_newest_plan_is_shown_whole_and_never_as_finished(machine):
