@@ -40,7 +40,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache
-from itertools import chain, groupby, islice, takewhile
+from itertools import chain, groupby, islice, repeat, takewhile
 from math import log
 from pathlib import Path
 
@@ -241,6 +241,11 @@ def split_sentences(text: str) -> list[str]:
 def strip_lines(lines: Iterable[str]) -> list[str]:
     """The lines that are not blank, stripped."""
     return list(filter(None, map(str.strip, lines)))
+
+
+def join_given(*parts: object, joint: str = " ") -> str:
+    """Those of some parts that are texts and not empty. So `is_late and "late"` is a part that may be left out."""
+    return joint.join(part for part in parts if part and isinstance(part, str))
 
 
 def find_occurrences(text: str, word: str) -> Iterator[int]:
@@ -477,11 +482,15 @@ def find_program(name: str) -> str:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
+def is_in_environment(python: str) -> bool:
+    return os.path.exists(Path(python).parent.parent / "pyvenv.cfg")  # under -S, `sys.prefix` does not tell
+
+
 def find_base_python() -> str:
     """This interpreter, outside any virtual environment, which may be deleted."""
-    if not os.path.exists(Path(sys.executable).parent.parent / "pyvenv.cfg"):  # under -S, `sys.prefix` does not tell
-        return sys.executable
-    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    if is_in_environment(sys.executable):
+        return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    return sys.executable
 
 
 def find_own_file() -> Path:
@@ -523,7 +532,7 @@ def spell_command(arguments: str) -> str:
     else:
         program = f"{name_program(sys.executable, 'python3')} {quote_path(find_own_file())}"
     is_for_powershell = os.name == "nt" and "MSYSTEM" not in os.environ  # which Git Bash sets
-    return f"{'& ' if is_for_powershell and program.startswith(chr(39)) else ''}{program} {arguments}"
+    return join_given(is_for_powershell and program.startswith("'") and "&", program, arguments)
 
 
 def detach(arguments: list[str], variables: dict[str, str]) -> None:
@@ -797,6 +806,7 @@ SETTINGS: dict[str, Callable[[object], Any]] = {
     "api_key": read_string,
     "base_url": read_address,
 }
+BRIEF_FLAGS = ("max_tokens", "sections", "fallback")  # the settings that shape a brief, and are flags too
 UPLOAD_LIMITS = {"mode", "exclude", "base_url", "redact"}  # keys in which a fault might let too much be uploaded
 USER_PATTERNS: list[re.Pattern[str]] = []  # those of `redact`, which loading the config puts into force
 
@@ -941,9 +951,8 @@ class Store:
         for table in STORE_TABLES:
             columns = re.findall(r"(\w+) (?:TEXT|REAL|INTEGER|BLOB)", table)
             self.run(f"SELECT {', '.join(columns)} FROM {table.split()[0]} LIMIT 0")
-        return verdict not in ([], [("ok",)]) or bool(
-            re.search("newer Uncompact|no such [tc]|file format|decode", self.trouble)
-        )
+        is_foreign = re.search("newer Uncompact|no such (?:table|column)|file format|decode", self.trouble)
+        return verdict not in ([], [("ok",)]) or bool(is_foreign)
 
     def discard(self) -> None:
         self.close()
@@ -1004,7 +1013,7 @@ class Store:
         self.run("DELETE FROM graphs WHERE fetched < ?", time.time() - GRAPH_KEPT)
 
     def log(self, event: str, project: Path, tokens: int = 0, ms: int = 0, detail: str = "") -> None:
-        """Note an injection, a held call, a blocked compaction, an API call or an error, in none of the user's words."""
+        """Note a brief, a held call, a blocked compaction, an API call or an error, in none of the user's words."""
         values = (time.time(), event, str(project), tokens, ms, detail[:500])
         with self.alone():
             self.run("INSERT INTO log VALUES (NULL, ?, ?, ?, ?, ?, ?)", *values)
@@ -1175,6 +1184,7 @@ def describe_error(error: BaseException) -> str:
 # recognised. Every pattern is bounded, so time grows with the length of a text and no faster.
 
 REDACTED = "[redacted]"
+Name = tuple[int, int, tuple[int, ...]]  # a secret's name: its start, its end, and what it needs of a value
 Secret = tuple[int, int, bool]  # its start and end, and whether it is a bare word, which in source code is a variable
 
 
@@ -1212,13 +1222,15 @@ SECRET_FORMS: list[tuple[Sequence[str], str]] = [
     (["://"], r"""(?: ://[^\s:/?\#"']{0,99}: (?![<{\[*]|%[sv(]|\$[{(A-Z]) | ://(?=\w{20}) )
         (?!\d*[/?\#]) ( (?<=:)[^\s"`]{1,200} | [^\s/"`]{1,200} ) @"""),
     (["@tcp("], r"\w: (?![<{\[*$%]) ([^\s:]{1,200}) @tcp\("),
-    (["app password", "app_password"], r"""(?i:app.password) (?:\ is|\ ?[:=]) \ ?["']? ((?:[a-z]{4}\ ){3}[a-z]{4})\b"""),
+    (["app password", "app_password"],
+        r"""(?i:app.password) (?:\ is|\ ?[:=]) \ ?["']? ((?:[a-z]{4}\ ){3}[a-z]{4})\b"""),
     (["hooks.slack", "/api/webhooks/"], r"(?: hooks\.slack\.com/services/ | /api/webhooks/\d{9,30}/ ) ([\w/-]{20,})"),
     ([prefix.lower() for prefix in VENDOR_PREFIXES],
         rf"(?a: (?<![\w/.-]) ( (?:{VENDOR_PREFIX}) (?=[\w.-]{{0,60}}[A-Z0-9]) [\w.-]{{9,}}[\w-] ))"),
     (["akia", "asia"], r"(?a: \b( (?:AKIA|ASIA) [A-Z0-9]{16} )\b)"),
     (["eyj"], r"(?a: (?<![\w-]) ( eyJ[\w-]{8,} \. [\w-]{8,} \. [\w-]* ))"),
-    (["authorization"], r"""(?ai: authorization ["']?[:=]\ ?["']? (?: (?:basic|bearer|token|apikey)\ | (?=[\w+/.=-]{16}) )
+    (["authorization"], r"""(?ai: authorization ["']?[:=]\ ?["']?
+        (?: (?:basic|bearer|token|apikey)\ | (?=[\w+/.=-]{16}) )
         (?![a-z_.-]*(?:token|key|header)\b) ([\w.~+/=:-]{8,}))"""),
     (["cookie:"], r"""(?i:cookie):\ ? ( [\w.-]{1,60}= (?![<{$]) [^\s"';]{8,} (?:;\ [^\s"';]+)* )"""),
     # log in with user / password
@@ -1235,15 +1247,16 @@ SECRET_FORMS: list[tuple[Sequence[str], str]] = [
     (["sqlplus"], r"""sqlplus (?:\ -\w{1,9}){0,4} \ ["']?[\w$\#]{1,60}/ ["']? (?![$<{\[]) ([^\s"'`@]{3,})"""),
     (["smbclient"], rf"""smbclient {REST_OF_COMMAND} \ (?:-U|--user)[ =]?["']? [^\s%]{{1,60}}% {GIVEN_VALUE}"""),
     (["smbclient"], rf"smbclient\ //\S{{1,200}} \ {GIVEN_VALUE} (?=\ -)"),
-    (["requirepass", "masterauth"], rf"""(?m: (?:^[ \t]{{0,40}}|--|(?i:set)\ ) (?:requirepass|masterauth) ["']?,?[ \t]{{1,9}}
-        {GIVEN_VALUE})"""),
+    (["requirepass", "masterauth"], rf"""(?m: (?:^[ \t]{{0,40}}|--|(?i:set)\ ) (?:requirepass|masterauth)
+        ["']?,?[ \t]{{1,9}} {GIVEN_VALUE})"""),
     # ${NAME:-value}, Docker's ENV NAME value, and getenv("NAME", default="value")
-    ([":-", "env ", "default="], rf"""(?m: \$\{{{SURE_NAME}:- | ^ENV\ {SURE_NAME}\ + | {SURE_NAME}["'],\ ?default=(?=["']) )
-        ["']? (?![$<{{\[/]) ([^\s"'}}]{{3,200}})"""),
+    ([":-", "env ", "default="], rf"""(?m: \$\{{{SURE_NAME}:- | ^ENV\ {SURE_NAME}\ +
+        | {SURE_NAME}["'],\ ?default=(?=["']) ) ["']? (?![$<{{\[/]) ([^\s"'}}]{{3,200}})"""),
     # a Terraform variable's default
     (["variable"], r'variable\ "' + SURE_NAME + r""""
         \ ?\{ (?:[^{}]|\{[^{}]{0,400}\}){0,600}? \bdefault\s{0,40}=\ ?" (?![$<{\[]) ([^"\n]{3,200}) " """),
-    *(([program], rf"\b{program}{OTHER_ARGUMENTS} \ {flag}\ ? {GIVEN_VALUE}") for program, flag in PASSWORD_FLAGS.items()),
+    *(([program], rf"\b{program}{OTHER_ARGUMENTS} \ {flag}\ ? {GIVEN_VALUE}")
+        for program, flag in PASSWORD_FLAGS.items()),
 ]  # fmt: skip
 
 
@@ -1395,12 +1408,11 @@ PASSWORD_WORDS = (
     *"pasword passowrd passwrd pw psk mdp пароль パスワード 密码 密碼 口令 비밀번호".split(),
     *("mot de passe", "mật khẩu", "seed phrase", "recovery phrase", "identified by"),
 )
+TOKEN_WORDS = "secret token bearer jeton токен トークン 令牌 토큰 密钥 clave".split()
 SECRET_WORDS = {
     **dict.fromkeys(PASSWORD_WORDS, PASSWORD_NEEDS),
     **dict.fromkeys(("pass", "pwd"), (WORD, NUMBERED, MIXED)),
-    **dict.fromkeys(
-        "secret token bearer jeton токен トークン 令牌 토큰 密钥 clave".split(), (NUMBERED, NUMBERED, OPAQUE)
-    ),
+    **dict.fromkeys(TOKEN_WORDS, (NUMBERED, NUMBERED, OPAQUE)),
     **dict.fromkeys("key salt chave clé schlüssel ключ キー 키".split(), KEY_NEEDS),
     **dict.fromkeys(("credential", "creds", "auth", "login", "log in", "sign in", "sudo", "account"), (MIXED,) * 3),
 }
@@ -1416,7 +1428,8 @@ TIE = r"""(?x)
         ["'`\]*]{0,3} (?: :\ ?[&A-Za-z][\w.\[\]' ]{1,20}? | \ +string )?  # the name's closing quote, and a type
         [ \t]{0,40} (?: := | => | =(?!=) )
       | ["']? ,? \s{1,40} ["']?value["']?\ ?[:=]  # Kubernetes: a name, then its value
-      | (?: ["'], | \( | (?:["']?[\])])? \s{1,40} (?:\|\||\?\?|\?:|or) ) (?=\ ?["'])  # get('NAME', 'value'), NAME || 'value'
+      | (?: ["'], | \( ) (?=\ ?["'])  # get('NAME', 'value')
+      | (?:["']?[\])])? \s{1,40} (?:\|\||\?\?|\?:|or) (?=\ ?["'])  # NAME || 'value'
       | >(?=[^<>\s]{1,200}</)  # XML
       | \*{0,2} \ {0,40}\| (?=\ {0,40}[^\s|]{1,200}\ {0,40}\|)  # a table's row
       | (?: \ (?:for|to|of|on|del?|d[aou]|für) (?:\ [^\s:=,]{1,30}){1,4}?  # "for the VPN"
@@ -1432,9 +1445,11 @@ TIE = r"""(?x)
 CLAUSE_END = r"""(?x)
     ["'`.,:;!)]* [ \t]* (?: $ | [\r\n|\#(—。] | (?<=[.,:;!)]\ ) | \w+[:=] | (?:and|but|for|if|so|on|by|btw|though)\b )
 """
+ROW_END = r" *\|[ \t\r]*(?:\Z|\n(?![ \t|:]*-))"  # in a table, but not of its headings
 LOOSE_WORD = r"""(?<![^\s"'`“「=:,|CJK])[!#-&(-+\--9;<>-_a-{}~]{6,200}={0,2}"""
 DESCRIBING_WORD = r"[a-z-]{3,}(?:ed|ing|ly|[ai]ble|ive|less|only)$|[a-z]+_[a-z_]+$|\d{1,3}$"
-REFERENCE = r"(?i)[0-9a-f]{7,12}|[0-9a-f]{40}|[0-9a-f]{8}-[0-9a-f-]{27}|(?:\*\*)?#\d{1,5}(?:[.,:]?\*\*)?"
+COMMIT_HASH = "[0-9a-f]{7,12}|[0-9a-f]{40}"
+REFERENCE = "(?i)" + COMMIT_HASH + r"|[0-9a-f]{8}-[0-9a-f-]{27}|(?:\*\*)?#\d{1,5}(?:[.,:]?\*\*)?"
 FAR_TIE = r" (?:for|to|of|on|in|at|that|which|I|i|you|we|they)(?: [^\s.,;:=]{1,30}){1,12}? (?:is|was) (?=\S)"
 LATER_WORDS = r"(?: [^\W_][\w#@$%&*!?]{1,20}){1,23}?(?=[.;]?[ \t\r]*$|,|[.;][ A-Z]| (?:and|but|for|if|so|on)\b)"
 # After one of these, the words are an instruction or a command, and no password.
@@ -1487,13 +1502,12 @@ class NamedSecrets:
     def word_pattern(self) -> re.Pattern[str]:
         return compile_for(self.text, LOOSE_WORD)
 
-    def list_names(self) -> list[tuple[int, int, tuple[int, ...]]]:
-        """Each name's start, end and needs."""
+    def list_names(self) -> list[Name]:
         words = filter(self.lower.__contains__, SECRET_WORDS)
         names = (self.read_name(start, word) for word in words for start in find_occurrences(self.lower, word))
         return sorted(set(filter(None, names)))
 
-    def read_name(self, start: int, word: str) -> tuple[int, int, tuple[int, ...]] | None:
+    def read_name(self, start: int, word: str) -> Name | None:
         text, end = self.text, start + len(word)
         before = text[max(0, start - 30) : start]
         head = before.removeprefix(before.rstrip(NAME_CHARACTERS))
@@ -1537,11 +1551,8 @@ class NamedSecrets:
         is_literal = mark == ">" or (mark == "=" and (name.isupper() or name.startswith("-") or is_in_address))
         look = judge_literal(value, needs) if is_literal else judge_value(value)
         value_end = start + len(value)
-        if (
-            needs == PASSWORD_NEEDS
-            and (look or value.isalpha())
-            and (phrase_end := self.find_phrase_end(tie, name, value))
-        ):
+        may_go_on = needs == PASSWORD_NEEDS and (look or value.isalpha())
+        if may_go_on and (phrase_end := self.find_phrase_end(tie, name, value)):
             return start, phrase_end, not is_literal
         if look < needs[0 if is_literal else 1]:
             return None
@@ -1557,9 +1568,8 @@ class NamedSecrets:
         is_sentence = not FUNCTION_WORDS.isdisjoint(value.lower().split())
         is_mention = is_sentence or mark.endswith((",", "(")) or (not mark and tie["quote"] == "`")
         is_sure = name.isupper() or name.startswith("set")
-        if look < needs[0 if mark else 1] or (
-            look == WORD and (is_stand_in(name, value) or (is_mention and not is_sure))
-        ):
+        is_about_it = look == WORD and (is_stand_in(name, value) or (is_mention and not is_sure))
+        if is_about_it or look < needs[0 if mark else 1]:
             return None
         return tie.start("quoted"), tie.end("quoted"), False
 
@@ -1589,7 +1599,7 @@ class NamedSecrets:
         before = self.text[max(0, tie.start() - NAME_REACH) : tie.start()]
         if not mark and not re.search(r"(?i)\buser(?:name)?:? \S+(?:,|,? and| with) \w+$", before):
             return False
-        ending = r" *\|[ \t\r]*(?:\Z|\n(?![ \t|:]*-))" if mark.endswith("|") else CLAUSE_END  # a row that is no heading
+        ending = ROW_END if mark.endswith("|") else CLAUSE_END
         ends_clause = re.compile(ending).match(self.text, tie.start("bare") + len(value))
         return bool(ends_clause) and not re.match(DESCRIBING_WORD, value) and not mark.endswith((" to ", "- "))
 
@@ -1617,7 +1627,8 @@ class NamedSecrets:
 
     def find_in_columns(self) -> Iterator[Secret]:
         """The cells of a Markdown table under a heading that names a secret."""
-        headings, above = [], ""
+        headings: list[list[Name]] = []
+        above = ""
         for row in re.finditer(r"[ \t]*\|?(.*)\n?", self.text):
             if "|" not in row[0]:
                 headings = []
@@ -1626,7 +1637,8 @@ class NamedSecrets:
                 headings = [NamedSecrets(cell).list_names() for cell in cells]
             for names, cell in zip(headings, re.compile(r"([^|]*)\|?").finditer(self.text, *row.span(1))):
                 value = cell[1].strip(" \t\r`*")
-                if names and judge_value(value) >= names[-1][2][1] and FUNCTION_WORDS.isdisjoint(value.lower().split()):
+                is_prose = not FUNCTION_WORDS.isdisjoint(value.lower().split())
+                if not is_prose and any(judge_value(value) >= needs[1] for _, _, needs in names[-1:]):
                     start = self.text.index(value, cell.start())
                     yield start, start + len(value), False
             above = row[0]
@@ -1661,9 +1673,8 @@ def find_user_secrets(text: str) -> Iterator[Secret]:
 def find_secrets(text: str) -> Iterator[Secret]:
     """Every secret in a text, in no order. They may overlap."""
     named = NamedSecrets(text)
-    return chain(
-        find_user_secrets(text), find_formed_secrets(text, named.lower), find_random_secrets(text), named.find()
-    )
+    formed = find_formed_secrets(text, named.lower)
+    return chain(find_user_secrets(text), formed, find_random_secrets(text), named.find())
 
 
 def hide(text: str, secrets: Iterable[Secret]) -> str:
@@ -1705,11 +1716,9 @@ def asks_for_secret(sentence: str, start: int, end: int) -> bool:
     is_english = sentence[start:end].lower().endswith(("password", "phrase", "key", "token", "secret"))
     if is_english and next_word and next_word[1] not in FUNCTION_WORDS:  # "which password library"
         return False
-    is_about_it = re.match(
-        r"(?i)\W*(?:should|shall|how|where|why|(?:do|would) you (?:want|like|prefer)|want)\b", sentence
-    )
+    about_it = r"(?i)\W*(?:should|shall|how|where|why|(?:do|would) you (?:want|like|prefer)|want)\b"
     request = r"(?i)[?？:]\W*$|\b(?:paste|provide|send|enter|give|share|need|tell|type|know)\b|ください|请"
-    return bool(re.search(request, sentence)) and not is_about_it
+    return bool(re.search(request, sentence)) and not re.match(about_it, sentence)
 
 
 def redact_answer(question: str, answer: str) -> str:
@@ -1733,11 +1742,7 @@ def redact_answer(question: str, answer: str) -> str:
     if bare and judge_value(bare[1]) >= least:
         secrets.append((*bare.span(1), True))
     elif not asked:  # in a sentence, and with nothing asked for, a commit's hash is more likely
-        secrets = [
-            secret
-            for secret in secrets
-            if not re.fullmatch("[0-9a-f]{7,12}|[0-9a-f]{40}", answer[secret[0] : secret[1]])
-        ]
+        secrets = [secret for secret in secrets if not re.fullmatch(COMMIT_HASH, answer[secret[0] : secret[1]])]
     return hide(answer, secrets)
 
 
@@ -2061,16 +2066,30 @@ class Call(Event):
 class Noted(Event):
     """Something that the client recorded. The kinds, with what `value` and `detail` hold:
 
-    opened (a session's id, its client), spawned, earlier session lost, line lost (why), folder, branch, title,
-    instructions (a file's path and text; none to say that the list starts anew), compacted, summary (its text, and
-    "encrypted" if that is only what Codex kept beside it), interrupted, turn ended ("by the model" if the row proves that), job ended (its id), report (a subagent's text,
-    what it was for), link (its address).
+    opened                 a session's id, and its client
+    folder, branch, title  the new one
+    instructions           a file's path and text; none, to say that the list starts anew
+    summary                its text, and "encrypted" if that is only what Codex kept beside it
+    turn ended             "by the model", if the row proves that
+    job ended, link        its id; its address
+    report                 a subagent's text, and what it was for
+    line lost              why
+    compacted, interrupted, spawned, earlier session lost
     """
 
     def __init__(self, kind: str, value: str = "", detail: str = "") -> None:
         self.kind = kind
         self.value = value
         self.detail = detail
+
+
+def is_noted(event: Event, *kinds: str) -> bool:
+    return isinstance(event, Noted) and event.kind in kinds
+
+
+def is_own_step(event: Event) -> bool:
+    """Whether an event is a reply or a call of the model itself."""
+    return isinstance(event, Replied) or (isinstance(event, Call) and event.by == MODEL)
 
 
 def is_prompt(event: Event) -> bool:
@@ -2085,8 +2104,11 @@ def number_events(events: list[Event]) -> list[Event]:
     return events
 
 
-def outlives_rewind(event: Event) -> bool:
-    return isinstance(event, Noted) and event.kind in ("line lost", "title", "instructions")
+def take_back(events: Iterable[Event], rows: Collection[int]) -> None:
+    """Mark the events of some rows as gone, but for those that are not of the conversation."""
+    for event in events:
+        if event.at in rows and not is_noted(event, "line lost", "title", "instructions"):
+            event.is_gone = True
 
 
 # ---- Lines and rows --------------------------------------------------------------------------------------------------
@@ -2507,6 +2529,7 @@ class ClaudeReader(Reader):
         self.unparsed_calls: deque[tuple[int, bytes]] = deque(maxlen=40)  # each line with its number
         self.unparsed_step: dict[bool, tuple[int, bytes]] = {}  # the model's newest call, and its newest text
         self.is_unused = re.compile(UNUSED_ROW).search
+        self.is_about_words = re.compile(CALL_ABOUT_WORDS).search
 
     def passes_over(self, line: bytes) -> bool:
         is_passed = line.startswith(UNUSED_OPENINGS) or bool(self.is_unused(line, 0, HEAD_SIZE))
@@ -2517,25 +2540,14 @@ class ClaudeReader(Reader):
         return is_passed
 
     def passes_over_work(self, line: bytes) -> bool:
-        """Keep a reply or a call unparsed, until a line comes that needs it."""
+        """Keep a reply or a call unparsed until a line comes that needs it, and skip a result that holds no words."""
         head = line[:HEAD_SIZE]
         is_subagents = b'"type":"progress"' in head or b'"isSidechain":true' in head
         start = line[: 30 * HEAD_SIZE] if is_subagents else head  # there the subagent's task comes first
         if b'"role":"assistant"' in start:
-            call_start = line.find(b'"type":"tool_use"')
-            if (
-                call_start < 0 or not re.compile(CALL_ABOUT_WORDS).search(line, call_start)
-            ) and not self.is_searched_for(line):
-                if call_start >= 0:
-                    self.unparsed_calls.append((self.at, line))
-                if not is_subagents and (call_start >= 0 or b'"type":"text"' in line):
-                    self.unparsed_step[call_start >= 0] = self.at, line
-                    if self.is_new(find_string(line, b'"uuid":"', last=True)):
-                        self.parents[self.at] = self.reading.places.get(find_string(head, b'"parentUuid":"') or None, 0)
+            if self.puts_off_step(line, is_subagents):
                 return True
-        elif call_id := find_string(start, b'"tool_use_id":"') or (
-            b'"tool_result"' in head and find_string(line, b'"tool_use_id":"')
-        ):
+        elif call_id := find_string(line if b'"tool_result"' in head else start, b'"tool_use_id":"'):
             may_hold_words = b'"is_error":true' in line or b'},{"type":"text"' in line
             if not may_hold_words and call_id not in self.open_calls and not self.is_searched_for(line):
                 return True
@@ -2543,6 +2555,20 @@ class ClaudeReader(Reader):
         if not is_subagents:
             self.take_unparsed(())
         return False
+
+    def puts_off_step(self, line: bytes, is_subagents: bool) -> bool:
+        call_start = line.find(b'"type":"tool_use"')
+        is_call = call_start >= 0
+        if (is_call and self.is_about_words(line, call_start)) or self.is_searched_for(line):
+            return False
+        if is_call:
+            self.unparsed_calls.append((self.at, line))
+        if not is_subagents and (is_call or b'"type":"text"' in line):
+            self.unparsed_step[is_call] = self.at, line
+            parent = find_string(line, b'"parentUuid":"')
+            if parent and self.is_new(find_string(line, b'"uuid":"', last=True)):
+                self.parents[self.at] = self.reading.places.get(parent, 0)  # which tells a second window from a rewind
+        return True
 
     def take_unparsed(self, calls: Iterable[tuple[int, bytes]]) -> None:
         """Parse some calls after all, and the model's newest steps."""
@@ -2821,9 +2847,8 @@ class ClaudeReader(Reader):
             self.begin_turn(row, said)
 
     def begin_turn(self, row: Fields, said: Said) -> None:
-        said.restarts = row.get("parentUuid", "") is None and (
-            self.replied_at > 0 or bool(self.prompt and not self.prompt.is_gone)
-        )
+        has_past = self.replied_at > 0 or bool(self.prompt and not self.prompt.is_gone)
+        said.restarts = has_past and row.get("parentUuid", "") is None
         self.location = {"folder": "", "branch": ""}  # noted again, in case the earlier note is rewound
         self.prompt = said
         self.follow_parent(row)
@@ -2897,7 +2922,8 @@ class ClaudeReader(Reader):
             if operation == "remove" and said.text in self.scheduled:
                 self.note(Woken(SCHEDULED_PROMPT, said.text))
             elif operation != "popAll" and said.text not in self.scheduled:
-                said.how, said.came_early = MID_TURN if operation == "remove" else PROMPT, said.at < self.replied_at
+                said.how = MID_TURN if operation == "remove" else PROMPT
+                said.came_early = said.at < self.replied_at
                 self.left_queue = [*self.left_queue[-20:], said]
                 self.note(said)
 
@@ -2907,9 +2933,8 @@ class ClaudeReader(Reader):
             texts = {unwrap_request(part.strip())[0] for part in (text, f"!{text}", *text.split("\n", 20))}
             self.waiting = [said for said in self.waiting if said.text not in texts]
             for said in self.left_queue:
-                said.is_gone = said.is_gone or (
-                    said.text in texts and (said.how == MID_TURN or said.at > self.replied_at)
-                )
+                if said.text in texts and (said.how == MID_TURN or said.at > self.replied_at):
+                    said.is_gone = True
 
     def drop_rewound(self) -> None:
         """A second prompt under one parent replaces the first and all since, unless later work goes on from those rows.
@@ -2925,32 +2950,26 @@ class ClaudeReader(Reader):
                 newest_prompt[self.parents[at]] = at
                 if all(last_child.get(row, 0) <= at for row in span):
                     rewound.update(span)
-        for event in self.events:
-            event.is_gone = event.is_gone or (event.at in rewound and not outlives_rewind(event))
+        take_back(self.events, rewound)
 
     # Earlier files
 
     def find_origin(self) -> tuple[str, Fields]:
         """The earlier file or session that this one's start names, and its first message or compaction."""
-        rows = (row for row, _ in find_rows(self.path, "uuid"))
-        first = next(
-            (
-                row
-                for row in rows
-                if row.get("type") in ("user", "assistant") or row.get("subtype") == "compact_boundary"
-            ),
-            {},
-        )
-        text, forked_from = "", ""
+
+        def is_start(row: Fields) -> bool:
+            return row.get("type") in ("user", "assistant") or row.get("subtype") == "compact_boundary"
+
+        first = next((row for row, _ in find_rows(self.path, "uuid") if is_start(row)), {})
+        text = named = ""
         if isinstance(first.get("planContent"), str):  # nothing that a user types has this field
             text = join_texts(list_blocks(first)).replace(first["planContent"], "", 1)
             text = text.partition("\n\nUser feedback on this plan: ")[0]
         elif first.get("subtype") == "compact_boundary":  # a fork that starts with a prompt was given all the history
             text = join_texts(list_blocks(find_first_row(self.path, "isCompactSummary")))
-            forked_from = as_text(as_object(first.get("forkedFrom")).get("sessionId"))
-        named = [forked_from, *(re.findall(EARLIER_FILE, text) if text else ())][
-            -1
-        ].strip()  # the client's line is last
+            named = as_text(as_object(first.get("forkedFrom")).get("sessionId"))
+        if text and (paths := re.findall(EARLIER_FILE, text)):
+            named = paths[-1].strip()  # the client's own line is the last
         return "" if Path(named).stem == self.path.stem else named, first
 
     def find_parent(self) -> tuple[Path | None, float] | None:
@@ -2991,7 +3010,7 @@ CODEX_WORK_ROW = (
 CODEX_CALLS = ("function_call", "custom_tool_call")
 CODEX_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 COMMAND_STATE = r"(?m)^(?:(?:Process exited with code|Exit code:) (-?\d+)|Process running with session ID (\d+))$"
-IMPORT_MARK, IMPORTS_FILE = "<EXTERNAL SESSION IMPORTED>", "external_agent_session_imports.json"
+IMPORT_MARK = "<EXTERNAL SESSION IMPORTED>"
 FILED_GOAL = r"Read the Codex goal objective file at (.+) before continuing\."
 APPROVED_PLAN = r"Read the approved plan at (.+approved-plan\.md) and implement it\."
 
@@ -3018,13 +3037,12 @@ class CodexReader(Reader):
 
     def passes_over(self, line: bytes) -> bool:
         head = line[: HEAD_SIZE // 2].partition(b'"replacement_history"')[0]
-        if self.reading.only_words and re.search(CODEX_WORK_ROW, head):
-            signs = (b"declined", b"rejected by user", b"answers", b"newly spawned", IMPORT_MARK.encode())
-            is_needed = self.reading.terms and (  # a call and its output are read together
-                b'"custom_tool_call"' in head or any(map(head.__contains__, self.sought))
-            )
-            return not (is_needed or any(map(line.__contains__, signs)) or self.is_searched_for(line))
-        return bool(re.search(UNUSED_CODEX_ROW, head))
+        if not (self.reading.only_words and re.search(CODEX_WORK_ROW, head)):
+            return bool(re.search(UNUSED_CODEX_ROW, head))
+        if self.reading.terms and (b'"custom_tool_call"' in head or any(map(head.__contains__, self.sought))):
+            return False  # a search reads a call together with its output
+        signs = (b"declined", b"rejected by user", b"answers", b"newly spawned", IMPORT_MARK.encode())
+        return not (any(map(line.__contains__, signs)) or self.is_searched_for(line))
 
     def take_row(self, row: Fields) -> None:
         kind, payload = row.get("type"), as_object(row.get("payload"))
@@ -3046,14 +3064,9 @@ class CodexReader(Reader):
         elif kind == "compacted":  # Codex keeps the newest prompts, and a summary that is mostly encrypted
             history = list_objects(payload.get("replacement_history"))
             kept = [join_texts(item.get("content")) for item in history if item.get("role") != "developer"]
+            summary = as_text(payload.get("message"))
             self.note(Noted("compacted"))
-            self.note(
-                Noted(
-                    "summary",
-                    "\n".join([as_text(payload.get("message")), *kept]),
-                    "" if payload.get("message") else "encrypted",
-                )
-            )
+            self.note(Noted("summary", "\n".join([summary, *kept]), "" if summary else "encrypted"))
 
     def finish(self) -> None:
         for thread in list(self.agents):
@@ -3080,13 +3093,7 @@ class CodexReader(Reader):
         elif kind == "task_started":
             self.turn, self.prompts_in_turn = as_text(event.get("turn_id")), 0
         elif kind in ("task_complete", "turn_aborted"):
-            self.prompts_in_turn, self.review = None, ""
-            for script in self.cells.values():  # no row tells the end of one that was not waited for
-                script.details.clear()
-            if kind == "task_complete" and not event.get("error"):
-                self.note(Noted("turn ended", "by the model"))
-            elif [getattr(last, "kind", "") for last in self.events[-1:]] != ["turn ended"]:  # else only a /compact
-                self.note(Noted("interrupted"))
+            self.end_turn(is_complete=kind == "task_complete" and not event.get("error"))
         elif kind == "entered_review_mode":
             self.review = word_review(event)
         elif kind == "thread_rolled_back" and isinstance(event.get("num_turns"), int) and event["num_turns"] > 0:
@@ -3096,12 +3103,20 @@ class CodexReader(Reader):
         elif kind == "thread_goal_updated":
             self.take_goal(as_text(as_object(event.get("goal")).get("objective")))
 
+    def end_turn(self, is_complete: bool) -> None:
+        self.prompts_in_turn, self.review = None, ""
+        for script in self.cells.values():  # no row tells the end of one that was not waited for
+            script.details.clear()
+        if is_complete:
+            self.note(Noted("turn ended", "by the model"))
+        elif not (self.events and is_noted(self.events[-1], "turn ended")):  # else only a /compact was stopped
+            self.note(Noted("interrupted"))
+
     def take_item(self, item: Fields) -> None:
         kind, content = item.get("type"), item.get("content")
         if kind == "UserMessage":
-            self.take_prompt(
-                join_texts(content), any("image" in str(block.get("type")) for block in list_objects(content))
-            )
+            has_image = any("image" in str(block.get("type")) for block in list_objects(content))
+            self.take_prompt(join_texts(content), has_image)
         elif kind == "AgentMessage":
             self.take_reply(join_texts(content), item)
         elif kind == "CommandExecution":
@@ -3137,7 +3152,9 @@ class CodexReader(Reader):
         comments = list_objects(parse_json(find_element("".join(context), "response-annotations")))
         said.text = "\n".join(strip_lines([*(as_text(comment.get("annotation")) for comment in comments), said.text]))
         heading = "".join(context).strip().lstrip("# ").partition(":")[0][:60]
-        said.attached = ["image"] * has_image + [f"attached: {heading}"] * bool(heading and not comments)
+        said.attached = ["image"] if has_image else []
+        if heading and not comments:
+            said.attached = [*said.attached, f"attached: {heading}"]
         answers = list_objects(parse_json(find_element(typed, "send_user_message_question_reply")))
         if self.prompts_in_turn is not None:
             self.prompts_in_turn += 1
@@ -3170,17 +3187,15 @@ class CodexReader(Reader):
         if text.strip() == IMPORT_MARK:
             self.take_import()
         elif text.strip() and not text.startswith("[external_agent_tool_"):
-            self.note(
-                Replied(text.strip(), message.get("phase") == "final_answer" and message.get("delivery") != "async")
-            )
+            ends_turn = message.get("phase") == "final_answer" and message.get("delivery") != "async"
+            self.note(Replied(text.strip(), ends_turn))
 
     def take_import(self) -> None:
-        """All so far is a copy of a Claude Code session, without the marks of whose words they are. The original has them."""
-        imports = as_object(parse_json(peek(find_client_folder(CODEX) / IMPORTS_FILE, MAX_LINE))).get("records")
-        sources = (
-            each.get("source_path") for each in list_objects(imports) if each.get("imported_thread_id") == self.thread
-        )
-        if original := find_claude_file(as_text(next(sources, ""))):
+        """All so far is a copy of a Claude Code session. Only the original marks whose words they are."""
+        register = parse_json(peek(find_client_folder(CODEX) / "external_agent_session_imports.json", MAX_LINE))
+        records = list_objects(as_object(register).get("records"))
+        record = next((record for record in records if record.get("imported_thread_id") == self.thread), {})
+        if original := find_claude_file(as_text(record.get("source_path"))):
             self.links.append((original, self.time))
             self.events = [event for event in self.events if isinstance(event, Noted)]
         for said in [event for event in self.events if isinstance(event, Said)]:
@@ -3201,8 +3216,7 @@ class CodexReader(Reader):
 
     def roll_back(self, turns: int) -> None:
         starts = [event.at for event in self.events if is_prompt(event) and not event.is_gone][-turns:]
-        for event in self.events if starts else ():
-            event.is_gone = event.is_gone or (event.at >= starts[0] and not outlives_rewind(event))
+        take_back(self.events, range(min(starts, default=self.at), self.at))
         self.location = {"folder": "", "branch": ""}
 
     def take_response_item(self, item: Fields) -> None:
@@ -3214,16 +3228,16 @@ class CodexReader(Reader):
         elif kind in CODEX_OUTPUTS:
             output, self.has_steps = join_texts(item.get("output")), True
             if output.startswith("You are the newly spawned agent"):  # all before this is a copy of the main thread
-                self.is_spawned, self.events = True, self.events * (self.by == MODEL)
+                if self.by == SUBAGENT:
+                    self.events.clear()
+                self.is_spawned = True
                 self.note(Noted("spawned"))
             elif call_id in self.requests:
                 self.take_output(self.requests.pop(call_id), output)
         elif kind == "agent_message":
             heading, _, body = join_texts(item.get("content")).partition("Payload:\n")
-            author = as_text(item.get("author"))
-            self.note(
-                Woken(MAIN_AGENT, body) if "NEW_TASK" in heading else Noted("report", body, author.rpartition("/")[2])
-            )
+            author = as_text(item.get("author")).rpartition("/")[2]
+            self.note(Woken(MAIN_AGENT, body) if "NEW_TASK" in heading else Noted("report", body, author))
         elif item.get("role") == "user":
             labels = as_object(item.get("internal_chat_message_metadata_passthrough")).get("content_item_kinds")
             for text in list_texts(item.get("content")):
@@ -3270,12 +3284,13 @@ class CodexReader(Reader):
                     self.note_call("Read", file_path=make_absolute(first_text(part, "path", "name"), folder))
 
     def note_run(self, ids: list[str], line: str, folder: str, status: int | None, output: str) -> Call:
-        """Note a command, which runs on if it has no status. Several rows may tell of it, by its call's id or process's."""
+        """Note a command, which runs on if it has no status. Rows tell of it by its call's id or its process's."""
         known = self.commands.get(ids[0]) or (self.commands.get(ids[1]) if ids[1] else None)
         if known and known.status is not None and (status is None or ids[0] in self.commands):
             return known
         if known and known.status is None:
-            known.is_gone, line, output = True, known.line, known.output + output.removeprefix(known.output)
+            known.is_gone = True
+            line, output = known.line, known.output + output.removeprefix(known.output)
         elif folder and folder.replace("\\", "/") != self.location["folder"].replace("\\", "/"):
             line = f"cd {quote_path(folder)} && {line}"
         call = self.note_call("Bash", FAILED if status else DONE, command=line)
@@ -3290,9 +3305,7 @@ class CodexReader(Reader):
         arguments = as_object(parse_json(request.get("arguments")))
         if name == "update_plan" and output.startswith("Plan updated"):
             steps = list_objects(arguments.get("plan"))
-            self.note_call(
-                "TodoWrite", todos=[{"content": step.get("step"), "status": step.get("status")} for step in steps]
-            )
+            self.note_call("TodoWrite", todos=[{**step, "content": step.get("step")} for step in steps])
         elif name == "request_user_input":
             answers = as_object(as_object(parse_json(output)).get("answers"))
             for key, question in list_codex_questions(request).items():
@@ -3344,7 +3357,8 @@ class CodexReader(Reader):
         lines = "; ".join(as_text(parse_json(line)) for line, _ in asked if line)
         script = self.note_call("Script", source=source[:2_000], description=lines)
         if cell := re.match(r"Script running with cell ID (\w+)", output):
-            script.details["backgroundTaskId"], self.cells[cell[1]] = lines and f"cell {cell[1]}", script
+            script.details["backgroundTaskId"] = lines and f"cell {cell[1]}"
+            self.cells[cell[1]] = script
         if not any(call.at > self.at - 20 for call in islice(reversed(self.commands.values()), 1)):
             script.output = keep_both_ends(output, self.reading.output_kept)  # a legacy rollout has it nowhere else
 
@@ -3389,10 +3403,8 @@ class CodexReader(Reader):
         base = as_object(meta.get("history_base"))  # of a fork or a revert: it names a file, by the last id in its name
         if name := as_text(base.get("thread_id")):
             files = [*list_rollouts(), *list_folder(find_client_folder(CODEX) / "archived_sessions")]
-            end = base.get("end_byte_offset")
-            return next((path for path in files if path.stem.endswith(name)), None), end if isinstance(
-                end, int
-            ) else NEVER
+            path, end = next((path for path in files if path.stem.endswith(name)), None), base.get("end_byte_offset")
+            return path, end if isinstance(end, int) else NEVER
         return (find_session_file(thread), NEVER) if (thread := find_main_thread(meta)) else None
 
 
@@ -3421,7 +3433,7 @@ def list_codex_questions(request: Fields) -> dict[str, str]:
 
 
 def find_planning_rollout(plan: str, before: str) -> Path | None:
-    """The thread whose plan was accepted with "Clear context and implement". No row names it, but it holds that plan."""
+    """The thread whose plan was accepted with "Clear context and implement". No row names it, but it has that plan."""
     began = [path for path in list_rollouts() if path.name[8:18] <= format_time(parse_time(before) + DAY)]
     for path in sort_newest_first(began)[:200] if plan.strip() else ():
         for row, _ in find_rows(path, "Plan"):
@@ -3475,8 +3487,25 @@ def read_compaction_since(path: Path, offset: int) -> list[Event] | None:
     reader = make_reader(Reading(), path)
     events = reader.read(offset)
     routine = ("compacted", "summary", "folder", "branch", "instructions", "turn ended")
-    is_routine = all(isinstance(event, Noted) and event.kind in routine for event in events)
+    is_routine = all(is_noted(event, *routine) for event in events)
     return events if is_routine and not reader.has_steps and offset <= path.stat().st_size else None
+
+
+def list_replies_with(path: Path, spellings: Collection[bytes]) -> Iterator[str]:
+    """The model's replies whose lines, in lower case, hold one of some spellings. No other line is parsed."""
+    for line in read_lines(path):
+        head = line[:HEAD_SIZE]
+        is_reply = re.search(rb'"assistant"|"agent_message"|"AgentMessage"', head) and b'"tool_use"' not in head
+        for row in parse_rows(line) or () if is_reply and any(map(line.lower().__contains__, spellings)) else ():
+            payload = as_object(row.get("payload"))
+            yield join_texts(
+                list_blocks(row) or as_object(payload.get("item")).get("content") or payload.get("message")
+            )
+
+
+def may_have_summary(path: Path) -> bool:
+    lines = read_lines(path)
+    return any(b"isCompactSummary" in line or b'"compacted"' in line or b"is being continued" in line for line in lines)
 
 
 def read_subagent(transcript: Path, agent: str) -> list[Event]:
@@ -3504,15 +3533,11 @@ def shorten_id(session: str) -> str:
 
 def find_offset_at(path: Path, timestamp: str) -> float:
     """Where the last row ends that was written by a certain time."""
-    offset, end = 0, 0 if timestamp else NEVER
+    offset = end = 0
     with suppress(OSError), open(path, "rb") as file:
-        for line in file:
+        for line in file if timestamp else ():
             offset += len(line)
-            if (
-                timestamp
-                and (times := re.findall(rb'"timestamp": ?"([^"]*)', line))
-                and max(times) <= encode(timestamp)
-            ):
+            if (times := re.findall(rb'"timestamp": ?"([^"]*)', line)) and max(times) <= encode(timestamp):
                 end = offset
     return end or NEVER
 
@@ -3628,10 +3653,8 @@ def list_project_sessions(repo: Repo) -> list[Path]:
         folder = Repo(resolve(recorded))
         if repo.is_too_wide:
             return folder.root in trees
-        inside = [
-            tree for tree in trees if folder.root.is_relative_to(tree)
-        ]  # but another repository there is not ours
-        return any(not folder.checkout or tree.is_relative_to(folder.checkout) for tree in inside)
+        around = [tree for tree in trees if folder.root.is_relative_to(tree)]
+        return any(not folder.checkout or tree.is_relative_to(folder.checkout) for tree in around)  # not a nested one
 
     def is_ours(path: Path) -> bool:
         started_in, name = as_text(find_first_row(path, "cwd").get("cwd")), os.path.normcase(path.parent.name)
@@ -3745,6 +3768,7 @@ DOUBTFUL_START = r"""(?x)
               | (?i: error|warning|exception|fatal|hint|help|usage|info|debug ) : )
   | (?: [ ]{4} | \t ) \s{0,40} (?=[^\s\d*•-])
 """
+MARKED_PASTE = r"(?s)<pasted_content\b[^<>]{0,60}>((?:(?!<pasted_content).)*?)</pasted_content\b[^<>]{0,60}>"
 FENCE = "```"
 SHORT_PASTE_LINES, SHORT_PASTE_SIZE = 5, 400  # a paste with more lines or characters becomes a pointer
 WRAPPED_FROM = 55  # characters; a shorter line was not broken for its length
@@ -3770,9 +3794,8 @@ def is_prose(line: str) -> bool:
     if line.lstrip().startswith(("## ", "### ")) or is_bullet(line.lstrip()):  # one # may start a comment in code
         return True
     words = [word.strip(".,;:!?()\"'*") for word in line[:SHORT_PASTE_SIZE].replace("'", "").split()]
-    return sum(word.isalpha() or not word.isascii() for word in words) >= len(words) * (
-        0.5 if is_sentence(line) else 0.7
-    )
+    least_share = 0.5 if is_sentence(line) else 0.7
+    return sum(word.isalpha() or not word.isascii() for word in words) >= least_share * len(words)
 
 
 def goes_on_in_words(rest: str) -> bool:
@@ -3875,9 +3898,7 @@ def split_passages(message: str) -> Iterator[Passage]:
     """A message's lines, all of them and in order. A backslash before Enter is how a user types a line break."""
     parts = [message.replace("\\\n", "\n")]  # typed, then marked by the client as pasted, in turn
     if "</pasted_content" in message:
-        parts = re.split(
-            r"(?s)<pasted_content\b[^<>]{0,60}>((?:(?!<pasted_content).)*?)</pasted_content\b[^<>]{0,60}>", parts[0]
-        )
+        parts = re.split(MARKED_PASTE, parts[0])
     if not "".join(parts[::2]).strip():  # a paste with nothing around it is the message
         parts = ["\n".join(parts)]
     for place, part in enumerate(parts):
@@ -4081,6 +4102,7 @@ FOREIGN_CUES = {
     """,
 }
 RULE_KINDS = ("hold", "gate", "prohibition", "keep", "scope", "reserved", "habit", "preference", "requirement")
+FORBIDDING = ("hold", "gate", "prohibition", "scope", "reserved")
 REVISIONS = ("withdrawal", "retraction", "correction", "permit")
 GAP = "…"
 
@@ -4121,7 +4143,9 @@ def list_chunk_terms(chunk: str) -> tuple[str, ...]:
     else:
         parts = (letter if letter.isalnum() else f" {PAUSE} " if letter in PAUSE_MARKS else " " for letter in bare)
         terms = [term for word in "".join(parts).split() for term in list_word_terms(word)]
-    return (*[PAUSE] * chunk.startswith("("), *terms, *[PAUSE] * (chunk.rstrip("*_")[-1] in PAUSE_MARKS))
+    if chunk.rstrip("*_")[-1] in PAUSE_MARKS:
+        terms.append(PAUSE)
+    return (PAUSE, *terms) if chunk.startswith("(") else tuple(terms)
 
 
 def split_terms(text: str) -> list[str]:
@@ -4210,9 +4234,8 @@ def find_cues(terms: list[str], grams: set[str]) -> dict[Cue, str]:
 def list_word_stems(word: str) -> tuple[str, ...]:
     if word[-1] >= FIRST_CJK:
         return tuple(word[place : place + 2] for place in range(len(word) - 1))
-    return (
-        () if word in STOP_WORDS else (word.removesuffix("ing").removesuffix("ed").rstrip("se")[:TERM_LETTERS] or word,)
-    )
+    stem = word.removesuffix("ing").removesuffix("ed").rstrip("se")[:TERM_LETTERS] or word
+    return () if word in STOP_WORDS else (stem,)
 
 
 def list_stems(text: str) -> list[str]:
@@ -4474,7 +4497,7 @@ def only_asks(text: str, terms: list[str], grams: set[str]) -> bool:
 
 
 def opens_with_any(terms: list[str], runs: Iterable[str]) -> bool:
-    """Whether a sentence's first clause has one of some cues, and is not about one moment, as "when you are done" is."""
+    """Whether a sentence's first clause has one of some cues, and is not of one moment like "when you are done"."""
     first, second, *_ = *(place for place, term in enumerate(terms) if term == OPENING), len(terms), len(terms)
     clause = terms[first:second]
     is_a_plan = "well" in terms[:first]  # "we'll" loses its apostrophe
@@ -4504,9 +4527,8 @@ def split_line(line: str, role: str) -> Iterator[Sentence]:
     for text in split_sentences(line):
         has_odd_quote = quotes_are_paired and text.count('"') % 2 == 1
         is_quoted, parts = is_in_quotation or (has_odd_quote and text[0] == '"'), split_run_on(text)
-        yield from (
-            Sentence(part, "paste" if is_quoted else role, len(parts) == 1 and not is_introduced) for part in parts
-        )
+        for part in parts:
+            yield Sentence(part, "paste" if is_quoted else role, is_whole=len(parts) == 1 and not is_introduced)
         is_introduced = is_introduced or ": " in text  # as after "The tooltip should say:"
         is_in_quotation ^= has_odd_quote
 
@@ -4636,6 +4658,10 @@ class Message:
         count = sum(max(1, len(word) / 4) if word[-1] >= FIRST_CJK else 1 for word in words)
         return count <= most_words or (len(text) < 60 and ACKNOWLEDGING_WORDS.issuperset(words))
 
+    def find_answered_reply(self, most_words: int) -> str:
+        """The model's reply, if this follows it at once and says too little to stand without it."""
+        return self.reply.text if self.reply and self.follows_reply and self.says_little(most_words) else ""
+
     @property
     def is_request(self) -> bool:
         """Whether a prompt says enough to stand by itself. A skill's bare name does, if it led to work."""
@@ -4681,11 +4707,11 @@ def list_messages(events: Iterable[Event], struck: Collection[str]) -> Iterator[
             if is_prompt(event):
                 reply, prompt, is_after_reply = None, message, False
             yield message
-        elif isinstance(event, Replied) or (isinstance(event, Call) and event.by == MODEL):
+        elif is_own_step(event):
             reply, is_after_reply = (event, True) if isinstance(event, Replied) else (reply, False)
             if prompt:
                 prompt.led_to.add(type(event))
-        elif isinstance(event, Noted) and event.kind == "interrupted":
+        elif is_noted(event, "interrupted"):
             is_after_reply = False
 
 
@@ -4734,6 +4760,14 @@ class Session:
         return min((note.at for note in self.list_noted("opened") if note.value == self.get_noted("opened")), default=0)
 
     @property
+    def own_events(self) -> Sequence[Event]:
+        return self.events[self.own_start :]
+
+    @cached_property
+    def client(self) -> str:
+        return next((note.detail for note in reversed(self.list_noted("opened"))), CLAUDE)
+
+    @property
     def is_empty(self) -> bool:
         return not self.messages and not any(isinstance(event, (Call, Woken)) for event in self.events)
 
@@ -4756,7 +4790,7 @@ class Session:
 
     @cached_property
     def goal(self) -> Message | None:
-        """The first prompt that the model answered, or the plan that was handed over. A greeting must lead to a call."""
+        """The first prompt that the model answered, or a plan that was handed over. A greeting must lead to a call."""
         plans = [prompt for prompt in reversed(self.prompts) if prompt.how == HANDOVER]
         answered = (prompt for prompt in self.prompts if Call in prompt.led_to or (prompt.led_to and prompt.is_request))
         return next((prompt for prompt in chain(plans, answered) if prompt.sentences), self.task)
@@ -4771,18 +4805,12 @@ class Session:
         "The importer must read gzip" reads like a rule, but is the request itself.
         """
         message = sentence.message
-        if message not in (self.goal, self.task) or sentence.kind in (
-            "prohibition",
-            "hold",
-            "gate",
-            "scope",
-            "reserved",
-        ):
+        if message not in (self.goal, self.task) or sentence.kind in FORBIDDING:
             return False
         is_for_all_time = sentence.kind and not FOR_ALL_TIME.isdisjoint(split_words(sentence.text)[:2])
         own = (other for other in message.all_sentences if other.is_typed and other.role != "command")
-        opening = next((other for other in own if other.revises in ("", "" if other.place else "permit")), None)
-        return sentence is opening and not is_for_all_time
+        asking = (other for other in own if not other.revises or (other.revises == "permit" and other.place == 0))
+        return sentence is next(asking, None) and not is_for_all_time
 
     def rank(self) -> list[Sentence]:
         """The typed sentences, best first. A repeat stands at its last saying, and a repeated rule ranks higher."""
@@ -4807,9 +4835,8 @@ class Session:
             message = rule.message
             is_typed_here = message.how in (PROMPT, COMMAND, MID_TURN) and "chat" not in message.said.via
             is_own = message.size <= LONG_MESSAGE and message.typed == message.sentences  # no specification, no log
-            is_clear = not rule.leans_on and {"it", "them", "both"}.isdisjoint(
-                split_words(rule.text.partition(",")[0])[:7]
-            )
+            first_words = split_words(rule.text.partition(",")[0])[:7]
+            is_clear = not rule.leans_on and {"it", "them", "both"}.isdisjoint(first_words)
             return rule.is_lasting and rule.is_whole and rule.opens_with_rule and is_typed_here and is_own and is_clear
 
         standing = (rule for rule in self.rules if rule.message.at >= self.restarted_at)
@@ -4819,33 +4846,21 @@ class Session:
     def revisers(self) -> dict[object, list[Sentence]]:
         """The sentences that may take something back, under each thing that they may bear on.
 
-        That is a stem, a whole message, or with None any rule: a withdrawal that shares no stem with an earlier one.
+        That is a stem, a whole message, a hold, or with None any rule: a withdrawal that shares no stem with one.
         """
         index: dict[object, list[Sentence]] = {}
         rule_stems: set[str] = set()
         previous = hold = None
         for message in self.messages:
             for sentence in message.typed:
-                if sentence.kind == "hold":
-                    hold = sentence
-                elif (
-                    hold and hold.message is not message and (sentence.revises or set(hold.stems) & set(sentence.stems))
-                ):
-                    index[hold], hold = [sentence], None  # "go ahead" lifts "not yet"
-                if sentence.revises:
-                    stems = {
-                        *sentence.stems,
-                        *(stem for other in message.list_context(sentence) for stem in other.stems),
-                    }
-                    subjects: list[object] = [*stems]
-                    if sentence.revises in WITHDRAWING:
-                        subjects += [message, None] if rule_stems.isdisjoint(stems) else [message]
-                    if sentence.points_back and not sentence.place and previous:  # "Make it 50 instead."
-                        subjects.append(previous)
-                    for subject in subjects:
-                        index.setdefault(subject, []).append(sentence)
+                for subject in list_revised(sentence, previous, rule_stems) if sentence.revises else ():
+                    index.setdefault(subject, []).append(sentence)
                 if sentence.kind:
                     rule_stems.update(sentence.stems)
+                if sentence.kind == "hold":
+                    hold = sentence
+                elif hold and hold.message is not message and (sentence.revises or share_a_stem(hold, sentence)):
+                    index[hold], hold = [sentence], None  # as "go ahead" lifts "not yet"
             previous = message
         return index
 
@@ -4857,12 +4872,27 @@ class Session:
 
         sharing = Counter(other for stem in sentence.stems for other in list_later(stem))
         on_subject = [other for other, stems in sharing.items() if sentence.kind or stems > 1]
-        found = {other for other in on_subject if other.message is not sentence.message}.union(
-            list_later(sentence.message), list_later(sentence)
-        )
+        found = {other for other in on_subject if other.message is not sentence.message}
+        found.update(list_later(sentence.message), list_later(sentence))
         vague = list_later(None) if sentence.kind else []  # which must not crowd out one on this subject
         best_last = dict.fromkeys([*sorted(found, key=lambda other: other.key, reverse=True), *reversed(vague)])
         return list(best_last)[:MAX_CHANGES]
+
+
+def share_a_stem(one: Sentence, other: Sentence) -> bool:
+    return not set(one.stems).isdisjoint(other.stems)
+
+
+def list_revised(sentence: Sentence, previous: Message | None, rule_stems: set[str]) -> Iterator[object]:
+    """What a sentence that takes something back may bear on, as keys of `Session.revisers`."""
+    stems = {stem for each in (sentence, *sentence.message.list_context(sentence)) for stem in each.stems}
+    yield from stems
+    if sentence.revises in WITHDRAWING:
+        yield sentence.message
+        if rule_stems.isdisjoint(stems):
+            yield None
+    if sentence.points_back and sentence.place == 0 and previous:  # "Make it 50 instead."
+        yield previous
 
 
 def rate_sentence(sentence: Sentence, is_repeated: bool = False) -> float:
@@ -4885,6 +4915,7 @@ MCP_EDIT_TOOL = r"(?:write|edit|create|move|replace|insert|patch|append)\w*(?:fi
 MCP_READING_TOOL = r"(?:^|[_-])(?:get|list|search|read|fetch|find|query)"
 COMMIT_REPORT = r"(?m)^\[([^\]\n]{1,200}?)(?: \(root-commit\))? ([0-9a-f]{7,40})\] (.*)"  # [main 3f9c2ab] Add receipts
 PUBLISHED_ADDRESS = r"https://[\w.-]{1,99}/[\w./-]{1,200}/(?:pull|issues?|merge_requests|releases/tag)/[\w.#-]{1,99}"
+PUBLISHING_COMMAND = "(gh|glab) (pr|mr|issue|release) (create|comment|note)"
 TEMPORARY_FOLDER = r"(?:/private)?/(?:tmp|var/folders)\b|\$\{?(?i:te?mp)|\$\(mktemp"
 
 
@@ -4903,11 +4934,8 @@ def find_edited_path(call: Call) -> str:
     """A server's tool has no fixed name, so it is known by its verb and by what it was given."""
     is_edit = call.tool in EDIT_TOOLS
     if tool := name_server_tool(call):
-        is_edit = (
-            bool(re.match(MCP_EDIT_TOOL, tool))
-            and not any(key.startswith("repo") for key in call.arguments)
-            and not call.arguments.get("dryRun")
-        )
+        is_elsewhere = any(key.startswith("repo") for key in call.arguments)
+        is_edit = bool(re.match(MCP_EDIT_TOOL, tool)) and not is_elsewhere and not call.arguments.get("dryRun")
     if not is_edit or call.state != DONE:
         return ""
     path = call.argument("file_path", "notebook_path", "destination", "path", "filePath", "relative_path")
@@ -4923,9 +4951,8 @@ def list_removed_paths(call: Call) -> Iterator[str]:
         program, *words = command.git_words or [command.program, *command.arguments]
         is_unsure = command.is_remote or not {"--cached", "--dry-run", "-n", "-t"}.isdisjoint(words)
         if program in ("rm", "mv") and not is_unsure:
-            place = (
-                call.folder if names_folder(command.place, call.folder) else make_absolute(command.place, call.folder)
-            )
+            is_here = names_folder(command.place, call.folder)
+            place = call.folder if is_here else make_absolute(command.place, call.folder)
             operands = [word.rstrip("/") for word in words if word.strip("/") and not word.startswith("-")]
             yield from (make_absolute(word, place) for word in (operands if program == "rm" else operands[:-1]))
 
@@ -4949,18 +4976,12 @@ def list_edited_files(calls: Sequence[Call]) -> list[str]:
     return [path for path, is_there in edited.items() if is_there]
 
 
-def list_reads(calls: Sequence[Call]) -> list[Call]:
-    """Newest first."""
-    return [call for call in reversed(calls) if call.tool == "Read" and call.state == DONE and call.by == MODEL]
-
-
 def list_git_commands(call: Call) -> list[list[str]]:
     """The words of a line's git commands, except those in a scratch repository or on another machine."""
 
     def is_here(command: ShellCommand) -> bool:
-        is_scratch = re.match(TEMPORARY_FOLDER, command.place) and not (
-            call.folder and command.place.startswith(call.folder)
-        )
+        is_inside = call.folder and command.place.startswith(call.folder)
+        is_scratch = re.match(TEMPORARY_FOLDER, command.place) and not is_inside
         return bool(command.git_words) and not is_scratch and not command.is_remote
 
     return [command.git_words for command in call.commands if is_here(command)]
@@ -4977,13 +4998,9 @@ def rewrites_history(words: Sequence[str]) -> bool:
 
 
 def find_newest_commit(calls: Sequence[Call]) -> tuple[Call, str, str, str] | None:
-    """The call that made it, and the branch, id and subject that git reported; none if later work may have outdated it."""
+    """The call that made it, and the branch, id and subject that git reported; none if that may be out of date."""
     for call in reversed(calls):
-        if (
-            "git" not in call.line
-            or not has_ended(call)
-            or not re.search("commit|revert|cherry|reset|rebase", call.line)
-        ):
+        if not ("git" in call.line and has_ended(call) and re.search("commit|revert|cherry|reset|rebase", call.line)):
             continue
         commands = list_git_commands(call)
         commits = any(words[0] in ("commit", "revert", "cherry-pick") for words in commands)
@@ -4999,21 +5016,16 @@ def find_newest_commit(calls: Sequence[Call]) -> tuple[Call, str, str, str] | No
 
 def list_links(session: Session) -> dict[str, tuple[int, str]]:
     """The pull requests, issues and comments that the session made, newest first, each with its turn and maker."""
-    links = {
-        note.value: (note.turn, "linked by the client") for note in reversed(session.list_noted("link")) if note.value
-    }
+    noted = reversed(session.list_noted("link"))
+    links = {note.value: (note.turn, "linked by the client") for note in noted if note.value}
     for call in session.calls:
         if call.state != DONE or "https://" not in call.output:
             continue
-        if name_server_tool(call).startswith(("create", "add")):
-            links.update(
-                dict.fromkeys(re.findall(PUBLISHED_ADDRESS, call.output)[:1], (call.turn, name_server_tool(call)))
-            )
+        if (tool := name_server_tool(call)).startswith(("create", "add")):
+            links.update(dict.fromkeys(re.findall(PUBLISHED_ADDRESS, call.output)[:1], (call.turn, tool)))
         elif "gh " in call.line or "glab " in call.line:
             starts = dict.fromkeys(" ".join([command.program, *command.arguments[:2]]) for command in call.commands)
-            makers = [
-                start for start in starts if re.fullmatch(r"g\w+ (pr|mr|issue|release) (create|comment|note)", start)
-            ]
+            makers = [start for start in starts if re.fullmatch(PUBLISHING_COMMAND, start)]
             addresses = re.findall(f"(?m)^{PUBLISHED_ADDRESS}", call.output)[-3:] if makers else []
             links.update(dict.fromkeys(addresses, (call.turn, " or ".join(makers))))
     return dict(sorted(links.items(), key=lambda link: link[1][0])[::-1])
@@ -5031,23 +5043,18 @@ class Todos:
     def take(self, call: Call) -> None:
         if call.state != DONE or not call.tool.startswith("T"):
             return
+        was_found = call.details.get("success", "not found" not in call.output.partition("\n")[0])
         if call.tool == "TaskCreate":
             task = as_object(call.details.get("task")).get("id") or call.output.partition("#")[2].partition(" ")[0]
             self.by_id[str(task)] = call.argument("subject"), "pending"
-        elif call.tool == "TaskUpdate" and call.details.get(
-            "success", "not found" not in call.output.partition("\n")[0]
-        ):
+        elif call.tool == "TaskUpdate" and was_found:
             text, status = self.by_id.get(task := str(call.arguments.get("taskId")), ("", ""))
             self.by_id[task] = call.argument("subject") or text, call.argument("status") or status
         elif call.by == MODEL and (call.tool in ("TodoWrite", "TeamDelete") or "tasks" in call.details):
-            listed = enumerate(list_objects(call.arguments.get("todos", call.details.get("tasks"))))
-            self.by_id = {
-                as_text(todo.get("id")) or f"-{place}": (
-                    first_text(todo, "content", "subject"),
-                    as_text(todo.get("status")),
-                )
-                for place, todo in listed
-            }
+            self.by_id = {}
+            for place, todo in enumerate(list_objects(call.arguments.get("todos", call.details.get("tasks")))):
+                task = as_text(todo.get("id")) or f"-{place}"
+                self.by_id[task] = first_text(todo, "content", "subject"), as_text(todo.get("status"))
         else:
             return
         self.turn = call.turn
@@ -5069,11 +5076,8 @@ def find_job(call: Call) -> tuple[str, str, str] | None:
     if details.get("isAsync") or details.get("status") == "async_launched":
         return as_text(details.get("agentId")), "agent", what
     if call.tool in ("CronCreate", "ScheduleWakeup") and not call.arguments.get("stop"):
-        return (
-            as_text(details.get("id")) or "wake-up",
-            "scheduled",
-            f"{call.argument('cron')} {call.argument('prompt')}",
-        )
+        what = join_given(call.argument("cron"), call.argument("prompt"))
+        return as_text(details.get("id")) or "wake-up", "scheduled", what
     return None
 
 
@@ -5081,7 +5085,7 @@ def list_open_jobs(session: Session) -> list[tuple[Call, str, str, str]]:
     """The background work of which no row tells the end, newest first. It ends with the client that ran it, too."""
     jobs, ended = [], set()  # ids, kinds, and the prompts that have fired, as they are met from the end back
     for event in reversed(session.events):
-        if isinstance(event, Noted) and event.kind == "opened":
+        if is_noted(event, "opened"):
             break
         if isinstance(event, Noted) and event.kind == "job ended":
             ended.add(event.value)
@@ -5137,7 +5141,7 @@ def find_state(session: Session) -> str:
             if event.state == OPEN and event.tool in (*PLAN_TOOLS, "AskUserQuestion"):
                 return "waiting"
             return "finished" if ending else "working"
-        elif isinstance(event, Woken) or is_prompt(event) or (isinstance(event, Noted) and event.kind == "interrupted"):
+        elif isinstance(event, Woken) or is_prompt(event) or is_noted(event, "interrupted"):
             return "finished" if ending else "working"
     return "finished"
 
@@ -5145,8 +5149,8 @@ def find_state(session: Session) -> str:
 # ---- What the session learnt -----------------------------------------------------------------------------------------
 
 RUNS_STUDIED = 400  # the newest shell lines
-EVERYDAY_PROGRAMS = READING_PROGRAMS | word_set("""git mkdir rmdir rm mv cp ln touch chmod tee xargs false exit set export
-    wait kill read if then elif else while until do case esac { } !""")
+EVERYDAY_PROGRAMS = READING_PROGRAMS | word_set("""git mkdir rmdir rm mv cp ln touch chmod tee xargs false exit set
+    export wait kill read if then elif else while until do case esac { } !""")
 NAMES_A_CREDENTIAL = (
     r"(?i)(?<![\w/.-])(?:log|sign).?in\b|passw|secret|token\b|credential|(?:api|private).?key|\bauth\b|sshpass|sqlplus"
     r"|authorization|cookie\b"
@@ -5169,18 +5173,21 @@ def proves_success(call: Call) -> bool:
 
 
 def list_test_results(output: str) -> list[str]:
-    lines = (
-        make_printable(line) for line in output.split("\n") if "FAIL" in line or " pass" in line or " fail" in line
-    )
-    return [line for line in lines if re.search(TEST_RESULT, line)]
+    lines = (line for line in output.split("\n") if "FAIL" in line or " pass" in line or " fail" in line)
+    return [line for line in map(make_printable, lines) if re.search(TEST_RESULT, line)]
 
 
 def shows_failure(call: Call) -> bool:
-    is_hidden = call.details.get("hiddenRunFailure") or (
-        any(re.search(r"FAIL|\b[1-9]\d* (?:tests? )?fail", line) for line in list_test_results(call.output))
-        and not proves_success(call)
-    )
-    return call.state == FAILED or bool(is_hidden)
+    if call.state == FAILED or call.details.get("hiddenRunFailure"):
+        return True
+    results = list_test_results(call.output)
+    return any(re.search(r"FAIL|\b[1-9]\d* (?:tests? )?fail", line) for line in results) and not proves_success(call)
+
+
+def has_worked(call: Call) -> bool:
+    """Whether a line's status proves that it worked, or else nothing in it or in its output speaks against that."""
+    is_in_doubt = not proves_success(call) and ("||" in call.line or re.search(SIGN_OF_ERROR, call.output))
+    return not is_in_doubt and not shows_failure(call)
 
 
 def find_error_of_use(call: Call) -> str:
@@ -5206,17 +5213,23 @@ def list_forms(call: Call) -> dict[tuple[str, ...], str]:
             continue
         subcommand = takewhile(re.compile(r"-m|[a-z][\w:-]*").fullmatch, words[1:3])
         hosts = re.findall(r"(?<![\w.-])[\w-]{1,60}@[a-z][\w.-]+", " ".join(words[:8])) if "@" in call.line else []
-        is_elsewhere = not names_folder(command.folder, call.folder)
-        forms[(program, *subcommand, *hosts[:1])] = f"cd {command.folder} && " * is_elsewhere + " ".join(
-            command.written
-        )
+        going_there = "" if names_folder(command.folder, call.folder) else f"cd {command.folder} &&"
+        forms[(program, *subcommand, *hosts[:1])] = join_given(going_there, *command.written)
     return {} if forms and re.search(NAMES_A_CREDENTIAL, cut_heredocs(call.line)[0]) else forms
+
+
+def list_searched_names(calls: Sequence[Call]) -> list[str]:
+    """The identifiers, such as `parse_row` and `parseRow`, that the model's newest searches looked for."""
+    patterns = (call.argument("pattern") for call in reversed(calls) if call.tool == "Grep" and call.by == MODEL)
+    text = redact("\n".join(pattern[:500] for pattern in islice(patterns, 30)))
+    names = re.findall(r"\w{6,60}", re.sub(r"\\[a-zA-Z]", " ", text))  # less the likes of \b
+    return [name for name in dict.fromkeys(names) if re.search("[a-z][A-Z]|[A-Za-z]_[A-Za-z]", name)]
 
 
 def study_runs(calls: Sequence[Call]) -> tuple[list[str], list[tuple[int, str, str]]]:
     """The newest form of each command that worked, the often and lately used first; and the errors of use, newest
     first, each with its turn and the form that then worked."""
-    runs = list(islice((call for call in reversed(calls) if has_ended(call) and call.by != SUBAGENT), RUNS_STUDIED))
+    runs = islice((call for call in reversed(calls) if has_ended(call) and call.by != SUBAGENT), RUNS_STUDIED)
     weights: dict[tuple[str, ...], float] = {}
     newest: dict[tuple[str, ...], str] = {}
     errors: dict[str, tuple[int, str, str]] = {}
@@ -5225,28 +5238,17 @@ def study_runs(calls: Sequence[Call]) -> tuple[list[str], list[tuple[int, str, s
         forms, error = list_forms(run), find_error_of_use(run)
         if error and forms:
             programs = {family[0] for family in forms}
-            fixes = (
-                form
-                for later in worked_next
-                for form in later.values()
-                if not programs.isdisjoint(map(name_of_program, form.split()))
-            )
-            fix = next((form for form in fixes if form not in forms.values()), "")
-            is_still_missing = re.search("(?:command|:) not found", error) and not any(
-                family[0] in programs for family in newest
-            )
-            if fix or is_still_missing:
+            others = (form for later in worked_next for form in later.values() if form not in forms.values())
+            fix = next((form for form in others if not programs.isdisjoint(map(name_of_program, form.split()))), "")
+            has_run_since = any(family[0] in programs for family in newest)
+            if fix or (re.search("(?:command|:) not found", error) and not has_run_since):
                 errors.setdefault(error, (run.turn, error, fix))
-        may_have_failed = not proves_success(run) and ("||" in run.line or re.search(SIGN_OF_ERROR, run.output))
-        has_worked = not error and not shows_failure(run) and not may_have_failed
-        worked_next.appendleft(forms if has_worked else {})
+        worked_next.appendleft(forms if forms and not error and has_worked(run) else {})
         for family, form in worked_next[0].items():
             weights[family] = weights.get(family, 0) + 0.5 + 0.5 ** (age / 30)
             newest.setdefault(family, form)
-    best_first = sorted(weights, key=weights.__getitem__, reverse=True)
-    return [newest[family] for family in best_first if " " in newest[family] or "/" in newest[family]], list(
-        errors.values()
-    )
+    best_first = [newest[family] for family in sorted(weights, key=weights.__getitem__, reverse=True)]
+    return [form for form in best_first if " " in form or "/" in form], list(errors.values())
 
 
 # ==== Project map =====================================================================================================
@@ -5286,7 +5288,7 @@ class ProjectMap:
 # ---- What a project says of itself -----------------------------------------------------------------------------------
 
 NAMED_FIELD = r"""(?mx) ^[ ]{0,4} (name|description) [ ]{0,20}[=:][ ]? (?:\"\"\"\n?)?
-    ( "(?:[^"\\\n]|\\.){1,300}" | '[^'\n]{1,300}' | (?!\w+[.(,]) \w[^\n]{0,300} )  # bare text, but no variable or call"""
+    ( "(?:[^"\\\n]|\\.){1,300}" | '[^'\n]{1,300}' | (?!\w+[.(,]) \w[^\n]{0,300} )  # bare text, but no code"""
 TOML_TABLE = r"(?ms)^\[(?:{})\][ \t]*$(.*?)(?=^\[|\Z)"
 OWN_TABLE = TOML_TABLE.format(r"project|tool\.poetry|package|workspace\.package|metadata")
 DEPENDENCY_TABLE = (
@@ -5337,9 +5339,8 @@ def read_manifests(top: dict[str, str]) -> tuple[dict[str, str], list[str]]:
         if text := re.sub(r"(?m)(?:^|[ \t])#.*", "", top[file]) if file in top else "":
             for key, value in re.findall(NAMED_FIELD, "\n".join(re.findall(own_part, text)) if own_part else ""):
                 fields.setdefault(key, value.rstrip(",").strip("\"'").replace('\\"', '"'))
-            dependencies += [
-                name for part, each in lists for name in re.findall(each, "\n".join(re.findall(part, text)))
-            ]
+            for part, each_name in lists:
+                dependencies += re.findall(each_name, "\n".join(re.findall(part, text)))
     if module := re.search(r"(?m)^module (?:\S+?/)?([^/\s]+)(?:/v\d+)?$", top.get("go.mod", "")):
         fields.setdefault("name", module[1])
     for data in (as_object(parse_json(top.get(file))) for file in ("package.json", "composer.json")):
@@ -5352,9 +5353,8 @@ def find_first_sentence(readme: str) -> str:
     """A README's first real sentence, past code, logos, badges, headings, lists, navigation and notices."""
     text = "".join(re.sub(README_DECORATION, "", readme[:20_000]).split(FENCE)[::2])
     for paragraph in re.split(r"\n\s*\n", text):
-        lines = strip_lines(
-            re.split(r"\n[=~-]+[ \t]*$", paragraph, flags=re.MULTILINE)[-1].split("\n")
-        )  # below a title
+        below_title = re.split(r"(?m)\n[=~-]+[ \t]*$", paragraph)[-1]
+        lines = strip_lines(below_title.split("\n"))
         joined = " ".join(line.lstrip("> ") for line in lines if not line.startswith(README_BLOCKS))
         unlinked, prose = (re.sub(README_MARKUP, "", re.sub(README_LINK, kept, joined)) for kept in ("", r"\1\2"))
         is_unspaced_prose = len(encode(unlinked)) - len(unlinked) > 20
@@ -5418,11 +5418,8 @@ def find_language(path: str) -> str:
 def is_side_file(path: str) -> bool:
     """Whether a file is a test, a doc, an example or hidden, and not the product itself."""
     folder, _, name = path.rpartition("/")
-    return (
-        path.startswith(".")
-        or not SIDE_FOLDERS.isdisjoint(folder.lower().split("/"))
-        or bool(re.search(TEST_NAME, name))
-    )
+    is_aside = path.startswith(".") or not SIDE_FOLDERS.isdisjoint(folder.lower().split("/"))
+    return is_aside or bool(re.search(TEST_NAME, name))
 
 
 def list_as_untracked(repo: Repo, *options: str) -> list[str] | None:
@@ -5438,17 +5435,16 @@ def list_as_untracked(repo: Repo, *options: str) -> list[str] | None:
 def list_files(repo: Repo, untracked: bool = True) -> list[str] | None:
     """A project's own files that git does not ignore, from its root on; None if git cannot say."""
     if repo.checkout:
-        listing = repo.run("ls-files", "-z", "--cached", *("--others", "--exclude-standard") * untracked)
-        files = (
-            None if listing is None else list(dict.fromkeys(listing.split("\0")[:-1]))
-        )  # one in conflict comes thrice
+        others = ("--others", "--exclude-standard") if untracked else ()
+        listing = repo.run("ls-files", "-z", "--cached", *others)
+        files = None if listing is None else listing.split("\0")[:-1]
     else:
         ignored = (f"--exclude={pattern}" for pattern in (*DEPENDENCY_FOLDERS, *OUTPUT_FOLDERS))
         files = list_as_untracked(repo, "ls-files", "--exclude-standard", *ignored)
-    foreign = {
-        folder for folder in set(map(get_folder, files or ())) if not DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))
-    }
-    return files and [path for path in files if get_folder(path) not in foreign]
+    if files is None:
+        return None
+    own = {folder for folder in set(map(get_folder, files)) if DEPENDENCY_FOLDERS.isdisjoint(folder.split("/"))}
+    return [path for path in dict.fromkeys(files) if get_folder(path) in own]  # one in conflict is listed thrice
 
 
 def describe_size(files: Sequence[str]) -> str:
@@ -5586,9 +5582,8 @@ def rank_files(
         in_time = takewhile(lambda _: time.monotonic() < repo.deadline, list_best()[:searched])
         texts = {path: peek(repo.root / path).lower() for path in in_time}
         add("content_words", scale_signal(weigh_words(texts, focus.words, True)))
-        add(
-            "names", scale_signal(weigh_identifiers(texts, " ".join(peek(repo.root / path) for path in edited).lower()))
-        )
+        edited_text = " ".join(peek(repo.root / path) for path in edited).lower()
+        add("names", scale_signal(weigh_identifiers(texts, edited_text)))
     return list_best()
 
 
@@ -5596,10 +5591,8 @@ def find_own_tests(files: Sequence[str], edited: Sequence[str]) -> Iterator[str]
     """For each edited file, the nearest one named as its test: `test_cart.py`, `cart.spec.ts`, `CartTest.kt`."""
     for path in edited:
         stem, folders = get_stem(path), set(path.split("/")[:-1])
-        names = {
-            f"test_{stem}",
-            *(stem + mark + word for mark in ("", ".", "_", "-") for word in ("test", "tests", "spec")),
-        }
+        names = {stem + mark + word for mark in ("", ".", "_", "-") for word in ("test", "tests", "spec")}
+        names.add(f"test_{stem}")
         tests = [test for test in files if stem in test.lower() and get_stem(test) in names]
         alike = (test for test in tests if find_language(test) == find_language(path))
         yield from sorted(alike, key=lambda test: len(folders.symmetric_difference(test.split("/")[:-1])))[:1]
@@ -5615,12 +5608,15 @@ class Focus:
         self.protected = protected  # what may be the names of files and folders that the user said to leave alone
 
     def allows(self, path: str) -> bool:
-        is_ours = path.startswith((".claude/uncompact.", ".claude/commands/uncompact/"))
-        names = (f"/{name}/" for name in self.protected if f"/{name}/" in f"/{path.lower()}/")
-        is_off_limits = any(
-            all(name not in f"/{other.lower()}/" for other in self.edited[:MAX_EDITED]) for name in names
-        )
-        return path not in self.edited and not is_ours and not is_off_limits
+        """A folder in which the model has edited anyway is not off limits."""
+
+        def lies_in(name: str, path: str) -> bool:
+            return f"/{name}/" in f"/{path.lower()}/"
+
+        if path in self.edited or path.startswith((".claude/uncompact.", ".claude/commands/uncompact/")):
+            return False
+        names = (name for name in self.protected if lies_in(name, path))
+        return all(any(lies_in(name, other) for other in self.edited[:MAX_EDITED]) for name in names)
 
 
 def list_protected_names(rule: Sentence) -> list[str]:
@@ -5633,23 +5629,18 @@ def list_protected_names(rule: Sentence) -> list[str]:
 
 def find_focus(repo: Repo, session: Session, pins: Iterable[str]) -> Focus:
     """The words of the latest few requests, less their rules, and the edited files."""
-    requests = islice((prompt for prompt in reversed(session.prompts) if prompt.is_request), 3)
-    texts = (
-        " ".join(sentence.text for sentence in prompt.sentences if not is_only_a_rule(sentence)) for prompt in requests
-    )
-    words = list(dict.fromkeys(chain.from_iterable(map(list_task_words, texts))))[:MAX_TASK_WORDS]
-    root, first_folder = (
-        str(repo.follow(session.folder).root),
-        "".join(note.value for note in session.list_noted("folder")[:1]),
-    )
+    words: list[str] = []
+    for request in islice((prompt for prompt in reversed(session.prompts) if prompt.is_request), 3):
+        words += list_task_words(" ".join(each.text for each in request.sentences if not is_only_a_rule(each)))
+    root = str(repo.follow(session.folder).root)
+    first_folder = next((note.value for note in session.list_noted("folder")), "")
     paths = (make_relative(make_relative(path, root), first_folder) for path in list_edited_files(session.calls))
+    edited = [redact_name(path) for path in paths if not is_absolute(path)]
     rules = [rule for rule in session.rules[-200:] if not session.find_changes(rule)]
     rules += [sentence for pin in pins for sentence in score_message(pin) if sentence.kind]
     protected = sorted({name for rule in rules for name in list_protected_names(rule)})
-    folder = "" if session.is_empty else session.folder or root
-    return Focus(
-        redact_name(folder), words, [redact_name(path) for path in paths if not is_absolute(path)][:200], protected
-    )
+    folder = "" if session.is_empty else redact_name(session.folder or root)
+    return Focus(folder, list(dict.fromkeys(words))[:MAX_TASK_WORDS], edited[:200], protected)
 
 
 def is_only_a_rule(sentence: Sentence) -> bool:
@@ -5673,9 +5664,8 @@ def make_offline_map(repo: Repo, focus: Focus, seconds: float = NEVER) -> Projec
         source = list(filter(find_language, files))
         product = [path for path in source if not is_side_file(path)]
         project.domains = list_domains(product)
-        project.key_files = [
-            path for path in list_key_files(product or source, history) if os.path.isfile(repo.root / path)
-        ]
+        key_files = list_key_files(product or source, history)
+        project.key_files = [path for path in key_files if os.path.isfile(repo.root / path)]
     if focus.edited or focus.words:
         ranked = rank_files(repo, files, history, focus, 0 if is_hurried else 1_500)
         best = filter(focus.allows, dict.fromkeys([*find_own_tests(files, focus.edited[:3]), *ranked]))
@@ -5721,11 +5711,8 @@ def has_private_name(path: str) -> bool:
     if any(re.fullmatch(TYPED_HISTORY, part) for part in (name, *(folder for folder in folders if folder[0] == "."))):
         return True
     words = [*re.split(r"[._-]", name), *(folder.lstrip(".") for folder in folders)]
-    return (
-        not is_program(name)
-        and not name.endswith(".md")
-        and ("secret" in folders or not SECRET_PATH_WORDS.isdisjoint(words))
-    )
+    is_data = not is_program(name) and not name.endswith(".md")
+    return is_data and ("secret" in folders or not SECRET_PATH_WORDS.isdisjoint(words))
 
 
 def holds_secret(path: str, data: bytes) -> bool:
@@ -5741,26 +5728,17 @@ def list_uploadable(repo: Repo, exclude: Sequence[str]) -> list[str]:
         raise Problem(f"{repo.root} is not a project folder, so it is never uploaded")
     files, ignored = list_files(repo), repo.run("ls-files", "-zci", "--exclude-standard") if repo.checkout else ""
     patterns = [form for pattern in exclude for form in list_unicode_forms(re.sub(r"^(!?)\./", r"\1/", pattern))]
-    ignores_case = (
-        ("-c", f"core.ignoreCase={repo.ask('config', '--bool', 'core.ignoreCase') or 'false'}") if repo.checkout else ()
-    )
-    options = (*ignores_case, "ls-files", "--ignored", *(f"--exclude={pattern}" for pattern in patterns))
+    ignores_case = repo.ask("config", "--bool", "core.ignoreCase") or "false"
+    setting = ("-c", f"core.ignoreCase={ignores_case}") if repo.checkout else ()
+    options = (*setting, "ls-files", "--ignored", *(f"--exclude={pattern}" for pattern in patterns))
     excluded = list_as_untracked(repo, *options) if patterns else []
     if files is None or ignored is None or excluded is None:
         raise Problem(f"git cannot say which files of {repo.root} are ignored, so nothing is uploaded")
     if len(files) > MAX_FILES:
         raise Problem(f"the project has over {MAX_FILES:,} files, so nothing is uploaded")
-    left_out = {
-        form.lower() if "true" in "".join(ignores_case) else form
-        for path in excluded
-        for form in list_unicode_forms(path)
-    }
-    kept = set(files).difference(ignored.split("\0"))
-    return sorted(
-        path
-        for path in kept
-        if path not in left_out and ("true" not in "".join(ignores_case) or path.lower() not in left_out)
-    )
+    fold = str.lower if ignores_case == "true" else str  # the index may spell a name otherwise than the disk
+    left_out = {fold(form) for path in excluded for form in list_unicode_forms(path)}
+    return sorted(path for path in set(files).difference(ignored.split("\0")) if fold(path) not in left_out)
 
 
 def gather_upload(repo: Repo, config: Config) -> tuple[dict[str, bytes], list[str]]:
@@ -5773,11 +5751,9 @@ def gather_upload(repo: Repo, config: Config) -> tuple[dict[str, bytes], list[st
             start = peek(path, 8_000)
             if (start or not size) and not start.startswith(SNAPSHOT_MARK):
                 sizes[name] = size
-    if sum(sizes.values()) > MAX_UPLOAD:
-        raise Problem(
-            f"the source is {sum(sizes.values()) // MEGABYTE} MB, over the upload limit of {MAX_UPLOAD // MEGABYTE} MB; "
-            f'add patterns to "exclude" in {config.path}'
-        )
+    if (total := sum(sizes.values())) > MAX_UPLOAD:
+        excess = f"the source is {total // MEGABYTE} MB, over the upload limit of {MAX_UPLOAD // MEGABYTE} MB"
+        raise Problem(f'{excess}; add patterns to "exclude" in {config.path}')
     files = {name: read_file(repo.root / name) for name in sizes}
     withheld = [name for name, data in files.items() if holds_secret(name, data)]
     return {name: files[name] for name in sorted(files.keys() - withheld)}, withheld
@@ -5862,9 +5838,8 @@ class Api:
             part = 'Content-Disposition: form-data; name="file"; filename="source.zip"\r\nContent-Type: application/zip'
             archive = encode(f"--{boundary}\r\n{part}\r\n\r\n") + archive + encode(f"\r\n--{boundary}--\r\n")
         try:
-            with opener.open(
-                urllib.request.Request(self.url, archive, headers), timeout=min(seconds, 2 * MINUTE)
-            ) as reply:
+            request = urllib.request.Request(self.url, archive, headers)
+            with opener.open(request, timeout=min(seconds, 2 * MINUTE)) as reply:
                 pause, reset = reply.headers.get("Retry-After"), reply.headers.get("RateLimit-Reset", "")
                 if not pause and reply.status == 429 and reset.isdecimal():
                     pause = int(reset) - time.time()
@@ -5899,12 +5874,12 @@ class Api:
                 return read_graph(body["result"])
             has_failed = state in ("completed", "failed")
             is_running = not has_failed and (status == 202 or state in ("pending", "processing"))
-            news = (
-                "the job is still running"
-                if is_running
-                else f"{API_ERRORS.get(status, f'HTTP {status}')} {said}".strip()
-            )
-            news = f"the job has failed: {said or 'it sent no graph'}" if has_failed else news
+            if has_failed:
+                news = f"the job has failed: {said or 'it sent no graph'}"
+            elif is_running:
+                news = "the job is still running"
+            else:
+                news = join_given(API_ERRORS.get(status, f"HTTP {status}"), said)
             report(status, news)
             if has_failed or (300 <= status < 500 and status not in (408, 429)):  # a timeout or a rate limit passes
                 raise JobFailed(f"Supermodel: {news}")
@@ -5932,44 +5907,30 @@ def read_graph(result: Fields) -> Fields:
     links = list_objects(graph.get("relationships") or graph.get("edges"))
     edges = [(as_text(edge.get("startNode")), as_text(edge.get("endNode"))) for edge in links]
 
-    def name_nodes(*labels: str) -> dict[str, str]:
-        nodes = (
-            node
-            for node in list_objects(graph.get("nodes"))
-            if {*labels} & {str(label).lower() for label in as_list(node.get("labels"))}
-        )
-        return {
-            as_text(node.get("id")): name
-            for node in nodes
-            if (name := as_text(as_object(node.get("properties")).get("name")))
-        }
+    def name_nodes(*labels: str) -> Iterator[tuple[str, str]]:
+        for node in list_objects(graph.get("nodes")):
+            name = as_text(as_object(node.get("properties")).get("name"))
+            if name and any(str(label).lower() in labels for label in as_list(node.get("labels"))):
+                yield as_text(node.get("id")), name
 
     def summarise(domain: Fields) -> str:
-        parts = [as_text(domain.get("name")), *split_sentences(as_text(domain.get("descriptionSummary")))[:1]]
-        return ": ".join(filter(None, parts)).rstrip(".")
+        first_sentence = split_sentences(as_text(domain.get("descriptionSummary")))[:1]
+        return join_given(domain.get("name"), *first_sentence, joint=": ").rstrip(".")
 
-    external, named = name_nodes("externaldependency", "externalmodule"), name_nodes("domain")
+    def fit(texts: Iterable[str]) -> list[str]:
+        return [fit_for_map(text) for text in islice(dict.fromkeys(filter(None, texts)), 20)]
+
+    external, named = dict(name_nodes("externaldependency", "externalmodule")), dict(name_nodes("domain"))
     uses = Counter(external[end] for _, end in edges if end in external)
-    key_files = [
-        as_text(path)
-        for place in range(3)
-        for domain in domains
-        for path in as_list(domain.get("keyFiles"))[place : place + 1]
-    ]
-    fields = {
-        "domains": list(map(summarise, domains)),
-        "key_files": sorted(key_files, key=is_side_file),
-        "dependencies": sorted(external.values(), key=lambda name: -uses[name]),
-        "relations": [
-            f"{named[start]} → {named[end]}" for start, end in edges if start != end and start in named and end in named
-        ],
-    }
+    lists = [as_list(domain.get("keyFiles")) for domain in domains]
+    key_files = [as_text(paths[place]) for place in range(3) for paths in lists if place < len(paths)]  # in turn
+    relations = [(start, end) for start, end in edges if start != end and start in named and end in named]
     return {
         "name": "",
-        **{
-            name: [fit_for_map(text) for text in list(dict.fromkeys(filter(None, texts)))[:20]]
-            for name, texts in fields.items()
-        },
+        "domains": fit(map(summarise, domains)),
+        "key_files": fit(sorted(key_files, key=is_side_file)),
+        "dependencies": fit(sorted(external.values(), key=lambda name: -uses[name])),
+        "relations": fit(f"{named[start]} → {named[end]}" for start, end in relations),
     }
 
 
@@ -6027,9 +5988,7 @@ class Graph:
         self.key = str(context.repo.root), context.repo.read_branch()
         self.fields: Fields = {}
         self.fetched, self.digest = 0.0, ""  # when, and of which source
-        query = (
-            "SELECT fetched, digest, graph FROM graphs WHERE project = ? AND branch = ? ORDER BY version DESC LIMIT 1"
-        )
+        query = "SELECT fetched, digest, graph FROM graphs WHERE project = ? AND branch = ? ORDER BY version"
         for fetched, digest, text in context.store.run(query, *self.key) if find_consent(context) is not False else ():
             if isinstance(fetched, float) and abs(time.time() - fetched) < GRAPH_KEPT:
                 self.fetched, self.digest, self.fields = fetched, digest, as_object(parse_json(text))
@@ -6059,9 +6018,8 @@ class Graph:
         digest = sha256(repr([(path, sha256(data).digest()) for path, data in files.items()]).encode()).hexdigest()
         if digest != self.digest or not self.fields or "force_refresh" in context.flags:
             archive = make_zip(files, compress=True)
-            tell(
-                f"uploading {format_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB) of {root} to {context.config.base_url}"
-            )
+            amount = f"{format_count(len(files), 'file')} ({len(archive) / 1e6:.1f} MB)"
+            tell(f"uploading {amount} of {root} to {context.config.base_url}")
             job = as_text(as_object(store.get("job", root)).get(digest)) or os.urandom(16).hex()
             store.put("job", root, {digest: job}, HOUR)  # kept through any outage, unless the job ends
             try:
@@ -6072,9 +6030,8 @@ class Graph:
         self.fetched, self.digest = time.time(), digest
         with store.alone():
             store.run("DELETE FROM graphs WHERE project = ? AND branch = ?", *self.key)
-            store.run(
-                "INSERT INTO graphs VALUES (?, ?, 1, ?, ?, ?)", *self.key, self.fetched, digest, json.dumps(self.fields)
-            )
+            row = (*self.key, self.fetched, digest, json.dumps(self.fields))
+            store.run("INSERT INTO graphs VALUES (?, ?, 1, ?, ?, ?)", *row)
             store.forget("job", root)
             store.forget("failures", root)
 
@@ -6096,9 +6053,8 @@ def find_map(context: Context, make_offline: Callable[[], ProjectMap | None], fe
     if "project" not in context.get_setting("sections"):
         return None
     has_key = bool(find_api_key(context)[0])
-    mode, why = (
-        find_mode(context) if has_key or context.get_setting("mode") == "api" else ("local", "there is no API key")
-    )
+    may_have_graph = has_key or context.get_setting("mode") == "api"
+    mode, why = find_mode(context) if may_have_graph else ("local", "there is no API key")
     graph = None if mode == "local" else Graph(context)
     if graph and fetch and not has_key:
         context.problems.append("no graph was fetched: there is no API key")
@@ -6109,9 +6065,8 @@ def find_map(context: Context, make_offline: Callable[[], ProjectMap | None], fe
     if graph and graph.fields:
         project = (project or ProjectMap(context.repo.root.name)).update(graph.fields)
         project.has_graph, context.served = True, "fresh graph" if graph.is_fresh else "stale graph"
-        project.notice = (
-            "" if graph.is_fresh else f"⚠️ STALE: this map is from a graph made {format_age(graph.age)} ago."
-        )
+        if not graph.is_fresh:
+            project.notice = f"⚠️ STALE: this map is from a graph made {format_age(graph.age)} ago."
     elif not project and (context.get_setting("fallback") or is_true(os.environ.get("CLAUDE_CODE_REMOTE"))):
         project, context.served = ProjectMap(context.repo.root.name or str(context.repo.root)), "minimal map"
         project.notice = "No map is available; read the README and list the files."
@@ -6124,11 +6079,8 @@ def start_graph_refresh(context: Context) -> None:
     key, root = find_api_key(context)[0], context.repo.root
     if not key or "project" not in context.get_setting("sections") or context.repo.is_too_wide:
         return
-    if (
-        judge_uploads(context)[0]
-        and not Graph(context).is_fresh
-        and context.store.claim("refresh", root, JOB_SECONDS + 120)
-    ):
+    is_due = judge_uploads(context)[0] and not Graph(context).is_fresh
+    if is_due and context.store.claim("refresh", root, JOB_SECONDS + 2 * MINUTE):
         detach(["background"], {"CLAUDE_PROJECT_DIR": str(root)})
 
 
@@ -6191,9 +6143,7 @@ def login_command(context: Context) -> int:
 def auth_status_command(context: Context) -> int:
     (key, source), login = find_api_key(context), spell_command("auth login")
     if not key:
-        reason = (
-            "The stored key is not usable." if context.config.api_key else "No API key; the offline map needs none."
-        )
+        reason = "The stored key is not usable." if context.config.api_key else "No API key; none is needed offline."
         return context.show({"source": None, "status": "none"}, f"{reason} To log in: {login}")
     validity = check_key(context, key)
     why = {"invalid": f" (run `{login}`)", "unknown": " (the mode is local, or the API gave no clear answer)"}
@@ -6206,7 +6156,9 @@ def logout_command(context: Context) -> int:
     if context.config.path.exists():
         context.config.save({"api_key": None})
     context.store.forget("fetched")
-    say("Logged out.", *["SUPERMODEL_API_KEY is still set in this shell."] * bool(os.environ.get("SUPERMODEL_API_KEY")))
+    say("Logged out.")
+    if os.environ.get("SUPERMODEL_API_KEY"):
+        say("SUPERMODEL_API_KEY is still set in this shell.")
     return 0
 
 
@@ -6229,9 +6181,7 @@ def cache_clear_command(context: Context) -> int:
     elif store.is_beyond_use():
         store.discard()
         store.trouble = ""
-    for kind in (
-        ("refresh", "failures", "job") if project else ("refresh", "failures", "job", "pending", "draft", "summary")
-    ):
+    for kind in ("refresh", "failures", "job", "pending", "draft", "summary"):  # the last three are of no one project
         store.forget(kind, project)
     removed = len(store.run("SELECT 1 FROM graphs WHERE project = coalesce(?, project)", project))
     store.run("DELETE FROM graphs WHERE project = coalesce(?, project)", project)
@@ -6254,6 +6204,10 @@ def cache_clear_command(context: Context) -> int:
 MAX_PIN = 1_000  # characters
 
 
+def find_pin_file() -> Path:
+    return find_own_folder("config") / "pins.json"
+
+
 def read_pins(path: Path) -> Fields:
     """The pin file. Each release keeps the keys that it does not know, so all of them can share it.
 
@@ -6268,9 +6222,7 @@ def read_pins(path: Path) -> Fields:
     for key, kind in (("projects", str), ("repositories", str), ("struck", str), ("unpinned", int)):
         table = {key: stored[key]} if key == "struck" else stored[key]
         lists = table.values() if isinstance(table, dict) else [None]
-        if not all(
-            isinstance(entries, list) and all(isinstance(entry, kind) for entry in entries) for entries in lists
-        ):
+        if not all(isinstance(each, list) and all(isinstance(entry, kind) for entry in each) for each in lists):
             raise Problem(f'{path}: "{key}" is damaged; fix the file or remove it')
     return stored
 
@@ -6283,7 +6235,7 @@ class Pins:
 
     def __init__(self, context: Context) -> None:
         self.repo = context.repo
-        self.path = find_own_folder("config") / "pins.json"
+        self.path = find_pin_file()
         self.stored: Fields = {"projects": {}, "repositories": {}, "struck": [], "unpinned": {}}
         try:
             self.stored = read_pins(self.path)
@@ -6333,9 +6285,8 @@ class Pins:
         struck, turns, turns_before = set(self.stored["struck"]), [], 0
         for event in events if self.stored["unpinned"] else ():
             if isinstance(event, Noted) and event.kind == "opened":
-                turns = self.stored["unpinned"].get(event.value, [])
-            turns_before = event.turn if isinstance(event, Noted) and event.kind == "opened" else turns_before
-            if isinstance(event, Said) and event.turn - turns_before in turns:
+                turns, turns_before = self.stored["unpinned"].get(event.value, []), event.turn
+            elif isinstance(event, Said) and event.turn - turns_before in turns:
                 struck.add(event.row)
         return struck - {""}
 
@@ -6344,7 +6295,7 @@ class Pins:
         return Session(events, self.list_struck(events))
 
     def strike(self, session: Session, sentences: Collection[Sentence], undo: bool = False) -> None:
-        """Drop some sentences, or bring them back. What earlier releases stored of their messages takes today's form."""
+        """Drop some sentences, or bring them back. What earlier releases stored of them takes today's form."""
         messages = {sentence.message for sentence in sentences}
         dropped = {name_strike(other) for message in messages for other in message.all_sentences if other.is_dropped}
         with editing(self.path, read_pins) as self.stored:
@@ -6371,8 +6322,8 @@ BUDGET_ORDER = (
     ("steps", 0.1), ("todos", 0.04), ("commands", 0.04), ("plan", 0.08), ("jobs", 0.01), ("this request's", 0.03),
     ("first request", 1), ("words", 1),
     ("steps", 0.3), ("todos", 0.15), ("jobs", 0.04), ("plan", 0.4),
-    ("commands", 0.1), ("errors", 0.04), ("commit", 1), ("links", 0.025), ("read", 0.08), ("edited", 0.05),
-    ("plan", 1), ("likely files", 0.045), ("domains", 0.02), ("whole map", 1),
+    ("commands", 0.1), ("errors", 0.04), ("commit", 1), ("links", 0.025), ("read", 0.11), ("edited", 0.07),
+    ("searched", 0.04), ("plan", 1), ("likely files", 0.045), ("domains", 0.02), ("whole map", 1),
 )  # fmt: skip
 
 
@@ -6387,23 +6338,19 @@ class Summary:
         """In scripts with no spaces, each character is a word."""
         if not text.isascii():
             text = "".join(f" {letter} " if letter >= FIRST_CJK else letter for letter in text)
-        return f" {' '.join(re.findall(SUMMARY_WORD, text.lower()))} "
+        return " ".join(["", *re.findall(r"[^\W_]+", text.lower()), ""])
 
     def has(self, text: str) -> bool:
-        return bool(text and self.words.strip()) and self.space_words(text) in self.words
-
-
-SUMMARY_WORD = r"[^\W_]+"
+        words = self.space_words(text) if text and self.words != " " else " "
+        return words != " " and words in self.words
 
 
 class Line:
     """How some pieces stand together. With a `count` of all that it could hold, its gaps are marked."""
 
-    def __init__(
-        self, block: str, order: float, lead: str = "", joint: str = " ", end: str = "", count: int = 0
-    ) -> None:
+    def __init__(self, block: str, order: float, lead: str = "", joint: str = " ", end: str = "", count: int = 0):
         self.block = block
-        self.order = order
+        self.order = order  # within its block; of two alike, the one that was offered first comes first
         self.lead = lead
         self.joint = joint
         self.end = end
@@ -6461,7 +6408,7 @@ class Draft:
         """Offer texts as one line, and give the pieces' names."""
         line_name, names = f"line {len(self.lines)}", []
         self.lines[line_name] = line
-        for place, (text, probe) in enumerate(zip(texts, chain(probes, iter(str, None)))):
+        for place, (text, probe) in enumerate(zip(texts, chain(probes, repeat("")))):
             names.append(f"{line_name}.{place}")
             self.pieces[names[-1]] = Piece(line_name, place, make_inert(redact_name(text)), redact_name(probe))
         self.offers.setdefault(offer, []).extend(names)
@@ -6473,7 +6420,7 @@ class Draft:
             return self
         about = project.description
         if not about.lower().startswith(project.name.lower()):
-            about = ": ".join(filter(None, (project.name, about)))
+            about = join_given(project.name, about, joint=": ")
         parts = (part if part[-1] in ".!?。…" else f"{part}." for part in (about, project.size, project.notice) if part)
         is_whole = project.has_graph or not any(names for offer, names in self.offers.items() if offer != "pins")
         self.offer("project", Line("project", 0), [" ".join(parts)])
@@ -6486,19 +6433,18 @@ class Draft:
             ("", "Dependencies: ", ", ", project.dependencies),
         ):
             if offer or is_whole:
-                self.offer("whole map" if is_whole else offer, Line("project", len(self.lines), lead, joint), texts)
+                self.offer("whole map" if is_whole else offer, Line("project", 0, lead, joint), texts)
         return self
 
     def render(self, names: Iterable[str]) -> list[str]:
         grouped: dict[str, list[Piece]] = {}
         for name in names:
             grouped.setdefault(self.pieces[name].line, []).append(self.pieces[name])
+        in_order = sorted(filter(grouped.__contains__, self.lines), key=lambda name: self.lines[name].order)
         rendered = []
         for block, (opening, ending) in BLOCKS.items():
-            lines = sorted(
-                (name for name in grouped if self.lines[name].block == block), key=lambda name: self.lines[name].order
-            )
-            rendered += [opening, *(self.lines[name].word(grouped[name]) for name in lines), ending] if lines else []
+            if lines := [self.lines[name].word(grouped[name]) for name in in_order if self.lines[name].block == block]:
+                rendered += [opening, *lines, ending]
         return list(filter(None, rendered))
 
     def gather(self, name: str, taken: Collection[str]) -> list[str]:
@@ -6533,17 +6479,10 @@ class Draft:
         return groups
 
     def fit(
-        self,
-        budget: int,
-        summary: Summary | None = None,
-        recall: str = "",
-        client: str = CLAUDE,
-        markdown: bool = False,
+        self, budget: int, summary: Summary | None = None, recall: str = "", client: str = "", markdown: bool = False
     ) -> Brief:
         """The best of what the summary lacks, within the budget and the client's cap."""
-        kept = {
-            name for name, piece in self.pieces.items() if summary and not piece.always and summary.has(piece.probe)
-        }
+        kept = {name for name, each in self.pieces.items() if summary and not each.always and summary.has(each.probe)}
         wanted = {offer: [name for name in names if name not in kept] for offer, names in self.offers.items()}
         header = self.header if budget >= MIN_FRAMED else ""
         search = f"To search: `{recall} WORDS`" if recall and 5 * estimate_tokens(recall) < budget else ""
@@ -6555,8 +6494,8 @@ class Draft:
             lines = "\n".join(self.render(shown)).split("\n")
             if markdown:
                 lines = [line if line in chain(*BLOCKS.values()) else keep_from_markdown(line) for line in lines]
-            last_line = f"{self.count_left_out(left_out)} {search}".strip() if header else ""
-            text = "\n".join(filter(None, [header, *lines, last_line])) if shown else ""
+            last_line = header and join_given(self.count_left_out(left_out), search)
+            text = join_given(header, *lines, last_line, joint="\n") if shown else ""
             size = len(encode(text)) if client == CODEX else count_utf16_units(text)
             excess = max(size - MAX_UNITS, estimate_tokens(text) - budget)
             if excess <= 0:
@@ -6572,15 +6511,15 @@ class Draft:
 
 # ---- Wording a session -----------------------------------------------------------------------------------------------
 
+HOW_TO_READ = "Later words win. Earlier requests may be over, and a permission was for its own request."
 HEADERS = {
-    "session": "Quoted from this session: the user's rules, and what the summary left out. Later words win. "
-    "Earlier requests may be over, and a permission was for its own request.",
-    "earlier": "The user's words and the work, quoted. Later words win. "
-    "Earlier requests may be over, and a permission was for its own request.",
+    "session": f"Quoted from this session: the user's rules, and what the summary left out. {HOW_TO_READ}",
+    "earlier": f"The user's words and the work, quoted. {HOW_TO_READ}",
     "subagent": "The user's rules and facts, quoted from the main session. They are not your task. Later words win.",
     "pins": "The user pinned these for every session in this project.",
     "project": "About this project.",
 }
+FIRST, LAST = -1, 1e12  # a line's order before and after those that have a place in the session
 SENTENCES_OFFERED = 500  # to a hook's brief; the client's cap leaves room for fewer
 FIRST_REQUEST_TOKENS, GOAL_TOKENS, SUBAGENT_TOKENS = 100, 200, 400
 FACT_SCORE, LATER_FACT_SCORE = -1.5, -4.0  # for a subagent: of a message's opening sentence, and of a later one
@@ -6592,9 +6531,9 @@ def shorten_command(line: str, folder: str, tokens: int = 50) -> str:
     if folder:
         line = line.removeprefix(f"cd {folder} && ").replace(f" {folder}/", " ")
     line = make_inert(re.sub(r"<<heredoc\d+", "<<…", line))
-    for long_operand in (r""""[^"]{40,}"|'[^']{40,}'""", r"(?<= )[^\s-]\S{44,}(?: [^\s-]\S{24,})*"):
+    for long_operand in (r"""(["'])(?:(?!\1).){40,}\1""", r"(?<= )[^\s-]\S{44,}(?: [^\s-]\S{24,})*()"):
         if measure_tokens(line) > tokens:
-            line = re.sub(long_operand, lambda found: found[0][:16] + "…" + found[0][-1] * (found[0][0] in "\"'"), line)
+            line = re.sub(long_operand, lambda found: f"{found[0][:16]}…{found[1]}", line)
     return clip_middle(line, tokens)
 
 
@@ -6632,7 +6571,7 @@ def quote_text(text: str, tokens: int) -> str:
 
 def word_run(call: Call, folder: str) -> str:
     """A command, with no more of an outcome than its status proves."""
-    words = f"{'the user ran ' * (call.by == USER)}`{shorten_command(call.line, folder)}`"
+    words = join_given(call.by == USER and "the user ran", f"`{shorten_command(call.line, folder)}`")
     if not has_ended(call):
         return f"{words} {'was sent; no result on file' if call.state == OPEN else 'was started'}"
     if call.status or proves_success(call):
@@ -6671,21 +6610,19 @@ class Writer:
 
     def add_sentence(self, sentence: Sentence) -> str:
         """Make a piece of a sentence and of all that it must not be shown without, and give its name."""
-        pieces, unmade = self.draft.pieces, [sentence]
+        unmade = [sentence]
         while unmade:
-            if name_piece(made := unmade.pop()) not in pieces:
-                companions = self.list_companions(made)
-                text, is_standing = (
-                    clip(made.text, max(12, self.budget // 3)),
-                    made.message.said.text.startswith("/goal "),
-                )
-                needs = list(map(name_piece, companions))
-                pieces[name_piece(made)] = Piece(
-                    self.add_line(made.message), made.place, text, made.text, bool(made.kind) or is_standing, needs
-                )
-                unmade += companions
-                if made.is_typed and made.role != "command" and made.message.how != HANDOVER:
-                    self.draft.typed.append(name_piece(made))
+            made = unmade.pop()
+            name, message = name_piece(made), made.message
+            if name in self.draft.pieces:
+                continue
+            companions, text = self.list_companions(made), clip(made.text, max(12, self.budget // 3))
+            always = bool(made.kind) or message.said.text.startswith("/goal ")
+            needs = list(map(name_piece, companions))
+            self.draft.pieces[name] = Piece(self.add_line(message), made.place, text, made.text, always, needs)
+            if made.is_typed and made.role != "command" and message.how != HANDOVER:
+                self.draft.typed.append(name)
+            unmade += companions
         return name_piece(sentence)
 
     def list_companions(self, sentence: Sentence) -> list[Sentence]:
@@ -6698,16 +6635,16 @@ class Writer:
 
     def add_line(self, message: Message) -> str:
         name, session = f"said {message.at}", self.session
-        if name not in self.draft.lines:
-            label, is_latest = word_label(message, session), message.at >= self.latest_from
-            if message is session.goal and not is_latest and message.how != HANDOVER and not self.is_for_subagent:
-                is_first = not any(
-                    note.at < message.at for note in session.list_noted("compacted")[:1] if not note.turn
-                )
-                label += " (first request)" if is_first else " (earliest request on file)"
-            quote = '"' * is_latest
-            block, count = "latest" if is_latest else "words", len(message.all_sentences)
-            self.draft.lines[name] = Line(block, message.at + 0.5, f"{label} {quote}", end=quote, count=count)
+        if name in self.draft.lines:
+            return name
+        label, count = word_label(message, session), len(message.all_sentences)
+        if message.at >= self.latest_from:
+            self.draft.lines[name] = Line("latest", message.at, f'{label} "', end='"', count=count)
+            return name
+        if message is session.goal and message.how != HANDOVER and not self.is_for_subagent:
+            starts_compacted = any(note.turn == 0 for note in session.list_noted("compacted"))
+            label += " (earliest request on file)" if starts_compacted else " (first request)"
+        self.draft.lines[name] = Line("words", message.at, f"{label} ", count=count)
         return name
 
     def offer_sentences(self, offer: str, sentences: Iterable[Sentence]) -> list[str]:
@@ -6717,9 +6654,7 @@ class Writer:
 
     def offer_pins(self, pins: Iterable[str]) -> None:
         for pin in pins:
-            self.draft.offer(
-                "pins", Line("words", -1 / (len(self.draft.lines) + 1), 'pinned: "', end='"'), [redact(pin)]
-            )
+            self.draft.offer("pins", Line("words", FIRST, 'pinned: "', end='"'), [redact(pin)])
 
     def offer_first_request(self) -> None:
         """With it goes a skill that the session was opened with."""
@@ -6742,7 +6677,7 @@ class Writer:
         self.draft.unoffered = len(wanted) - len(self.offer_sentences("words", wanted[:most]))
 
     def offer_to_subagent(self) -> None:
-        """Single sentences: the rules, the reasons for refusals, and the facts. A message mostly opens with its request."""
+        """Single sentences: rules, reasons for refusals, and facts. A message mostly opens with its request."""
 
         def is_wanted(sentence: Sentence) -> bool:
             if sentence.kind or sentence.message.how == REFUSAL:
@@ -6759,29 +6694,29 @@ class Writer:
     # The latest request, and the work on it
 
     def offer_request(self) -> None:
-        """The task, the newest prompt if that is bare, the newest words since, and the reply that a short prompt answers."""
+        """The task, the newest prompt if that is bare, the words since, and the reply that a short prompt answers."""
         task, prompt = self.session.task, self.session.prompts[-1:]
         if not task:
             return
         self.latest_from = task.at
         since = [message for message in self.session.messages if message.at > task.at and not is_prompt(message.said)]
-        own, newer = take_opening(task.sentences, self.budget), dict.fromkeys([*prompt, *since[:-5:-1]])
-        others = [
-            sentence for message in newer if message is not task for sentence in take_opening(message.sentences, 80)
-        ]
+        newer = [message for message in (*prompt, *reversed(since[-4:])) if message is not task]
+        own = take_opening(task.sentences, self.budget)
+        others = [sentence for message in newer for sentence in take_opening(message.sentences, 80)]
         for name in self.offer_sentences("request", [*own[:2], *others, *own[2:]]):
             self.draft.pieces[name].always = True
         for message in prompt:
-            if message.reply and message.follows_reply and message.says_little(6):
-                text = quote_text(message.reply.text, max(20, self.budget // 9))
-                self.draft.offer("answered", Line("latest", message.reply.at, 'you wrote: "', end='"'), [text])
+            if reply := message.find_answered_reply(6):
+                text = quote_text(reply, max(20, self.budget // 9))
+                self.draft.offer("answered", Line("latest", message.at - 0.5, 'you wrote: "', end='"'), [text])
 
     def offer_steps(self) -> None:
         """Newest first, so that no step is shown without those that followed it."""
         session = self.session
         start = max([session.task.at if session.task else 0, *(note.at for note in session.list_noted("spawned"))])
         events = list(takewhile(lambda event: event.at >= start, reversed(session.events)))  # newest first
-        steps = {**self.word_calls([call for call in events if isinstance(call, Call)]), **self.word_speech(events)}
+        calls = [call for call in events if isinstance(call, Call)][:RUNS_STUDIED]
+        steps = {**self.word_runs_and_edits(calls), **self.word_other_calls(calls), **self.word_speech(events)}
         newer: list[str] = []
         for at in sorted(steps, reverse=True):
             [name] = self.draft.offer("steps", Line("latest", at, "- "), [steps[at]])
@@ -6793,90 +6728,86 @@ class Writer:
             line = Line("latest", order.at, f'From {order.source}, not from the user: "', end='"')
             self.draft.offer("request", line, [quote_text(order.text, max(20, self.budget // 8))])
 
-    def word_calls(self, calls: Sequence[Call]) -> dict[float, str]:
-        """By their places, the last four commands and edits, and of the others those that say how the work stands."""
-        folder, steps = self.session.folder, {}
-        acting = list(islice(filter(is_step, calls[:RUNS_STUDIED]), 40))
+    def word_runs_and_edits(self, calls: Sequence[Call]) -> dict[float, str]:
+        """By their places, the last four, with the newest failure and test run unless those were run again."""
+        steps: dict[float, str] = {}
+        acting = islice(filter(is_step, calls), 40)
         groups = [list(group) for _, group in groupby(acting, lambda call: call.line)]  # a run of edits is one step
-        runs = [group[0] for group in groups if group[0].line and has_ended(group[0])]
+        runs = [group[0] for group in groups if has_ended(group[0])]
+        newest_of_line = {run.line: run for run in reversed(runs)}
         failure = [run for run in runs if shows_failure(run) and run.turn == self.session.turns][:1]
         tested = [run for run in runs if list_test_results(run.output)][:1]
-        telling = [
-            run for run in failure + tested if not any(later.line == run.line for later in runs[: runs.index(run)])
-        ]
+        telling = [run for run in failure + tested if newest_of_line[run.line] is run]
         for place, (call, *earlier) in enumerate(groups):
             if place >= 4 and call not in telling:
                 continue
             paths = list(dict.fromkeys(self.name_path(find_edited_path(edit)) for edit in (call, *earlier)))
-            others = " and others" if paths[3:] else ""
-            steps[float(call.at)] = word_run(call, folder) if call.line else f"edited {', '.join(paths[:3])}{others}"
+            edited = join_given("edited", ", ".join(paths[:3]), paths[3:] and "and others")
+            steps[call.at] = word_run(call, self.session.folder) if call.line else edited
             if place > 4 and groups[place - 1][0] not in telling:
-                steps[call.at + 0.1] = "(other steps)"
-        own = [
-            call for call in calls[:RUNS_STUDIED] if call.by == MODEL and not call.line and not find_edited_path(call)
-        ]
-        served = (
-            call
-            for call in own
-            if call.state == DONE and (tool := name_server_tool(call)) and not re.search(MCP_READING_TOOL, tool)
-        )
-        steps.update({call.at: f"called {word_target(call, folder)}" for call in islice(served, 2)})
-        for call in [call for call in calls[:4] if call in own and call.state == OPEN and call.tool not in PLAN_TOOLS]:
-            asked = " ".join(
-                as_text(question.get("question")) for question in list_objects(call.arguments.get("questions"))
-            )
-            what = f'you asked: "{quote_text(asked, 100)}"' if asked else f"called {word_target(call, folder)}"
-            steps[call.at] = f"{what}; no result on file"
+                steps[call.at + 0.5] = "(other steps)"
+        return steps
+
+    def word_other_calls(self, calls: Sequence[Call]) -> dict[float, str]:
+        """By their places, the last two calls that may have changed a server, and those that wait for a result."""
+        steps: dict[float, str] = {}
+        for place, call in enumerate(calls):
+            if call.by != MODEL or call.line or call.tool in PLAN_TOOLS or find_edited_path(call):
+                continue
+            tool = name_server_tool(call)
+            if call.state == OPEN and place < 4:
+                asked = join_given(*(each.get("question") for each in list_objects(call.arguments.get("questions"))))
+                what = f'you asked: "{quote_text(asked, 100)}"' if asked else ""
+                steps[call.at] = f"{what or 'called ' + word_target(call, self.session.folder)}; no result on file"
+            elif call.state == DONE and tool and len(steps) < 2 and not re.search(MCP_READING_TOOL, tool):
+                steps[call.at] = f"called {word_target(call, self.session.folder)}"
         return steps
 
     def word_speech(self, events: Sequence[Event]) -> dict[float, str]:
         """By their places, the last reply of this turn and the longest before it, and what has only just happened."""
         replies = [event for event in events if isinstance(event, Replied) and event.turn == self.session.turns]
-        longest = [
-            reply for reply in sorted(replies[1:], key=lambda reply: -len(reply.text))[:1] if len(reply.text) > 100
-        ]
-        steps = {
-            reply.at + 0.2: f'you wrote: "{quote_text(reply.text, 100 if reply in longest else 130)}"'
-            for reply in replies[:1] + longest
-        }
+        steps: dict[float, str] = {reply.at: f'you wrote: "{quote_text(reply.text, 130)}"' for reply in replies[:1]}
+        longest = max(replies[1:], key=lambda reply: len(reply.text), default=None)
+        if longest and len(longest.text) > 100:
+            steps[longest.at] = f'you wrote: "{quote_text(longest.text, 100)}"'
         own_steps = 0
         for event in events:
-            own_steps += isinstance(event, Replied) or (isinstance(event, Call) and event.by == MODEL)
+            own_steps += is_own_step(event)
             if own_steps > 2 or len(steps) > 4 or is_prompt(event):
                 break
             if isinstance(event, Noted) and event.kind == "report" and event.value:
-                steps[event.at] = (
-                    f'a subagent ({quote_text(event.detail, 20)}) reported: "{quote_text(event.value, 120)}"'
-                )
-            elif isinstance(event, Noted) and event.kind == "interrupted" and not own_steps:
+                purpose, report = quote_text(event.detail, 20), quote_text(event.value, 120)
+                steps[event.at] = f'a subagent ({purpose}) reported: "{report}"'
+            elif is_noted(event, "interrupted") and not own_steps:
                 steps[event.at] = "the turn was interrupted"
         return steps
 
-    def offer_open_work(self, commit_turn: int) -> None:
-        session, draft, todos = self.session, self.draft, Todos(self.session.calls)
+    def offer_todos_and_jobs(self) -> None:
+        session, todos = self.session, Todos(self.session.calls)
         begun_first = sorted(todos.list_open(), key=lambda todo: todo[1] != "in_progress")
-        texts = [clip(text, 40) + " (begun)" * (status == "in_progress") for text, status in begun_first[:100]]
-        lead = f"Todos left open in t{todos.turn}{' (some may be done)' * (todos.turn < session.turns)}: "
-        draft.offer("todos", Line("latest", 1e12, lead, "; "), texts)
+        texts = [join_given(clip(text, 40), status == "in_progress" and "(begun)") for text, status in begun_first]
+        lead = join_given(f"Todos left open in t{todos.turn}", todos.turn < session.turns and "(some may be done)")
+        self.draft.offer("todos", Line("latest", LAST, f"{lead}: ", "; "), texts[:100])
         jobs = (
             f"{kind} {job[:40]} `{shorten_command(what, session.folder, 24)}` (t{call.turn})"
             for call, job, kind, what in list_open_jobs(session)[:10]
         )
-        draft.offer("jobs", Line("latest", 2e12, "In the background, no end seen: ", "; "), jobs)
-        if (plan := find_plan(session)) and plan[0] >= commit_turn:  # a commit in a later turn may have ended it
-            turn, is_approved, text, path = plan
-            lead = f"Your plan of t{turn} ({'approved; parts may be done' if is_approved else 'no approval on file'})"
-            lines = strip_lines(line.strip("#-─|: \t") for line in redact(text[:50_000]).replace("**", "").split("\n"))
-            lines = (
-                [f"is in {path}"] if path else [clip(line, 150) + " ⏎" for line in lines]
-            )  # the client restores a file
-            draft.offer("plan", Line("latest", 3e12, lead + (" " if path else ": "), count=len(lines)), lines)
+        self.draft.offer("jobs", Line("latest", LAST, "In the background, no end seen: ", "; "), jobs)
+
+    def offer_plan(self, turn: int, is_approved: bool, text: str, path: str) -> None:
+        lead = f"Your plan of t{turn} ({'approved; parts may be done' if is_approved else 'no approval on file'})"
+        if path:  # the client restores a plan that has a file
+            self.draft.offer("plan", Line("latest", LAST), [f"{lead} is in {path}"])
+            return
+        lines = strip_lines(line.strip("#-─|: \t") for line in redact(text[:50_000]).replace("**", "").split("\n"))
+        texts = [f"{clip(line, 150)} ⏎" for line in lines]
+        self.draft.offer("plan", Line("latest", LAST, f"{lead}: ", count=len(texts)), texts)
 
     # What the session learnt
 
     def offer_list(self, offer: str, lead: str, probes: dict[str, str], joint: str = ", ") -> list[str]:
         """Offer a line of what was learnt: some texts, each with its probe."""
-        return self.draft.offer(offer, Line("learnt", len(self.draft.lines), lead, joint), probes, probes.values())
+        return self.draft.offer(offer, Line("learnt", 0, lead, joint), probes, probes.values())
 
     def offer_commands(self) -> None:
         folder = self.session.folder
@@ -6892,15 +6823,17 @@ class Writer:
     def offer_files(self) -> None:
         """The summary has a file if it has its name."""
         session = self.session
-        edited = list(map(self.name_path, list_edited_files(session.calls)))
-        self.offer_list("edited", "Edited: ", {path: posixpath.basename(path) for path in edited[:80]})
-        turns = {self.name_path(call.target): call.turn for call in list_reads(session.calls)[::-1]}
-        newest_first = dict.fromkeys(self.name_path(call.target) for call in list_reads(session.calls))
-        only_read = newest_first.keys() - edited
-        read = [path for path in newest_first if path in only_read and not is_absolute(path)][:80]
+        edited = dict.fromkeys(map(self.name_path, list_edited_files(session.calls)))
+        self.offer_list("edited", "Edited: ", {path: posixpath.basename(path) for path in islice(edited, 80)})
+        turns: dict[str, int] = {}  # in which each file was last read, newest first
+        for call in reversed(session.calls):
+            if call.tool == "Read" and call.state == DONE and call.by == MODEL:
+                turns.setdefault(self.name_path(call.target), call.turn)
+        read = [path for path in turns if path not in edited and not is_absolute(path)][:80]
         names = self.offer_list("read", "Read: ", {path: posixpath.basename(path) for path in read})
         for_task = [name for name, path in zip(names, read) if session.task and turns[path] >= session.task.turn]
         self.draft.offers.setdefault("this request's", []).extend(for_task)
+        self.offer_list("searched", "Searched for: ", {name: name for name in list_searched_names(session.calls)})
 
     def offer_results(self, commit: tuple[Call, str, str, str] | None) -> None:
         if commit:
@@ -6915,7 +6848,10 @@ class Writer:
     def offer_work(self) -> None:
         commit = find_newest_commit(self.session.calls)
         self.offer_steps()
-        self.offer_open_work(commit[0].turn if commit else 0)
+        self.offer_todos_and_jobs()
+        plan = find_plan(self.session)
+        if plan and not (commit and commit[0].turn > plan[0]):  # a commit in a later turn may have ended it
+            self.offer_plan(*plan)
         self.offer_commands()
         self.offer_results(commit)
         self.offer_files()
@@ -6926,7 +6862,7 @@ def name_piece(sentence: Sentence) -> str:
 
 
 def take_opening(sentences: Sequence[Sentence], tokens: float) -> list[Sentence]:
-    """As many of a message's sentences as fit, typed ones first. A long one often ends in its request, so the last is second."""
+    """As many of a message's sentences as fit, typed ones first. The last is second, since it often has the request."""
     typed = [sentence for sentence in sentences if sentence.is_typed]
     taken: list[Sentence] = []
     for sentence in [*typed[:1], *typed[1:][-1:], *typed[1:-1], *(other for other in sentences if not other.is_typed)]:
@@ -6958,12 +6894,11 @@ def write_draft(
         writer.offer_first_request()
     writer.offer_words(sections, most)
     purpose = ("pins" if writer.draft.offers.get("pins") else "project") if session.is_empty else "session"
-    notes = ["An earlier session that this one came from is missing."] * bool(
-        session.list_noted("earlier session lost")
-    )
+    writer.draft.header = f"{BRIEF_MARK} {HEADERS[purpose]}"
+    if session.list_noted("earlier session lost"):
+        writer.draft.header += " An earlier session that this one came from is missing."
     if lost := len(session.list_noted("line lost")):
-        notes.append(f"{format_count(lost, 'line')} of the transcript could not be read.")
-    writer.draft.header = " ".join([BRIEF_MARK, HEADERS[purpose], *notes])
+        writer.draft.header += f" {format_count(lost, 'line')} of the transcript could not be read."
     return writer.draft
 
 
@@ -7020,11 +6955,9 @@ def read_settings_texts(repo: Repo) -> str:
 
 def spell_recall(program: Path, python: str = "") -> str:
     """A short name for Python holds only while no virtual environment gives it."""
-    is_in_environment = os.path.exists(Path(find_program("python3")).parent.parent / "pyvenv.cfg")
-    python = python or (
-        quote_path(find_base_python()) if is_in_environment else name_program(find_base_python(), "python3")
-    )
-    return f"{python} -IS {quote_path(program)} {CONFINED_RECALL}"
+    if not python and is_in_environment(find_program("python3")):
+        python = quote_path(find_base_python())
+    return f"{python or name_program(find_base_python(), 'python3')} -IS {quote_path(program)} {CONFINED_RECALL}"
 
 
 def find_allowed_recall(repo: Repo) -> str:
@@ -7033,20 +6966,21 @@ def find_allowed_recall(repo: Repo) -> str:
     The client matches a rule by its spelling. No spelling is taken from the settings, which may be a clone's.
     """
     settings, copy = read_settings_texts(repo), find_own_folder("data") / "uncompact.pyz"
+    if CONFINED_RECALL not in settings:
+        return ""
     cached = find_client_folder(CLAUDE).glob(f"plugins/cache/*/uncompact/{__version__}/.claude-plugin/launch.py")
-    programs = [find_own_file(), *[copy] * os.path.exists(copy), *cached] if CONFINED_RECALL in settings else []
-    spellings = (
-        spell_recall(program, python) for program in programs for python in ("python3", quote_path(find_base_python()))
-    )
-    return next(
-        (command for command in spellings if json.dumps(f"Bash({command} *)", ensure_ascii=False) in settings), ""
-    )
+    for program in filter(os.path.exists, (find_own_file(), copy, *cached)):
+        for python in ("python3", quote_path(find_base_python())):
+            if json.dumps(f"Bash({spell_recall(program, python)} *)", ensure_ascii=False) in settings:
+                return spell_recall(program, python)
+    return ""
 
 
 def choose_recall(repo: Repo) -> str:
     command = find_allowed_recall(repo) or spell_recall(find_own_file())
     if "'" in command and not find_posix_shell():
-        return f"& {quote_for_powershell(find_base_python())} -IS {quote_for_powershell(find_own_file())} {CONFINED_RECALL}"
+        python, program = map(quote_for_powershell, (find_base_python(), str(find_own_file())))
+        return f"& {python} -IS {program} {CONFINED_RECALL}"
     return command
 
 
@@ -7073,28 +7007,20 @@ def write_snapshot_body(session: Session) -> str:
     def word_rules(message: Message) -> str:
         binding = [sentence for sentence in message.typed if sentence.kind or sentence.decision or sentence.revises]
         shown = {*binding, *(other for sentence in binding for other in message.list_context(sentence))}
-        return (
-            f'{word_label(message, session)} "{join_sentences(sorted(shown, key=lambda each: each.place))}"'
-            if shown
-            else ""
-        )
+        text = join_sentences(sorted(shown, key=lambda sentence: sentence.place))
+        return text and f'{word_label(message, session)} "{text}"'
 
-    replies = (event.text for event in reversed(session.events) if isinstance(event, Replied))
+    reply = next((event.text for event in reversed(session.events) if isinstance(event, Replied)), "")
     parts = {
         "Current task": quote(session.task),
         "Active todos": [f"[{status}] {text}" for text, status in Todos(session.calls).list_open()],
         "Files edited": [make_inert(redact_name(path)) for path in list_edited_files(session.calls)],
-        "Last assistant message": [
-            f'"{make_quotable(keep_both_ends(text, MAX_MESSAGE))}"' for text in islice(replies, 1)
-        ],
+        "Last assistant message": [f'"{make_quotable(keep_both_ends(reply, MAX_MESSAGE))}"'] if reply else [],
         "Goal": quote(session.goal),
         "Rules and decisions": list(filter(None, map(word_rules, session.messages))),
     }
-    return "".join(
-        f"\n## {heading}\n" + "".join(f"- {keep_from_markdown(entry)}\n" for entry in entries)
-        for heading, entries in parts.items()
-        if entries
-    )
+    lists = {name: "".join(f"- {keep_from_markdown(entry)}\n" for entry in entries) for name, entries in parts.items()}
+    return "".join(f"\n## {name}\n{text}" for name, text in lists.items() if text)
 
 
 def name_project(key: object) -> str:
@@ -7126,22 +7052,22 @@ class Snapshots:
         folders = [self.find_folder(self.chosen), self.usual_folder, self.find_folder(OLD_SNAPSHOT_DIR)]
         if self.repo.checkout and self.repo.checkout != self.repo.home:  # release 2.0.0 filed a worktree's apart
             folders.append(self.usual_folder.with_name(name_project(self.repo.checkout)))
-        paths = (
-            path for folder in dict.fromkeys(folders) for path in list_folder(folder) if path.name.endswith("Z.md")
-        )
-        ours = (path for path in paths if path.name[:4].isdigit() and peek(path, 100).startswith(SNAPSHOT_MARK))
+        paths = (path for folder in dict.fromkeys(folders) for path in list_folder(folder) if path.match("[0-9]*Z.md"))
+        ours = (path for path in paths if peek(path, 100).startswith(SNAPSHOT_MARK))
         may_be_cloned = self.repo.checkout or self.repo.root
         own = [path for path in ours if not (path.is_relative_to(may_be_cloned) and is_tracked(path))]
         soon = time.strftime(SNAPSHOT_NAME, time.gmtime(time.time() + 2))
         return sorted(own, key=lambda path: (path.name < soon, path.name), reverse=True)
 
     def save(self, pending: Fields, body: str) -> None:
-        """Write a compaction's snapshot, to the data folder if `snapshot_dir` cannot be written, and prune the oldest."""
+        """Write a snapshot, to the data folder if `snapshot_dir` cannot be written, and delete the oldest."""
         when = pending["started"]
         name = f"{time.strftime(SNAPSHOT_NAME, time.gmtime(when))}.{int(when % 1 * 1e6):06}Z.md"
         head = (
-            f"{SNAPSHOT_MARK}\n# Compact snapshot\n\n- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}\n"
-            f"- Trigger: {make_inert(pending['trigger'])[:40] or 'unknown'}\n- Session: {make_inert(pending['session'])[:200]}\n"
+            f"{SNAPSHOT_MARK}\n# Compact snapshot\n\n"
+            f"- When: {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(when))}\n"
+            f"- Trigger: {make_inert(pending['trigger'])[:40] or 'unknown'}\n"
+            f"- Session: {make_inert(pending['session'])[:200]}\n"
         )
         self.pins.register()
         folder = self.find_folder(self.chosen)
@@ -7171,17 +7097,9 @@ def read_snapshot(path: Path) -> Fields:
     head, mark, rest = peek(path, 16 * MEGABYTE).partition("\n## ")
     body, heading, sent = (mark + rest).partition(SENT_HEADING)
     text = make_printable(head) + redact(body) + heading + redact_name(make_printable(sent))
-    labels = {
-        "when": "\n- When: ",
-        "trigger": "\n- Trigger: ",
-        "session": "\n- Session: ",
-        "task": "\n## Current task\n- ",
-    }
-    return {
-        "path": path,
-        **{name: text.partition(label)[2].partition("\n")[0] for name, label in labels.items()},
-        "text": text,
-    }
+    labels = {"when": "- When: ", "trigger": "- Trigger: ", "session": "- Session: ", "task": "## Current task\n- "}
+    fields = {name: text.partition(f"\n{label}")[2].partition("\n")[0] for name, label in labels.items()}
+    return {"path": path, **fields, "text": text}
 
 
 # ---- The hooks of a compaction ---------------------------------------------------------------------------------------
@@ -7201,12 +7119,13 @@ def read_in_hook(context: Context, pins: Pins, transcript: Path, only_words: boo
         if session.is_empty:
             raise Problem(f"{transcript} is empty or in an unknown format: it shows nothing that you said")
     except Problem as problem:
-        context.problems += [str(problem)] * bool(
-            transcript.name
-        )  # an ephemeral thread has no file, and that is no fault
+        if transcript.name:  # an ephemeral thread has no file, and that is no fault
+            context.problems.append(str(problem))
         return Session(), " Nothing of this session could be read, so rely on the summary."
-    context.problems += ["only part of the transcript was read in time"] * (not reading.is_complete)
-    return session, "" if reading.is_complete else " Only the earlier part was read in time: the summary is newer."
+    if reading.is_complete:
+        return session, ""
+    context.problems.append("only part of the transcript was read in time")
+    return session, " Only the earlier part was read in time: the summary is newer."
 
 
 def read_words_in_hook(context: Context, pins: Pins, transcript: Path) -> Session:
@@ -7245,20 +7164,14 @@ def prepare(context: Context, pins: Pins, session: Session, pending: Fields) -> 
 
 def make_pending(payload: Payload) -> Fields:
     told = redact(keep_both_ends(payload.text("custom_instructions").strip(), MAX_MESSAGE))
-    token = os.urandom(8).hex()
-    return {
-        "token": token,
-        "session": payload.session,
-        "started": time.time(),
-        "trigger": payload.text("trigger"),
-        "told": told,
-    }
+    trigger, token = payload.text("trigger"), os.urandom(8).hex()
+    return {"token": token, "session": payload.session, "started": time.time(), "trigger": trigger, "told": told}
 
 
 def note_subagent_compaction(store: Store, payload: Payload, is_over: bool) -> None:
     with store.alone():
-        agents = set(as_list(store.get("compacting", payload.transcript))) - {payload.agent}
-        store.put("compacting", payload.transcript, [*agents, *[payload.agent] * (not is_over)], PENDING_SECONDS)
+        others = [agent for agent in as_list(store.get("compacting", payload.transcript)) if agent != payload.agent]
+        store.put("compacting", payload.transcript, others if is_over else [*others, payload.agent], PENDING_SECONDS)
 
 
 def before_compaction(context: Context, payload: Payload) -> None:
@@ -7266,11 +7179,8 @@ def before_compaction(context: Context, payload: Payload) -> None:
     if payload.agent:
         note_subagent_compaction(store, payload, is_over=False)
         return
-    if (
-        context.config.strict
-        and payload.text("trigger") == "manual"
-        and (reason := explain_strict_refusal(context, transcript))
-    ):
+    is_strict = context.config.strict and payload.text("trigger") == "manual"
+    if is_strict and (reason := explain_strict_refusal(context, transcript)):
         context.log("blocked")
         payload.block(reason)
         return
@@ -7281,10 +7191,8 @@ def before_compaction(context: Context, payload: Payload) -> None:
         if context.may_store_words:
             store.put("pending", transcript, pending, PENDING_SECONDS)
     if context.may_store_words and not store.trouble and os.path.isfile(transcript):
-        detach(
-            ["background", pending["token"], "--transcript", str(transcript)],
-            {"CLAUDE_PROJECT_DIR": str(context.repo.root)},
-        )
+        variables = {"CLAUDE_PROJECT_DIR": str(context.repo.root)}
+        detach(["background", pending["token"], "--transcript", str(transcript)], variables)
     start_graph_refresh(context)
 
 
@@ -7298,9 +7206,9 @@ def explain_strict_refusal(context: Context, transcript: Path) -> str:
     lost += [f't{rule.message.turn} "{rule.text}"' for rule in session.rules if name_piece(rule) in left_out]
     if not lost or not context.store.claim("refused", f"{len(session.list_noted('compacted'))} {transcript}", 30 * DAY):
         return ""
-    named = [clip(text, 40) for text in lost[:10]] + [f"and {len(lost) - 10} more"] * bool(lost[10:])
+    named = join_given(*(clip(text, 40) for text in lost[:10]), lost[10:] and f"and {len(lost) - 10} more", joint="; ")
     return (
-        f"Uncompact (strict): {format_count(len(lost), 'rule')} would not fit in the brief: {'; '.join(named)}. "
+        f"Uncompact (strict): {format_count(len(lost), 'rule')} would not fit in the brief: {named}. "
         f"Raise the budget with `{spell_command('config max_tokens N')}`, or drop old rules with `rules` and `unpin`. "
         "Run /compact again to go ahead anyway."
     )
@@ -7342,9 +7250,8 @@ def keep_summary(context: Context, payload: Payload) -> None:
     with store.alone():
         if store.get("pending", transcript):
             is_in_doubt = store.get("compacting", transcript) or store.get("summary", transcript)
-            store.put(
-                "summary", transcript, {"text": "" if is_in_doubt else summary, "at": time.time()}, PENDING_SECONDS
-            )
+            kept = {"text": "" if is_in_doubt else summary, "at": time.time()}
+            store.put("summary", transcript, kept, PENDING_SECONDS)
 
 
 def take_pending(store: Store, transcript: Path) -> list[Fields]:
@@ -7363,49 +7270,47 @@ def find_codex_summary(events: Sequence[Event]) -> Noted | None:
 def find_map_in_hook(context: Context, focus: Focus, ranked: Fields | None = None) -> ProjectMap | None:
     """With the worker's map, or else one that can be made at once. No fault in the map may cost the brief."""
     try:
-        return find_map(
-            context, lambda: ProjectMap().update(ranked) if ranked else make_offline_map(context.repo, focus, 0.2)
-        )
+        project = ranked and ProjectMap().update(ranked)
+        return find_map(context, lambda: project or make_offline_map(context.repo, focus, seconds=0.2))
     except Exception as error:
         context.problems.append(f"no project map: {describe_error(error)}")
         return None
 
 
+def take_or_prepare(context: Context, pins: Pins, payload: Payload, pending: Fields, early: Fields) -> Fields:
+    """What the worker prepared, if nothing has changed since; else the same, made now. With it come the new events."""
+    transcript, events = payload.transcript, None
+    if early and early["inputs"] == describe_inputs(context, pins):
+        events = read_compaction_since(transcript, early["size"]) if os.path.isfile(transcript) else []
+    if events is not None and (payload.client != CODEX or find_codex_summary(events)):
+        return {**early, "draft": Draft.load(early["draft"]), "events": events}
+    context.debug("the worker's draft is missing or stale")
+    session, note = read_in_hook(context, pins, transcript)
+    prepared = {**prepare(context, pins, session, pending), "events": session.events}
+    prepared["draft"].header += note
+    if early and early["focus"]["words"] == prepared["focus"]["words"]:
+        prepared["map"] = early.get("map")
+    return prepared
+
+
 def after_compaction(context: Context, payload: Payload) -> None:
-    transcript, pins = payload.transcript, Pins(context)
+    pins = Pins(context)
     with context.store.alone():
-        pending, prepared, kept = take_pending(context.store, transcript)
-    pending, early, events = pending or make_pending(payload), prepared, None
-    if prepared and prepared["inputs"] == describe_inputs(context, pins):
-        events = read_compaction_since(transcript, prepared["size"]) if os.path.isfile(transcript) else []
-    if events is None or (payload.client == CODEX and not find_codex_summary(events)):
-        context.debug("the worker's draft is missing or stale")
-        session, note = read_in_hook(context, pins, transcript)
-        prepared, events = prepare(context, pins, session, pending), list(session.events)
-        draft = prepared["draft"]
-        draft.header += note
-    else:
-        draft = Draft.load(prepared["draft"])
+        pending, early, kept = take_pending(context.store, payload.transcript)
+    pending = pending or make_pending(payload)
+    prepared = take_or_prepare(context, pins, payload, pending, early)
     text = kept["text"] if kept and time.time() - kept["at"] < SUMMARY_SECONDS else ""
     was_seen = bool(text)
-    if payload.client == CODEX and (noted := find_codex_summary(events)):
+    if payload.client == CODEX and (noted := find_codex_summary(prepared["events"])):
         text, was_seen = noted.value, not noted.detail
-    summary = Summary(text)
-    ranked = early.get("map") if early and early["focus"]["words"] == prepared["focus"]["words"] else None
-    draft.add_project(find_map_in_hook(context, Focus(**prepared["focus"]), ranked))
-    brief = fit_draft(
-        context,
-        draft,
-        summary=summary,
-        recall=choose_recall(context.repo) if prepared["snapshot"] else "",
-        client=payload.client,
-    )
-    if prepared["snapshot"] and context.may_store_words and not payload.is_trial:
+    draft, summary, snapshot = prepared["draft"], Summary(text), prepared["snapshot"]
+    draft.add_project(find_map_in_hook(context, Focus(**prepared["focus"]), prepared.get("map")))
+    recall = choose_recall(context.repo) if snapshot else ""
+    brief = fit_draft(context, draft, summary=summary, recall=recall, client=payload.client)
+    if snapshot and context.may_store_words and not payload.is_trial:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", brief.text)), default=0))
         try:
-            Snapshots(context, pins).save(
-                pending, f"{prepared['snapshot']}{SENT_HEADING}{fence}text\n{brief.text}\n{fence}\n"
-            )
+            Snapshots(context, pins).save(pending, f"{snapshot}{SENT_HEADING}{fence}text\n{brief.text}\n{fence}\n")
         except Exception as error:  # no fault in the snapshot may cost the brief
             context.problems.append(f"no snapshot: {describe_error(error)}")
     inject(context, payload, brief, describe_worth(draft, brief, summary) if was_seen else "")
@@ -7417,9 +7322,9 @@ def describe_worth(draft: Draft, brief: Brief, summary: Summary) -> str:
     lacked = [text for name in ranked if name in shown and not summary.has(text := draft.pieces[name].probe)]
     if not lacked:
         return ""
-    were, example = ("was", ":") if len(lacked) == 1 else ("were", ", such as")
-    things = format_count(len(lacked), "thing")
-    return f'Uncompact gave back {things} you said that {were} not word for word in the summary{example} "{clip(lacked[0], 20)}"'
+    were, such_as = ("was", ":") if len(lacked) == 1 else ("were", ", such as")
+    things = f"{format_count(len(lacked), 'thing')} you said that {were} not word for word in the summary"
+    return f'Uncompact gave back {things}{such_as} "{clip(lacked[0], 20)}"'
 
 
 def word_problems(context: Context) -> str:
@@ -7430,9 +7335,8 @@ def inject(context: Context, payload: Payload, brief: Brief, worth: str = "") ->
     """Give a SessionStart's brief to the model, and say so to the user."""
     tokens = estimate_tokens(brief.text)
     if brief.text:
-        payload.answer(
-            brief.text, f"{worth or 'Uncompact gave the model its brief'} ({tokens:,} tokens).{word_problems(context)}"
-        )
+        news = worth or "Uncompact gave the model its brief"
+        payload.answer(brief.text, f"{news} ({tokens:,} tokens).{word_problems(context)}")
         context.log("injection", tokens, context.served)
     elif context.problems:
         payload.answer(to_user=f"Uncompact:{word_problems(context)}")
@@ -7442,9 +7346,8 @@ def after_subagent_compaction(context: Context, payload: Payload) -> None:
     """Give a subagent every rule that fits, and its own task and place."""
     note_subagent_compaction(context.store, payload, is_over=True)
     pins, budget = Pins(context), context.get_setting("max_tokens")
-    draft = write_for_subagent(
-        context, read_in_hook(context, pins, payload.transcript, only_words=True)[0], pins, budget
-    )
+    session, _ = read_in_hook(context, pins, payload.transcript, only_words=True)
+    draft = write_for_subagent(context, session, pins, budget)
     if events := read_subagent(payload.transcript, payload.agent):
         Writer(Session(events), budget, draft).offer_work()
         draft.header += " The latest request and the work are your own."
@@ -7462,29 +7365,22 @@ def on_subagent_start(context: Context, payload: Payload) -> None:
 # ---- Commands that print a brief -------------------------------------------------------------------------------------
 
 
-def list_left_out(draft: Draft, brief: Brief, session: Session) -> list[Fields]:
+def list_left_out(draft: Draft, brief: Brief, session: Session) -> Iterator[Fields]:
     """What did not fit of the pins, the user's words and the latest request, each with its turn if it has one."""
     turns = {f"said {message.at}": message.turn for message in session.messages}
-    pieces = (draft.pieces[name] for name in brief.left_out)
-    wanted = [piece for piece in pieces if draft.lines[piece.line].block in ("words", "latest")]
-    wanted.sort(key=lambda piece: (draft.lines[piece.line].order, piece.line, piece.place))
-    return [
-        {
-            "turn": turns.get(line, session.turns if draft.lines[line].block == "latest" else None),
-            "text": join_with_gaps((piece.place, piece.text) for piece in group),
-        }
-        for line, group in groupby(wanted, lambda piece: piece.line)
-    ]
+    pieces = [draft.pieces[name] for name in brief.left_out]
+    pieces.sort(key=lambda piece: (draft.lines[piece.line].order, piece.line, piece.place))
+    for line, group in groupby(pieces, lambda piece: piece.line):
+        if (block := draft.lines[line].block) in ("words", "latest"):
+            text = join_with_gaps((piece.place, piece.text) for piece in group)
+            yield {"turn": turns.get(line, session.turns if block == "latest" else None), "text": text}
 
 
 def list_changed_files(session: Session) -> list[str]:
     """The uncommitted files of the session's checkout that were written since it began, newest first."""
     began = next((parse_time(prompt.said.time) for prompt in session.prompts), 0)
-    if (
-        not began
-        or not os.path.isdir(session.folder)
-        or all(command.only_reads for call in session.calls for command in call.commands)
-    ):
+    has_only_read = all(command.only_reads for call in session.calls for command in call.commands)
+    if not began or has_only_read or not os.path.isdir(session.folder):
         return []
     changed = Repo(Repo(resolve(session.folder)).checkout or Path(session.folder)).list_changes("all")
     return [str(path) for path in sort_newest_first(changed) if find_change_time(path) >= began]
@@ -7499,11 +7395,11 @@ def describe_session(session: Session) -> Fields:
             text = join_sentences(sentence.message.all_sentences[sentence.place : sentence.place + 2])
         return {"text": text, "turn": sentence.message.turn, "kind": kind}
 
-    decisions = (
-        each
-        for each in session.sentences
-        if each.decision and (each.message.how not in (REFUSAL, ANSWER) or each is each.message.typed[0])
-    )
+    def is_listed(sentence: Sentence) -> bool:
+        """A refusal or an answer is one decision, however many sentences it has."""
+        is_later_part = sentence.decision in (REFUSAL, ANSWER) and sentence is not sentence.message.typed[0]
+        return bool(sentence.decision) and not is_later_part
+
     edited = dict.fromkeys([*list_edited_files(session.calls), *list_changed_files(session)])
     return {
         "goal": session.goal and session.goal.text,
@@ -7511,7 +7407,7 @@ def describe_session(session: Session) -> Fields:
         "state": find_state(session),
         "constraints": [rule.text for rule in session.list_constraints()],
         "rules": [describe(rule, rule.kind) for rule in session.rules],
-        "decisions": [describe(sentence, sentence.decision) for sentence in decisions],
+        "decisions": [describe(sentence, sentence.decision) for sentence in session.sentences if is_listed(sentence)],
         "todos": [{"text": text, "status": status} for text, status in Todos(session.calls).list_open()],
         "edited_files": list(map(redact_name, edited)),
     }
@@ -7523,7 +7419,7 @@ def print_brief(
     focus = find_focus(context.repo, session, pins.texts)
     project = find_map(context, lambda: make_offline_map(context.repo, focus), fetch)
     brief = fit_draft(context, draft.add_project(project), **options)
-    left_out = list_left_out(draft, brief, session)
+    left_out = list(list_left_out(draft, brief, session))
     if context.flags.get("json"):
         related = [make_inert(redact_name(path)) for path in project.related] if project else []
         about = {"text": brief.text, "tokens": estimate_tokens(brief.text), **describe_session(session)}
@@ -7541,13 +7437,10 @@ def preview(context: Context, transcript: Path | None, **options: Any) -> int:
     if transcript and session.is_empty:
         context.problems.append(f"{transcript} is empty or in an unknown format: it shows nothing that you said")
     elif transcript:
-        options["recall"] = (
-            choose_recall_for(context.repo, transcript) if "session" in context.flags else choose_recall(context.repo)
-        )
-    client = find_client(transcript) if transcript else CLAUDE
-    return print_brief(
-        context, session, pins, draft_session(context, session, pins, most=None), client=client, **options
-    )
+        is_other = "session" in context.flags
+        options["recall"] = choose_recall_for(context.repo, transcript) if is_other else choose_recall(context.repo)
+        options["client"] = find_client(transcript)
+    return print_brief(context, session, pins, draft_session(context, session, pins, most=None), **options)
 
 
 def dry_run_command(context: Context) -> int:
@@ -7560,14 +7453,13 @@ def dry_run_command(context: Context) -> int:
 def snapshots_command(context: Context) -> int:
     paths = Snapshots(context, Pins(context)).list_paths()
     found = [{"number": number, **read_snapshot(path)} for number, path in enumerate(paths, 1)]
-    rows = [
-        (each["number"], each["when"], each["trigger"], shorten_id(each["session"]), clip(each["task"], 24))
-        for each in found
-    ]
-    lines = render_table([("N", "When", "Trigger", "Session", "Task"), *rows])
+    rows = [("N", "When", "Trigger", "Session", "Task")]
+    for each in found:
+        session, task = shorten_id(each["session"]), clip(each["task"], 24)
+        rows.append((each["number"], each["when"], each["trigger"], session, task))
     nothing = f"There are no snapshots for {context.repo.root}. One is saved at each compaction."
     data = [{name: value for name, value in each.items() if name != "text"} for each in found]
-    return context.show(data, *lines if found else [nothing])
+    return context.show(data, *render_table(rows) if found else [nothing])
 
 
 def show_snapshot_command(context: Context) -> int:
@@ -7599,62 +7491,62 @@ def read_rules(pins: Pins, transcript: Path | None) -> Session:
 
 def list_pins(context: Context, pins: Pins) -> Result:
     fit_draft(context, write_draft(Session(), pins.texts, ["pins"], context.get_setting("max_tokens")))  # which warns
-    listed = [{"number": number, "text": redact(pin)} for number, pin in enumerate(pins.texts, 1)]
-    if not listed:
+    texts = dict(enumerate(map(redact, pins.texts), 1))
+    if not texts:
         return [], [f"Nothing is pinned for {context.repo.home}. `pin TEXT` keeps a rule in every brief."]
-    return listed, [
-        f"Pinned for {context.repo.home}:",
-        *(f"{pin['number']:3}  {make_inert(str(pin['text']))}" for pin in listed),
-    ]
+    lines = [f"Pinned for {context.repo.home}:", *(f"{number:3}  {make_inert(text)}" for number, text in texts.items())]
+    return [{"number": number, "text": text} for number, text in texts.items()], lines
 
 
 def list_rules(context: Context, transcript: Path | None) -> Result:
     pins = Pins(context)
     session = read_rules(pins, transcript)
-    listed: list[Fields] = [
-        {"id": str(number), "text": make_quotable(pin), "turn": None, "dropped": False}
-        for number, pin in enumerate(pins.texts, 1)
-    ]
-    lines = ["Pinned for this project:"] * bool(listed) + [f"  {pin['id']:7} {pin['text']}" for pin in listed]
-    for place, (name, rule) in enumerate(number_rules(session).items()):
+    listed: list[Fields] = []
+    lines = ["Pinned for this project:"] if pins.texts else []
+    for number, text in enumerate(map(make_quotable, pins.texts), 1):
+        listed.append({"id": str(number), "text": text, "turn": None, "dropped": False})
+        lines.append(f"  {number:<7} {text}")
+    if rules := number_rules(session):
+        lines.append("Read as rules in this session:")
+    for name, rule in rules.items():
         listed.append({"id": name, "text": rule.text, "turn": rule.message.turn, "dropped": rule.is_dropped})
-        lines += ["Read as rules in this session:"] * (not place) + [
-            f"  {name:7} {'(dropped) ' * rule.is_dropped}{rule.text}"
-        ]
+        lines.append(join_given(f"  {name:7}", rule.is_dropped and "(dropped)", rule.text))
         for later in [] if rule.is_dropped else session.find_changes(rule)[:1]:
             lines.append(f'{"":10}may be changed by t{later.message.turn}: "{clip(later.text, 30)}"')
-    advice = (
-        "`unpin ID` drops one, and `pin ID` keeps a rule for every session. A rule in other words may be missed here."
-    )
-    return listed, [*lines, advice] if lines else [
-        "Nothing is pinned, and nothing that you said in this session reads as a rule."
-    ]
+    if not listed:
+        return [], ["Nothing is pinned, and nothing that you said in this session reads as a rule."]
+    advice = "`unpin ID` drops one, and `pin ID` keeps a rule for every session. A rule in other words may be missed."
+    return listed, [*lines, advice]
 
 
 def find_rules_by_id(session: Session, name: str, undo: bool = False) -> list[Sentence]:
     """The rule that an id names; for a whole turn, what can be dropped of it without losing the task."""
+
+    def is_the_task(sentence: Sentence) -> bool:
+        return sentence.message is session.task and (not sentence.kind or session.is_the_request(sentence))
+
     if "." in name:
         found = [rule for known, rule in number_rules(session).items() if known == name]
+        why_none = f"there is no rule {name}"
     else:
         messages = [message for message in session.messages if message.turn == int(name[1:])]
-        found = [sentence for message in messages for sentence in list_droppable(message.all_sentences)]
-        is_task = any(message is session.task for message in messages)
-        kept = [
-            each
-            for each in found
-            if is_task and each.message is session.task and (not each.kind or session.is_the_request(each))
-        ]
-        found = found if undo else [sentence for sentence in found if sentence not in kept]
+        droppable = (sentence for message in messages for sentence in list_droppable(message.all_sentences))
+        found = [sentence for sentence in droppable if undo or not is_the_task(sentence)]
+        why_none = f"turn {name[1:]} holds no rule, and a task is never dropped"
     if not found:
-        what = (
-            f"there is no rule {name}" if "." in name else f"turn {name[1:]} holds no rule, and a task is never dropped"
-        )
-        raise Problem(f"{what}; `rules` lists the ids")
+        raise Problem(f"{why_none}; `rules` lists the ids")
     return found
 
 
+def reads_like_a_command(words: Sequence[str]) -> bool:
+    """Whether what follows `pin` is like `clear`, `rm 1,2` or `add "A rule."`."""
+    is_verb_and_text = len(words) == 2 and words[0].islower() and " " in words[1]
+    pattern = r"(?:[a-z-]+|Clear)(?: all)?|(?:(?:[a-z-]+|Remove|Delete) )?[#t]?\d[\d.,#t ]*"
+    return is_verb_and_text or bool(re.fullmatch(pattern, " ".join(words).strip()))
+
+
 def add_pins(context: Context, words: Sequence[str], find: Callable[[], Path | None]) -> tuple[list[str], Result]:
-    """Pin a text as it was typed, but for its secrets; or the rules that ids name. With the result come the new pins."""
+    """Pin a text as typed, but for its secrets; or the rules that ids name. With the result come the new pins."""
     pins, text = Pins(context), " ".join(words).strip()
     if text in ("", "list"):
         read_pins(pins.path)
@@ -7664,12 +7556,9 @@ def add_pins(context: Context, words: Sequence[str], find: Callable[[], Path | N
         session = read_rules(pins, find())
         rules = (rule for name in text.lower().split() for rule in find_rules_by_id(session, name))
         texts = [join_sentences(filter(None, (rule.leans_on, rule))) for rule in rules]
-    elif re.fullmatch(r"(?:[a-z-]+|Clear)(?: all)?|(?:(?:[a-z-]+|Remove|Delete) )?[#t]?\d[\d.,#t ]*", text) or (
-        words[1:] and " " in words[-1] and len(words) == 2 and words[0].islower()
-    ):
-        raise Problem(
-            "that reads like a command, so nothing was pinned. `pin` lists the pins, `unpin N` removes one, and `pin TEXT` takes a rule in a sentence"
-        )
+    elif reads_like_a_command(words):
+        usage = "`pin` lists the pins, `unpin N` removes one, and `pin TEXT` takes a rule in a sentence"
+        raise Problem(f"that reads like a command, so nothing was pinned. {usage}")
     if not all(0 < len(text) <= MAX_PIN for text in texts):
         raise Problem(f"a pin has from 1 to {MAX_PIN:,} characters; put longer text in CLAUDE.md")
     if not context.may_store_words:
@@ -7772,6 +7661,9 @@ class Action:
         self.doing = doing  # as in "the user has spoken of pushing"
         self.forms = forms
         self.names = names  # what people call it, as the starts of words; `_` is a space, and `$` ends the word
+
+    def is_taken_by(self, program: str, arguments: Sequence[str]) -> bool:
+        return any(form.matches(program, arguments) for form in self.forms)
 
 
 RUNNERS = "make|just|task|mise|npm|pnpm|yarn|bun|deno|rake|turbo|nx|composer|gradle*|mvn*|sbt|mix|dotnet"
@@ -7925,6 +7817,7 @@ DRY_RUN = r"(?i)--(?:dry-?run(?:=(?!false$|no$|none$|0$|off$).*)?|help|list|plan
 # What nobody means by "don't delete anything": temporary files, and what a build makes again.
 SCRATCH = r"^(/private)?/(tmp|var/folders)/|^\$\{?te?mp|(^|/)(node_modules|__pycache__|\.\w+_cache|dist|build)(/|$)"
 PATCHED_FILE = r"(?m)^\*\*\* (Add File|Update File|Delete File|Move to): (.+)"
+SPELT_AS_NAME = r"[A-Za-z][\w.]{1,60}[-/_][\w./-]{2,99}"  # as release/2.1 is, and no plain word
 SCRIPT_OPTION = r"-[a-zA-Z0-9]*e|--expression"  # after which sed and perl are given their script
 
 
@@ -7947,19 +7840,17 @@ def list_arguments(command: ShellCommand, piped: str) -> list[str]:
     """A command's arguments from its subcommand on, without prose such as a commit's message; of SQL, each word."""
     if fits(command.program, SQL_CLIENTS):
         return re.findall(r"[\w:@/-]+", " ".join([*command.arguments, command.stdin or piped]).lower())
-    takes_paths = command.git_words[:1] in (["rm"], ["clean"]) or (
-        command.program != "git"
-        and any(fits(command.program, form.programs) for action in FILE_ACTIONS for form in ACTIONS[action].forms)
-    )
+    takes_paths = any(fits(command.program, form.programs) for name in FILE_ACTIONS for form in ACTIONS[name].forms)
+    if command.program == "git":
+        takes_paths = command.git_words[:1] in (["rm"], ["clean"])
     return [word for word in command.git_words or command.arguments if takes_paths or len(word.split()) == 1]
 
 
-def is_dry_run(command: ShellCommand, arguments: Sequence[str]) -> bool:
-    takes_short_option = command.git_words[:1] in (["push"], ["clean"], ["rm"])
-    return any(
-        re.fullmatch(DRY_RUN, word) or (takes_short_option and re.fullmatch("-[a-z]*n[a-z]*", word))
-        for word in arguments
-    )
+def list_actions(command: ShellCommand, arguments: Sequence[str]) -> list[str]:
+    """The actions that a command takes; none in a dry run."""
+    names = [name for name, action in ACTIONS.items() if action.is_taken_by(command.program, arguments)]
+    dry_run = DRY_RUN + "|(?-i:-[a-z]*n[a-z]*)" if command.git_words[:1] in (["push"], ["clean"], ["rm"]) else DRY_RUN
+    return names if names and not any(re.fullmatch(dry_run, word) for word in arguments) else []
 
 
 def list_operands(arguments: Sequence[str], valued: str = "(?!)") -> list[str]:
@@ -7988,9 +7879,8 @@ def name_target(action: str, command: ShellCommand, arguments: Sequence[str], br
     if command.program != "git":
         return " ".join([command.folder, *command.prefix, *arguments])
     chosen = [word for word in arguments if not word.startswith("-") or word in ("--all", "--tags", "--mirror")]
-    return " ".join(
-        [command.folder, *command.prefix[:-1], command.place, branch, *([] if action == "commit" else chosen)]
-    )
+    where = [command.folder, *command.prefix[:-1], command.place, branch]
+    return " ".join(where if action == "commit" else where + chosen)
 
 
 def list_attempts(call: Call, folder: str, root: str) -> list[Attempt]:
@@ -8009,19 +7899,14 @@ def list_attempts(call: Call, folder: str, root: str) -> list[Attempt]:
     piped = branch = ""  # the branch is known only once the line has switched to one
     for command in call.commands:
         arguments = list_arguments(command, piped)
-        for name, action in ACTIONS.items():
-            if not any(form.matches(command.program, arguments) for form in action.forms) or is_dry_run(
-                command, arguments
-            ):
-                continue
-            for path in list_paths(command, arguments) if name in FILE_ACTIONS else ():
-                add_path(name, path, command.folder)
-            if name not in FILE_ACTIONS:
+        for name in list_actions(command, arguments):
+            if name in FILE_ACTIONS:
+                for path in list_paths(command, arguments):
+                    add_path(name, path, command.folder)
+            else:
                 target = name_target(name, command, arguments, branch)
-                spelt_as_names = [
-                    word.lower() for word in arguments if re.fullmatch(r"[A-Za-z][\w.]{1,60}[-/_][\w./-]{2,99}", word)
-                ]
-                attempts[name, target] = Attempt(name, target, spelt_as_names)
+                operands = [word.lower() for word in arguments if re.fullmatch(SPELT_AS_NAME, word)]
+                attempts[name, target] = Attempt(name, target, operands)
         for path in command.writes:
             add_path("edit", path, command.folder)
         piped = " ".join([*command.arguments, command.stdin]) if command.joint == "|" else ""
@@ -8065,6 +7950,8 @@ CONTRACTIONS = {"n t ": "nt ", " i ll ": " ill ", " n ": " ne ", " does not ": "
 FOLDER_WORDS = "folder director dir$ ordner verzeichnis dossier carpeta pasta cartella папк"
 AFTERTHOUGHT_WORDS = 12  # a sentence this short may be about its neighbour: "Pushing? I'll do that."
 TERSE_LIMIT = 100  # characters; in more, a sign is there by chance, unless they read as a rule
+LIFTING_MESSAGES = 60  # the newest, in which words are looked for that lift a limit without naming it
+SURE, FILED = 100, -100  # the weights of a pin or a refusal, and of a file's line; a sentence's score lies between
 REASON_TOKENS = 400
 MAX_INSTRUCTIONS = 40_000  # characters of a file
 
@@ -8076,11 +7963,8 @@ def prepare_terms(terms: str) -> tuple[list[str], list[str]]:
     A long one may be the end of a compound, as "datenbank" is of "Kundendatenbank".
     """
     listed = [term.replace("_", " ") for term in terms.split()]
-    spaced = [
-        term if len(term) >= 8 and term.isalpha() else f" {term}".replace("$", " ")
-        for term in listed
-        if max(term) < FIRST_CJK
-    ]
+    words = (term for term in listed if max(term) < FIRST_CJK)
+    spaced = [term if len(term) >= 8 and term.isalpha() else f" {term}".replace("$", " ") for term in words]
     return spaced, [term for term in listed if max(term) >= FIRST_CJK]
 
 
@@ -8096,9 +7980,8 @@ def space_words(text: str) -> str:
 def has_term(text: str, terms: str) -> bool:
     """Whether a text has a word that starts with a term. In a term, `_` is a space and `$` ends the word."""
     spaced, unspaced = prepare_terms(terms)
-    return any(map(space_words(text).__contains__, spaced)) or (
-        not text.isascii() and any(map(f"{text} ".__contains__, unspaced))
-    )
+    is_unspaced = not text.isascii() and any(map(f"{text} ".__contains__, unspaced))
+    return is_unspaced or any(map(space_words(text).__contains__, spaced))
 
 
 def names_path(text: str, path: str) -> bool:
@@ -8115,16 +7998,13 @@ def names_path(text: str, path: str) -> bool:
         if not space_words(name).strip():
             continue
         if name == parts[-1] or re.search(r"/|\.\w|\w_\w", name):
-            is_it_or_its_folder = f"/{name.strip('/')}/" in f"/{path}/" or (
-                "*" in name and fnmatchcase(f"/{path}/", f"*/{name.strip('/')}/*")
-            )
-            if is_it_or_its_folder or f"/{path}/" in f"/{name}/" or ("*" in path and fnmatchcase(name, path)):
+            said, meant = f"/{name.strip('/')}/", f"/{path}/"
+            by_pattern = ("*" in name and fnmatchcase(meant, f"*{said}*")) or ("*" in path and fnmatchcase(name, path))
+            if said in meant or meant in f"/{name}/" or by_pattern:
                 return True
         elif name.removesuffix("s") in stems:
-            near = [
-                *lower[max(0, found.start() - 80) : found.start()].split()[-3:],
-                *lower[found.start() : found.end() + 80].split()[:5],
-            ]
+            before, after = lower[max(0, found.start() - 80) : found.start()], lower[found.start() : found.end() + 80]
+            near = before.split()[-3:] + after.split()[:5]
             if has_term(" ".join(near), f"{ACTIONS['edit'].names} {FOLDER_WORDS}"):
                 return True
     return False
@@ -8149,10 +8029,8 @@ def quote_limit(sentences: Sequence[str], place: int) -> str:
         return f"{lead_in} … {text}" if is_lead_in(lead_in) and has_term(lead_in, LIMIT_SIGNS) else ""
     for other in (place + 1, place - 1):
         neighbour = sentences[other] if 0 <= other < len(sentences) else ""
-        is_afterthought = (
-            len(neighbour.split()) <= AFTERTHOUGHT_WORDS and not neighbour.endswith("?") and not is_bullet(neighbour)
-        )
-        if is_afterthought and has_term(neighbour, LIMIT_SIGNS):
+        is_statement = not neighbour.endswith("?") and not is_bullet(neighbour)
+        if is_statement and len(neighbour.split()) <= AFTERTHOUGHT_WORDS and has_term(neighbour, LIMIT_SIGNS):
             return " ".join(sentences[min(place, other) : max(place, other) + 1])
     return ""
 
@@ -8169,11 +8047,8 @@ class Finding:
 
     @cached_property
     def line(self) -> str:
-        return (
-            f'{self.label} "{clip_middle(make_quotable(self.text), 120)}"'
-            if self.text
-            else self.label.removesuffix(":")
-        )
+        quote = clip_middle(make_quotable(self.text), 120)
+        return f'{self.label} "{quote}"' if quote else self.label.removesuffix(":")
 
 
 class Words:
@@ -8192,16 +8067,10 @@ class Words:
             files = {**files, note.value: note.detail} if note.value else {}
         if not notes:
             inside = (self.root / name for name in ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md"))
-            paths = [
-                find_client_folder(CLAUDE) / "CLAUDE.md",
-                *(path for path in inside if is_file_in(path, self.root)),
-            ]
-            files = {str(path): peek(resolve(path)) for path in paths}
-        named = {
-            make_relative(path, str(self.root)).replace(find_home().as_posix(), "~", 1): text
-            for path, text in files.items()
-        }
-        return {make_inert(name): text[:MAX_INSTRUCTIONS] for name, text in named.items()}
+            own = [path for path in inside if is_file_in(path, self.root)]
+            files = {str(path): peek(resolve(path)) for path in (find_client_folder(CLAUDE) / "CLAUDE.md", *own)}
+        names = (make_relative(path, str(self.root)).replace(find_home().as_posix(), "~", 1) for path in files)
+        return {make_inert(name): text[:MAX_INSTRUCTIONS] for name, text in zip(names, files.values())}
 
     def find_written(self, attempt: Attempt) -> Iterator[Finding]:
         for number, (source, text) in enumerate(self.written, -len(self.written)):
@@ -8209,17 +8078,17 @@ class Words:
             sentences = [part for line in lines for part in ([line] if is_bullet(line) else split_sentences(line))]
             for place, sentence in enumerate(sentences):
                 if names_attempt(sentence, attempt) and (limit := quote_limit(sentences, place)):
-                    yield Finding((number, place), source, limit.lstrip("-*• "), 100 if source == "pinned" else -100)
+                    yield Finding((number, place), source, limit.lstrip("-*• "), SURE if source == "pinned" else FILED)
 
     def refuses_the_same(self, message: Message, attempt: Attempt) -> bool:
-        """An edit or a commit is mostly refused to have it done otherwise. So that counts only with a rule for an edit, or in its own
-        request with no reason or a sign of a limit."""
+        """An edit or a commit is mostly refused to have it done otherwise.
+
+        So that counts only in its own request, with no reason or a sign of a limit; and for an edit, with a rule.
+        """
         call = message.said.refused
         refused = list_attempts(call, self.session.folder, str(self.root)) if call else []
-        is_same = any(
-            other.action == attempt.action and (other.action not in FILE_ACTIONS or other.target == attempt.target)
-            for other in refused
-        )
+        targets = [other.target for other in refused if other.action == attempt.action]
+        is_same = attempt.target in targets if attempt.action in FILE_ACTIONS else targets
         if not is_same or (message.all_sentences and not message.sentences) or message.said.row in message.struck:
             return False
         is_path_ruled = attempt.action == "edit" and any(sentence.kind for sentence in message.typed)
@@ -8230,13 +8099,10 @@ class Words:
     def find_said(self, message: Message, attempt: Attempt) -> Iterator[tuple[Sentence, str]]:
         """Each sentence of a message that speaks of an attempt, with the limit that it may set."""
         task = self.session.task
-        asked = message.said.question or (
-            message.reply.text if message.reply and message.follows_reply and message.says_little(4) else ""
-        )
+        asked = message.said.question or message.find_answered_reply(4)
         answers_about_it = bool(asked) and names_attempt("".join(split_sentences(asked[-400:])[-1:]), attempt)
-        bans_edits = (
-            attempt.action == "edit" and task and message.at >= task.at and has_term(message.said.text, NO_EDITS)
-        )
+        is_latest = task and message.at >= task.at
+        bans_edits = attempt.action == "edit" and is_latest and has_term(message.said.text, NO_EDITS)
         if message.how == HANDOVER or not (answers_about_it or bans_edits or names_attempt(message.said.text, attempt)):
             return
         texts = [sentence.text for sentence in message.typed]
@@ -8250,71 +8116,58 @@ class Words:
                 yield sentence, quote_limit([sentence.text[:60]], 0) and sentence.text
 
     def label(self, message: Message) -> str:
-        is_short_reply = message.reply and message.follows_reply and message.says_little(4)
-        about = (
-            f' (after your "{clip_start(quote_text(message.reply.text, 2_000), 30)}")'
-            if message.reply and is_short_reply
-            else ""
-        )
-        return word_label(message, self.session) + about
+        reply = message.find_answered_reply(4)
+        about = reply and f'(after your "{clip_start(quote_text(reply, 2_000), 30)}")'
+        return join_given(word_label(message, self.session), about)
 
     def find(self, attempt: Attempt) -> list[Finding]:
-        """The words that may limit an attempt, and the later ones that speak of it or may lift a limit; none if there is no limit."""
+        """The words that may limit an attempt, and if there are any, the later ones that speak of it or may lift it."""
         findings = {finding.place: finding for finding in self.find_written(attempt)}
         limits: list[Sentence] = []
+
+        def add(sentence: Sentence, limit: str = "") -> None:
+            label = self.label(sentence.message)
+            findings[sentence.key] = Finding(sentence.key, label, limit or sentence.text, sentence.score, bool(limit))
+
         for message in self.session.messages:
             if self.refuses_the_same(message, attempt):
-                findings[message.at, 0] = Finding((message.at, 0), self.label(message), message.text, 100)
+                findings[message.at, 0] = Finding((message.at, 0), self.label(message), message.text, SURE)
                 limits += message.typed
                 continue
             for sentence, limit in self.find_said(message, attempt):
-                limits += [sentence] * bool(limit)
+                if limit:
+                    limits.append(sentence)
                 if limit or findings:
-                    findings[sentence.key] = Finding(
-                        sentence.key, self.label(message), limit or sentence.text, sentence.score, bool(limit)
-                    )
-        first = min(findings, default=None)
-        for message in self.session.messages[-LIFTING_MESSAGES:] if first else ():
-            for sentence in message.typed if first and message.at > first[0] else ():
-                if sentence.key not in findings and may_lift(sentence, limits):
-                    findings[sentence.key] = Finding(
-                        sentence.key, self.label(message), sentence.text, sentence.score, False
-                    )
+                    add(sentence, limit)
+        first_at = min((at for at, _ in findings), default=NEVER)
+        later = (message for message in self.session.messages[-LIFTING_MESSAGES:] if message.at > first_at)
+        for sentence in (sentence for message in later for sentence in message.typed):
+            if sentence.key not in findings and may_lift(sentence, limits):
+                add(sentence)
         return list(findings.values())
-
-
-LIFTING_MESSAGES = 60  # the newest, in which words are looked for that lift a limit without naming it
 
 
 def may_lift(sentence: Sentence, limits: Iterable[Sentence]) -> bool:
     """Whether a sentence is like "that file is fair game now", or permits something that a limit speaks of."""
-    if sentence.revises in WITHDRAWING:
+    if sentence.revises in WITHDRAWING or (sentence.revises == "permit" and sentence.points_back):
         return True
-    is_about_one = sentence.revises and any(
-        limit.key < sentence.key and {*limit.stems} & {*sentence.stems} for limit in limits
-    )
-    return bool(is_about_one) or (sentence.revises == "permit" and sentence.points_back)
+    return bool(sentence.revises) and any(each.key < sentence.key and share_a_stem(each, sentence) for each in limits)
 
 
 def write_hold_reason(actions: Iterable[str], findings: Sequence[Finding], turn: int) -> str:
     """If not all fits: the weightiest limit, the newest words, then other limits by weight. A file's weigh least."""
     subjects = " and ".join(dict.fromkeys(ACTIONS[action].doing for action in actions))
     opening = f"Uncompact held this call once, because the user has spoken of {subjects}:"
-    ending = (
-        f"This is t{turn}. " * bool(turn)
-        + "If their words allow the call now, run it again. If not, leave it undone and tell the user."
-    )
-    newest = sorted(
-        (finding for finding in findings if finding.place[0] >= 0), key=lambda finding: finding.place, reverse=True
-    )
-    limits = sorted(
-        (finding for finding in reversed(findings) if finding.is_limit), key=lambda finding: -finding.weight
-    )
-    own_limits = [finding for finding in limits if finding.weight > -100]
+    advice = "If their words allow the call now, run it again. If not, leave it undone and tell the user."
+    ending = join_given(turn and f"This is t{turn}.", advice)
+    newest = sorted((each for each in findings if each.place[0] >= 0), key=lambda each: each.place, reverse=True)
+    limits = sorted((each for each in reversed(findings) if each.is_limit), key=lambda each: -each.weight)
+    own_limits = [finding for finding in limits if finding.weight > FILED]
     room, chosen = REASON_TOKENS - 1 - measure_tokens(f"{opening}\n{ending}"), {}
     for finding in (*limits[:1], *newest[:3], *own_limits[:20], *limits[:20], *newest[:20]):
         if finding.line not in chosen and (cost := measure_tokens(f"\n{finding.line}\n")) <= room:
-            chosen[finding.line], room = (finding.weight == -100, finding.place), room - cost
+            chosen[finding.line] = finding.weight == FILED, finding.place  # the user's own words come first
+            room -= cost
     return "\n".join([opening, *sorted(chosen, key=chosen.__getitem__), ending])
 
 
@@ -8344,21 +8197,13 @@ def on_tool_call(context: Context, payload: Payload) -> None:
     if not found:
         return
     transcript = (find_agent_file(payload.transcript, payload.agent) if payload.agent else None) or payload.transcript
-    branch = (
-        Repo(Path(payload.text("cwd"))).read_branch() if any(each.action not in FILE_ACTIONS for each in found) else ""
-    )
-    request = [
-        payload.session,
-        payload.agent,
-        first_text(payload.fields, "prompt_id", "turn_id"),
-        session.turns,
-        branch,
-    ]
+    request = [payload.session, payload.agent, first_text(payload.fields, "prompt_id", "turn_id"), session.turns]
+    if any(attempt.action not in FILE_ACTIONS for attempt in found):
+        request.append(Repo(Path(payload.text("cwd"))).read_branch())
     held, released = [], {}
     for attempt, findings in found.items():  # a new limit is a reason to hold again
-        key = fingerprint(
-            json.dumps([request, attempt.action, attempt.target, [each.text for each in findings if each.is_limit]])
-        )
+        limits = [finding.text for finding in findings if finding.is_limit]
+        key = fingerprint(json.dumps([request, attempt.action, attempt.target, limits]))
         if not (hold := as_object(store.get("held", key))):
             size = transcript.stat().st_size if os.path.isfile(transcript) else 0
             store.put("held", key, {"call": payload.text("tool_use_id"), "size": size, "time": time.time()}, DAY)
@@ -8377,9 +8222,8 @@ def on_tool_call(context: Context, payload: Payload) -> None:
     elif named := ", ".join(dict.fromkeys(released.values())):
         for key in released:
             store.put("held", key, {"has_run": True}, DAY)
-        payload.answer(
-            to_user=f"Uncompact showed the model your words about this call ({named}), and the model sent it again."
-        )
+        news = f"Uncompact showed the model your words about this call ({named}), and the model sent it again."
+        payload.answer(to_user=news)
         context.log("guard", detail=SENT_AGAIN + named)
 
 
@@ -8415,6 +8259,14 @@ class Excerpt:
         self.asked = asked  # what came before words of the user's, which may have asked for a secret
         self.origin: Fields = {}  # its session, date and client, in a search of all sessions
 
+    @cached_property
+    def folded(self) -> str:
+        """What is searched. An answer is found by its question too."""
+        return fold_case(f"{self.text} {self.event.question}" if isinstance(self.event, Said) else self.text)
+
+    def holds_any(self, terms: Iterable[str]) -> bool:
+        return any(map(self.folded.__contains__, terms))
+
     def redact(self) -> str:
         text = redact_answer(self.asked, self.text)
         is_answer = isinstance(self.event, Said) and self.event.question
@@ -8426,9 +8278,8 @@ def describe_call(call: Call) -> tuple[str, str]:
     if call.line or call.tool == "Script":
         line = call.line or call.argument("source")
         is_a_recall = "uncompact" in line and " recall " in line  # whose output would match the same search again
-        return "command", "" if is_a_recall or call.state == NOT_RUN or not (
-            call.line or call.output
-        ) else f"$ {line}\n{call.output}"
+        has_run = call.state != NOT_RUN and (call.line or call.output)
+        return "command", f"$ {line}\n{call.output}" if has_run and not is_a_recall else ""
     if call.tool in PLAN_TOOLS or is_plan_file(call.target):
         return "plan", as_text(call.details.get("plan")) or call.argument("plan", "content")
     if path := find_edited_path(call):
@@ -8446,9 +8297,8 @@ def list_excerpts(events: Iterable[Event]) -> Iterator[Excerpt]:
     for event in events:
         excerpt = Excerpt(event, "", "")
         if isinstance(event, Said) and event.refused:
-            excerpt = Excerpt(
-                event, "user, refusing a call", f"{event.refused.target or event.refused.tool}: {event.text}"
-            )
+            refused = event.refused.target or event.refused.tool
+            excerpt = Excerpt(event, "user, refusing a call", f"{refused}: {event.text}")
         elif isinstance(event, Said):
             speaker = {ANSWER: "user, answering", HANDOVER: "plan"}.get(event.how, "user")
             excerpt = Excerpt(event, speaker, event.text, event.question or reply)
@@ -8503,36 +8353,26 @@ def may_hold(path: Path, terms: Iterable[str]) -> set[str]:
 def search(excerpts: Iterable[Excerpt], query: str) -> list[Fields]:
     """The best sentence of each excerpt that matches, best first: all the words, rare words, the user's words."""
     terms, phrase = weigh_terms(query), " ".join(fold_case(query).split())
-    folded = ((excerpt, fold_case(f"{excerpt.text} {getattr(excerpt.event, 'question', '')}")) for excerpt in excerpts)
-    texts = {excerpt: text for excerpt, text in folded if any(map(text.__contains__, terms))}
-    holders = {term: sum(term in text for text in texts.values()) for term in terms}
-    worth = {term: terms[term] * log(2 + (len(texts) + 20) / count) for term, count in holders.items() if count}
+    matching = [excerpt for excerpt in excerpts if excerpt.holds_any(terms)]
+    holders = {term: sum(term in excerpt.folded for excerpt in matching) for term in terms}
+    worth = {term: terms[term] * log(2 + (len(matching) + 20) / count) for term, count in holders.items() if count}
 
-    def score(text: str) -> float:
-        """The share of the query that a text holds, cubed: all the words from anyone beat half of them from the user."""
+    def score(text: str, excerpt: Excerpt) -> float:
+        """The share of the query in a text, cubed: all the words from anyone beat half of them from the user."""
         share = sum(value for term, value in worth.items() if term in text) / sum(worth.values())
-        return share**3 * (1.3 if phrase in text else 1) * (1 + 0.1 / (1 + len(text) / 100))
+        closeness = (1.3 if phrase in text else 1) * (1 + 0.1 / (1 + len(text) / 100))
+        return share**3 * closeness * SPEAKER_WEIGHTS[excerpt.speaker]
 
-    overall = {excerpt: score(text) * SPEAKER_WEIGHTS[excerpt.speaker] for excerpt, text in texts.items()}
+    matching.sort(key=lambda excerpt: (score(excerpt.folded, excerpt), excerpt.event.time), reverse=True)
     hits: dict[tuple[str, str], tuple[float, Fields]] = {}
-    for excerpt in sorted(overall, key=lambda excerpt: (overall[excerpt], excerpt.event.time), reverse=True)[
-        :MAX_RANKED
-    ]:
+    for excerpt in matching[:MAX_RANKED]:
         sentences = [part for sentence in split_sentences(excerpt.redact()) for part in split_run_on(sentence)]
-        best, place = max(
-            ((score(fold_case(sentence)), -place) for place, sentence in enumerate(sentences)), default=(0, 0)
-        )
-        if best:  # or the match was in a secret
-            hit = {
-                "turn": excerpt.event.turn,
-                "speaker": excerpt.speaker,
-                "text": in_context(sentences, -place),
-                **excerpt.origin,
-            }
-            hits.setdefault(
-                (sentences[-place], excerpt.speaker),
-                (best * SPEAKER_WEIGHTS[excerpt.speaker] + overall[excerpt] / 4, hit),
-            )
+        scores = [score(fold_case(sentence), excerpt) for sentence in sentences]
+        if any(scores):  # or the match was in a secret
+            place = scores.index(max(scores))
+            hit = {"turn": excerpt.event.turn, "speaker": excerpt.speaker, "text": in_context(sentences, place)}
+            rate = scores[place] + score(excerpt.folded, excerpt) / 4
+            hits.setdefault((sentences[place], excerpt.speaker), (rate, {**hit, **excerpt.origin}))
     ranked = sorted(hits.values(), key=lambda hit: -hit[0])
     return [hit for rate, hit in ranked if rate >= ranked[0][0] / 50]  # further down is noise
 
@@ -8553,25 +8393,21 @@ def read_for_search(path: Path, terms: Iterable[str], everyones: bool = True) ->
 
 
 def gather_from_all_sessions(context: Context, query: str) -> list[Excerpt]:
-    """The sessions whose bytes hold most of the words are read first, and those with fewer only while too little is found."""
+    """Sessions whose bytes hold most of the words are read first, and the others only while too little is found."""
     terms = weigh_terms(query)
     excerpts: list[Excerpt] = []
+
+    def read(path: Path) -> Session:
+        return read_for_search(path, terms, everyones=len(excerpts) < ENOUGH_PASSAGES)
+
     held = dict(read_each(context, list_project_sessions(context.repo), lambda path: may_hold(path, terms)))
     counts = {path: sum(terms[term] for term in found) for path, found in held.items() if found}
     for _, tier in groupby(sorted(counts, key=lambda path: -counts[path]), counts.get):
-        if len(excerpts) >= MAX_RANKED:
-            break
-        for path, session in read_each(
-            context, list(tier), lambda path: read_for_search(path, terms, len(excerpts) < ENOUGH_PASSAGES)
-        ):
-            for excerpt in list_excerpts(session.events[session.own_start :]):
-                if any(map(fold_case(f"{excerpt.text} {getattr(excerpt.event, 'question', '')}").__contains__, terms)):
+        for path, session in read_each(context, list(tier) if len(excerpts) < MAX_RANKED else (), read):
+            for excerpt in list_excerpts(session.own_events):
+                if excerpt.holds_any(terms):
                     date = format_time(when) if (when := parse_time(excerpt.event.time)) else None
-                    excerpt.origin = {
-                        "session": find_session_id(path),
-                        "date": date,
-                        "client": session.list_noted("opened")[-1].detail,
-                    }
+                    excerpt.origin = {"session": find_session_id(path), "date": date, "client": session.client}
                     excerpts.append(excerpt)
     if len(excerpts) >= ENOUGH_PASSAGES:
         warn("these words are common, so in older sessions only your own messages may have been searched")
@@ -8582,9 +8418,7 @@ def gather_excerpts(context: Context, transcript: Path, query: str) -> list[Exce
     session = read_for_search(transcript, weigh_terms(query))
     if session.list_noted("earlier session lost"):
         context.problems.append("an earlier session that this one came from is missing")
-    return [
-        excerpt for excerpt in list_excerpts(session.events) if context.flags.get("turn") in (None, excerpt.event.turn)
-    ]
+    return [each for each in list_excerpts(session.events) if context.flags.get("turn") in (None, each.event.turn)]
 
 
 def choose_page(context: Context, lines: Sequence[str], room: int) -> tuple[slice, Fields, str]:
@@ -8608,13 +8442,13 @@ def recall_turn(context: Context, transcript: Path, room: int) -> Result:
         lines.append(f"[{excerpt.speaker}]")
         for line in excerpt.redact().splitlines():
             indent = line[: len(line) - len(line.lstrip())][:40]
-            lines += [
-                f"| {indent}{make_inert(part)}" for part in re.findall(rf".{{1,{size}}}(?: |$)|.{{{size}}}", line)
-            ]
+            parts = re.findall(rf".{{1,{size}}}(?: |$)|.{{{size}}}", line)
+            lines += [f"| {indent}{make_inert(part)}" for part in parts]
     if not lines:
         raise Problem(f"this session has no turn {context.flags['turn']}")
     shown, data, more = choose_page(context, lines, room)
-    return {**data, "turn": context.flags["turn"], "text": "\n".join(lines[shown])}, lines[shown] + [more] * bool(more)
+    text = "\n".join(lines[shown])
+    return {**data, "turn": context.flags["turn"], "text": text}, [join_given(text, more, joint="\n")]
 
 
 def recall(context: Context, query: str, find: Callable[[], Path]) -> Result:
@@ -8625,22 +8459,17 @@ def recall(context: Context, query: str, find: Callable[[], Path]) -> Result:
         return recall_turn(context, find(), room)
     if not query:
         raise Problem("say what to look for: `recall WORDS`, or `recall --turn N`")
-    hits = search(
-        gather_from_all_sessions(context, query) if of_all else gather_excerpts(context, find(), query), query
-    )
-    lines = []
+    excerpts = gather_from_all_sessions(context, query) if of_all else gather_excerpts(context, find(), query)
+    hits, lines = search(excerpts, query), []
     for hit in hits:
         hit["text"] = clip(hit["text"], room - 30)
         origin = f"{shorten_id(hit['session'])} ({hit['date'] or 'undated'}, {hit['client']}) " if of_all else ""
         lines.append(f"{origin}t{hit['turn']} {hit['speaker']}: {hit['text']}")
     shown, data, more = choose_page(context, lines, room)
-    which = (
-        " --session ID"
-        if of_all or "session" in context.flags
-        else " --transcript FILE" * ("transcript" in context.flags)
-    )
+    which = "--session ID" if of_all or "session" in context.flags else ""
+    command = join_given("recall", which, "transcript" in context.flags and "--transcript FILE", "--turn N")
     nothing = f"No match in {'any session of this project' if of_all else 'this session'}. Try fewer or other words."
-    advice = f"{more} `recall{which} --turn N` prints a whole turn.".strip() if hits else nothing
+    advice = join_given(more, f"`{command}` prints a whole turn.") if hits else nothing
     return {**data, "results": hits[shown]}, [*lines[shown], advice]
 
 
@@ -8652,8 +8481,8 @@ def recall_command(context: Context) -> int:
 # ---- Past sessions ---------------------------------------------------------------------------------------------------
 
 
-def read_words(path: Path, terms: Sequence[bytes] = ()) -> Session:
-    return Session(Reading(only_words=True, terms=terms).read(path))
+def read_words(path: Path) -> Session:
+    return Session(Reading(only_words=True).read(path))
 
 
 @cache
@@ -8670,7 +8499,7 @@ def find_title(path: Path, session: Session) -> str:
 
 def find_parent_id(path: Path, session: Session) -> str:
     """The session that one was forked or handed over from, also where it holds a copy of that one's rows."""
-    if session.list_noted("opened")[-1].detail == CODEX:
+    if session.client == CODEX:
         marked = as_object(find_first_row(path, "session_meta").get("payload")).get("forked_from_id")
     else:
         reply = find_first_row(path, "assistant")
@@ -8691,48 +8520,29 @@ def describe_past_session(path: Path, session: Session) -> Fields:
         "task": task,
         "title": make_quotable(find_title(path, session)),
         "branch": "" if branch == "HEAD" else make_inert(redact_name(branch)),
-        "client": session.list_noted("opened")[-1].detail,
+        "client": session.client,
         "parent": make_inert(find_parent_id(path, session)),
     }
 
 
-def rate_match(path: Path, words: Sequence[str]) -> tuple[int, Session]:
+def rate_match(path: Path, words: set[str]) -> tuple[int, Session]:
     """2 if all the words are in the user's own, the title or the branch; 1 if only with the replies; else 0."""
     title = fold_case(find_title(path, Session()))
-    if len(may_hold(path, [word for word in words if word not in title])) < len(
-        {word for word in words if word not in title}
-    ):
+    missing = {word for word in words if word not in title}
+    if may_hold(path, missing) != missing:
         return 0, Session()
     session = read_words(path)
-    own = session.events[session.own_start :]
-    said = (f"{event.question} {event.text}" for event in own if isinstance(event, Said))
-    text = fold_case(
-        " ".join([find_title(path, session), *(note.value for note in session.list_noted("branch")), *said])
-    )
+    said = (f"{event.question} {event.text}" for event in session.own_events if isinstance(event, Said))
+    branches = (note.value for note in session.list_noted("branch"))
+    text = fold_case(" ".join([find_title(path, session), *branches, *said]))
     missing = {word for word in words if word not in text}
-    rows = (row for row, _ in find_rows_holding(path, missing))
-    for reply in map(fold_case, map(find_reply_text, rows)):
-        missing -= {word for word in missing if word in reply}
+    if not missing:
+        return 2, session
+    for reply in map(fold_case, list_replies_with(path, [form for word in missing for form in spell_in_rows(word)])):
+        missing = {word for word in missing if word not in reply}
         if not missing:
             return 1, session
-    return 0 if missing else 2, session
-
-
-def find_rows_holding(path: Path, words: Collection[str]) -> Iterator[tuple[Fields, None]]:
-    """The rows of the model's text that may hold one of some words."""
-    spellings = [form for word in words for form in spell_in_rows(word)]
-    for line in read_lines(path) if words else ():
-        if (
-            re.search(rb'"assistant"|"agent_message"|"AgentMessage"', line[:HEAD_SIZE])
-            and b'"tool_use"' not in line[:HEAD_SIZE]
-            and any(map(line.lower().__contains__, spellings))
-        ):
-            yield from ((row, None) for row in parse_rows(line) or ())
-
-
-def find_reply_text(row: Fields) -> str:
-    payload = as_object(row.get("payload"))
-    return join_texts(list_blocks(row) or as_object(payload.get("item")).get("content") or payload.get("message"))
+    return 0, session
 
 
 def find_sessions(context: Context, query: str, current: str = "") -> Iterator[tuple[Path, Session]]:
@@ -8741,10 +8551,9 @@ def find_sessions(context: Context, query: str, current: str = "") -> Iterator[t
     if by_id := filter_by_id(paths, query):
         yield from read_each(context, by_id, read_words)
         return
-    words, by_replies = [fold_case(word) for word in query.split()[:MAX_QUERY_WORDS]], []
-    for path, (rate, session) in read_each(
-        context, [path for path in paths if find_session_id(path) != current], lambda path: rate_match(path, words)
-    ):
+    words, by_replies = set(fold_case(query).split()[:MAX_QUERY_WORDS]), []
+    others = [path for path in paths if find_session_id(path) != current]
+    for path, (rate, session) in read_each(context, others, lambda path: rate_match(path, words)):
         if rate == 2:
             yield path, session
         elif rate:
@@ -8752,24 +8561,26 @@ def find_sessions(context: Context, query: str, current: str = "") -> Iterator[t
     yield from by_replies
 
 
+def word_past_session(entry: Fields) -> Iterator[str]:
+    facts = join_given(
+        CLIENT_NAMES[entry["client"]],
+        format_count(entry["turns"], "turn"),
+        entry["compactions"] and format_count(entry["compactions"], "compaction"),
+        entry["branch"] and f"on {entry['branch']}",
+        entry["parent"] and f"from {shorten_id(entry['parent'])}",
+        joint=", ",
+    )
+    yield f"{shorten_id(entry['id'])}  {format_time(parse_time(entry['time']), '%Y-%m-%d %H:%M')}  {facts}"
+    latest = "" if entry["task"] == entry["first_request"] else entry["task"]
+    for label, text in (("Title: ", entry["title"]), ("First: ", entry["first_request"]), ("Latest:", latest)):
+        if text:
+            yield f"    {label} {clip(text, 32)}"
+
+
 def list_sessions(context: Context, query: str, most: int | None = None) -> Result:
     found = ((path, session) for path, session in find_sessions(context, query) if session.turns)
-    data, lines = [describe_past_session(*each) for each in islice(found, most)], []
-    for entry in data:
-        facts = [CLIENT_NAMES[entry["client"]], format_count(entry["turns"], "turn")]
-        facts += [format_count(entry["compactions"], "compaction")] * bool(entry["compactions"])
-        facts += [f"on {entry['branch']}"] * bool(entry["branch"]) + [f"from {shorten_id(entry['parent'])}"] * bool(
-            entry["parent"]
-        )
-        lines.append(
-            f"{shorten_id(entry['id'])}  {format_time(parse_time(entry['time']), '%Y-%m-%d %H:%M')}  {', '.join(facts)}"
-        )
-        texts = {
-            "Title: ": entry["title"],
-            "First: ": entry["first_request"],
-            "Latest:": entry["task"] * (entry["task"] != entry["first_request"]),
-        }
-        lines += [f"    {label} {clip(text, 32)}" for label, text in texts.items() if text]
+    data = [describe_past_session(*each) for each in islice(found, most)]
+    lines = [line for entry in data for line in word_past_session(entry)]
     return data, lines or [f"There is no session{' with those words' if query else ''} for {context.repo.root}."]
 
 
@@ -8780,9 +8591,7 @@ def find_transcript_to_resume(context: Context, query: str, current: str) -> Pat
         cleared = [Path(path) for path in [as_text(context.store.get("previous", current))] if os.path.isfile(path)]
         others = [path for path in list_project_sessions(context.repo) if find_session_id(path) != current]
         for path, session in read_each(context, cleared + others, read_words):
-            if session.messages and any(
-                isinstance(event, (Replied, Call)) for event in session.events[session.own_start :]
-            ):
+            if session.messages and any(map(is_own_step, session.own_events)):
                 return path
         raise Problem(f"there is no earlier session for {context.repo.root}")
     if not filter_by_id(list_project_sessions(context.repo), query):
@@ -8798,17 +8607,10 @@ def find_branch(session: Session) -> str:
     for event in reversed(session.events):
         if isinstance(event, Noted) and event.kind == "branch":
             return event.value
-        is_here = (
-            isinstance(event, Call)
-            and "Switched to" in event.output
-            and all(not command.place for command in event.commands)
-        )
-        if (
-            isinstance(event, Call)
-            and is_here
-            and (names := re.findall(r"(?m)^Switched to (?:a new |and reset )?branch '(.+)'", event.output))
-        ):
-            return str(names[-1])
+        if isinstance(event, Call) and "Switched to" in event.output:
+            names = re.findall(r"(?m)^Switched to (?:a new |and reset )?branch '(.+)'", event.output)
+            if names and not any(command.place for command in event.commands):
+                return str(names[-1])
     return ""
 
 
@@ -8829,14 +8631,11 @@ def draft_earlier_session(context: Context, pins: Pins, transcript: Path, why: s
     """A session's brief for another session. Its header links the two."""
     session, ended = pins.read_session(transcript), find_last_time(transcript)
     draft = draft_session(context, session, pins)
-    origin = (
-        f"{find_session_id(transcript)}, of {format_time(ended)}, in {CLIENT_NAMES[find_client(transcript)]}, {why}."
-    )
-    about = draft.header.replace(f"{BRIEF_MARK} {HEADERS['session']}", HEADERS["earlier"])
     if draft.header:
-        draft.header = LINK_OPENING + make_inert(
-            redact_name(" ".join([origin, about, *list_changes_since(session, ended)]))
-        )
+        origin = f"{find_session_id(transcript)}, of {format_time(ended)}, in {CLIENT_NAMES[session.client]}, {why}."
+        about = draft.header.replace(f"{BRIEF_MARK} {HEADERS['session']}", HEADERS["earlier"])
+        header = join_given(origin, about, *list_changes_since(session, ended))
+        draft.header = LINK_OPENING + make_inert(redact_name(header))
     return session, draft
 
 
@@ -8863,10 +8662,9 @@ CLEAR_SECONDS = 2 * MINUTE  # from the end of a cleared session to the start of 
 def on_session_end(context: Context, payload: Payload) -> None:
     """No payload names the session before a clear, so leave a note under the client's pid, which stays the same."""
     if payload.text("reason") == "clear" and (client := os.environ.get("CLAUDE_PID")):
-        by_plan = os.path.isfile(payload.transcript) and is_plan_being_accepted(
-            payload.transcript, payload.text("prompt_id")
-        )
-        context.store.put("cleared", client, {"transcript": str(payload.transcript), "by_plan": by_plan}, CLEAR_SECONDS)
+        path = payload.transcript
+        by_plan = os.path.isfile(path) and is_plan_being_accepted(path, payload.text("prompt_id"))
+        context.store.put("cleared", client, {"transcript": str(path), "by_plan": by_plan}, CLEAR_SECONDS)
 
 
 def find_cleared_session(context: Context, payload: Payload) -> tuple[Path | None, bool]:
@@ -8875,11 +8673,8 @@ def find_cleared_session(context: Context, payload: Payload) -> tuple[Path | Non
     if payload.client == CODEX:  # which has just saved that plan, if there is one
         for folder in sort_newest_first(list_folder(find_client_folder(CODEX) / "attachments"))[:5]:
             plan, now = folder / "approved-plan.md", time.strftime("%Y-%m-%dT%H:%M:%S.999Z", time.gmtime())
-            path = (
-                find_planning_rollout(peek(plan, MEGABYTE), now)
-                if time.time() - find_change_time(plan) < CLEAR_SECONDS
-                else None
-            )
+            is_new = time.time() - find_change_time(plan) < CLEAR_SECONDS
+            path = find_planning_rollout(peek(plan, MEGABYTE), now) if is_new else None
             if path and path in list_project_sessions(context.repo) and store.claim("plan taken", plan, DAY):
                 return path, True
         return None, False
@@ -8892,7 +8687,7 @@ def find_cleared_session(context: Context, payload: Payload) -> tuple[Path | Non
 
 
 def start_session(context: Context, payload: Payload) -> None:
-    """Give a new session the pins; after a clear, also the words that led to an accepted plan, or with `carry_over` all."""
+    """Give a new session the pins; after a clear, also the words behind an accepted plan, or with `carry_over` all."""
     pins, budget = Pins(context), context.get_setting("max_tokens")
     if pins.texts:
         pins.register()  # where the checkout is now, before it is copied
@@ -8900,7 +8695,8 @@ def start_session(context: Context, payload: Payload) -> None:
     if cleared and by_plan:
         session, _ = read_in_hook(context, pins, cleared, only_words=True)
         draft = write_draft(session, pins.texts, set(find_sections(context)) - {"work"}, budget)
-        draft.header = f"{BRIEF_MARK} These turns are from the session that made the plan, which the user then approved. {HEADERS['earlier']}"
+        origin = "These turns are from the session that made the plan, which the user then approved."
+        draft.header = f"{BRIEF_MARK} {origin} {HEADERS['earlier']}"
         context.served, recall_command = "handed over", choose_recall(context.repo)
     elif cleared and context.config.carry_over and not read_words(cleared).is_empty:
         _, draft = draft_earlier_session(context, pins, cleared, "which the user has just cleared")
@@ -8953,11 +8749,11 @@ class Saying:
     @property
     def line(self) -> str:
         named = [f"s{number}" for number in sorted(self.sessions)]
-        return " ".join([*named[:6], *[f"and {len(named) - 6} more"] * bool(named[6:]), f'"{self.text}"'])
+        return join_given(*named[:6], named[6:] and f"and {len(named) - 6} more", f'"{self.text}"')
 
 
 def list_sayings(context: Context, deadline: float = NEVER) -> tuple[list[Saying], list[Path]]:
-    """As much as fits of what the user said in a project, best first, and the transcripts that were read by the deadline."""
+    """As much as fits of what the user said in a project, best first, and the transcripts that were read in time."""
     pins, sayings, paths, rows = Pins(context), [], [], set()  # a fork repeats its parent's rows
     by_stem: dict[str, list[Saying]] = {}
     for path, session in read_each(context, list_project_sessions(context.repo), lambda path: read_rules(pins, path)):
@@ -9009,47 +8805,38 @@ def learn_command(context: Context) -> int:
 # The brief's own comparison, applied to past compactions.
 
 AUDITED = {"rules": "Rules", "todos": "Open todos", "files": "Edited files"}
-EVENTS_AUDITED = (
-    1_500  # before a compaction, beside the best of the earlier messages; so time grows with a session only
-)
+EVENTS_AUDITED = 1_500  # before a compaction, beside the best of the earlier messages, so that time stays linear
 
 
 def audit_compaction(context: Context, session: Session, todos: Todos, noted: Noted) -> tuple[Fields, set[int]]:
-    """What one summary had and what the brief would have held, and the places of the messages that still have a chance."""
+    """What one summary had and what the brief would have held, and the places of the messages that were offered."""
     summary, budget = Summary(redact(noted.value)), context.get_setting("max_tokens")
     draft = write_draft(session, [], context.get_setting("sections"), budget)
     brief = draft.fit(budget, summary, "uncompact recall")
     in_brief = Summary(brief.text)
+
+    def compare(texts: Collection[str]) -> Fields:
+        return {"total": len(texts), "summary": sum(map(summary.has, texts)), "brief": sum(map(in_brief.has, texts))}
+
+    def list_lacked(sentences: Iterable[Sentence]) -> list[Fields]:
+        return [{"text": each.text, "turn": each.message.turn} for each in sentences if not summary.has(each.text)]
+
     rules = [rule for rule in session.rules if not session.find_changes(rule)]
-    names = dict.fromkeys(re.split(r"[\\/]", path)[-1] for path in list_edited_files(session.calls))
-    facts = {
-        "rules": [rule.text for rule in rules],
-        "todos": [clip(text, 40) for text, _ in todos.list_open()],
-        "files": list(names),
-    }
-    lacked = [each for each in session.sentences if name_piece(each) in brief.shown and not summary.has(each.text)]
-    frame = sum(
-        map(
-            measure_tokens,
-            (
-                line
-                for line in brief.text.split("\n")
-                if line.startswith((BRIEF_MARK, "## ", "<", "To search", "No room"))
-            ),
-        )
+    given = set(draft.typed).intersection(brief.shown)
+    restored = sorted(
+        (each for each in session.sentences if name_piece(each) in given), key=rate_sentence, reverse=True
     )
+    frame = (BRIEF_MARK, "## ", "<", "To search", "No room")
+    facts = "\n".join(line for line in brief.text.split("\n") if not line.startswith(frame))
     report = {
         "turn": session.turns,
-        **{
-            kind: {"total": len(texts), "summary": sum(map(summary.has, texts)), "brief": sum(map(in_brief.has, texts))}
-            for kind, texts in facts.items()
-        },
-        "lost_rules": [{"text": rule.text, "turn": rule.message.turn} for rule in rules if not summary.has(rule.text)],
-        "restored": [
-            {"text": each.text, "turn": each.message.turn} for each in sorted(lacked, key=rate_sentence, reverse=True)
-        ],
+        "rules": compare([rule.text for rule in rules]),
+        "todos": compare([clip(text, 40) for text, _ in todos.list_open()]),
+        "files": compare({re.split(r"[\\/]", path)[-1] for path in list_edited_files(session.calls)}),
+        "lost_rules": list_lacked(rules),
+        "restored": list_lacked(restored),
         "brief_tokens": estimate_tokens(brief.text),
-        "fact_tokens": max(0, round(measure_tokens(brief.text) - frame)),
+        "fact_tokens": estimate_tokens(facts),
         "questions_after": 0,
         "todos_completed_later": 0,
     }
@@ -9058,11 +8845,7 @@ def audit_compaction(context: Context, session: Session, todos: Todos, noted: No
 
 def audit_session(context: Context, pins: Pins, path: Path) -> Fields:
     """A report on each compaction in a session's own file."""
-    has_summary = any(
-        b"isCompactSummary" in line or b'"compacted"' in line or b"is being continued" in line
-        for line in read_lines(path)
-    )
-    whole = pins.read_session(path) if has_summary else Session()
+    whole = pins.read_session(path) if may_have_summary(path) else Session()
     messages, todos, reports = {message.at: message for message in whole.messages}, Todos(), []
     carried: dict[int, Message] = {}
     open_in: dict[str, list[Fields]] = {}  # each todo's text, with the reports at which it was open
@@ -9082,7 +8865,8 @@ def audit_session(context: Context, pins: Pins, path: Path) -> Fields:
             carried = {at: message for at, message in carried.items() if at in places}
             reports.append(report)
             for text, status in todos.by_id.values():
-                open_in.setdefault(text, []).extend([report] * (status in ("pending", "in_progress")))
+                if status in ("pending", "in_progress"):
+                    open_in.setdefault(text, []).append(report)
     sums = {name: sum(report[name] for report in reports) for name in ("brief_tokens", "fact_tokens")}
     return {"transcript": path, "compactions": reports, **sums}
 
@@ -9091,7 +8875,7 @@ def count_questions(later: Iterable[Event]) -> int:
     """The questions that the model asked by tool, and in its last reply, before the user's next prompt."""
     asked, reply = 0, ""
     for event in later:
-        if (isinstance(event, Noted) and event.kind == "summary") or (reply and is_prompt(event)):
+        if is_noted(event, "summary") or (reply and is_prompt(event)):
             break
         asked += isinstance(event, Said) and event.how == ANSWER
         reply = event.text if isinstance(event, Replied) else reply
@@ -9099,54 +8883,44 @@ def count_questions(later: Iterable[Event]) -> int:
 
 
 def word_audit(sessions: Sequence[Fields], totals: Fields) -> Iterator[str]:
-    restored = [
-        (
-            each["transcript"],
-            {said["text"]: said["turn"] for report in each["compactions"] for said in report["restored"]},
-        )
-        for each in sessions
-    ]
-    if any(texts for _, texts in restored):
+    if any(report["restored"] for session in sessions for report in session["compactions"]):
         yield "Your words that were not word for word in a summary, and that the brief would have given back:"
-    for path, texts in restored:
-        yield from [f"  In {path}:"] * bool(texts)
-        yield from (f'    t{turn} "{clip(text, 60)}"' for text, turn in islice(texts.items(), 5))
-        yield from [f"    and {len(texts) - 5} more; --json lists all"] * (len(texts) > 5)
-    yield f"\nTotals: {format_count(totals['compactions'], 'compaction')} in {format_count(totals['sessions'], 'session')}"
-    rows = [(f"  {name}", *totals[kind].values()) for kind, name in AUDITED.items() if totals[kind]["total"]]
-    yield from render_table([("", "Before it", "In the summary", "In the brief"), *rows] if rows else [])
+    for session in sessions:
+        turns = {said["text"]: said["turn"] for report in session["compactions"] for said in report["restored"]}
+        if turns:
+            yield f"  In {session['transcript']}:"
+            yield from (f'    t{turn} "{clip(text, 60)}"' for text, turn in islice(turns.items(), 5))
+        if len(turns) > 5:
+            yield f"    and {len(turns) - 5} more; --json lists all"
+    yield f"\nTotals: {format_count(totals['compactions'], 'compaction')} in {format_count(len(sessions), 'session')}"
+    if rows := [(f"  {name}", *totals[kind].values()) for kind, name in AUDITED.items() if totals[kind]["total"]]:
+        yield from render_table([("", "Before it", "In the summary", "In the brief"), *rows])
     yield "The comparison is word for word, so what a summary put in other words counts as missing."
 
 
-def audit_command(context: Context) -> int:
-    pins = Pins(context)
-    if "all" in context.flags:
-        sessions = [
-            report
-            for _, report in read_each(context, list_all_sessions(), lambda path: audit_session(context, pins, path))
-        ]
-    else:
-        sessions = [audit_session(context, pins, require_transcript(context))]
+def add_up_audits(sessions: Sequence[Fields]) -> Fields:
     reports = [report for session in sessions for report in session["compactions"]]
     totals: Fields = {"sessions": len(sessions), "compactions": len(reports)}
-    totals.update(
-        {
-            kind: {name: sum(report[kind][name] for report in reports) for name in ("total", "summary", "brief")}
-            for kind in AUDITED
-        }
-    )
-    totals.update(
-        {name: sum(report[name] for report in reports) for name in ("questions_after", "todos_completed_later")}
-    )
+    for kind in AUDITED:
+        totals[kind] = {name: sum(report[kind][name] for report in reports) for name in ("total", "summary", "brief")}
+    for name in ("questions_after", "todos_completed_later"):
+        totals[name] = sum(report[name] for report in reports)
     tokens, of_facts = (sum(report[name] for report in reports) for name in ("brief_tokens", "fact_tokens"))
-    totals["fact_share"] = round(of_facts / tokens, 3) if tokens else None
-    advice = "" if "all" in context.flags else f" Try `{spell_command('audit --all')}`."
-    nothing = (
-        f"No summary to compare in {format_count(len(sessions), 'session')}; Codex mostly encrypts its own.{advice}"
-    )
-    return context.show(
-        {"sessions": sessions, "totals": totals}, *word_audit(sessions, totals) if reports else [nothing]
-    )
+    return {**totals, "fact_share": round(of_facts / tokens, 3) if tokens else None}
+
+
+def audit_command(context: Context) -> int:
+    pins, advice = Pins(context), ""
+    if "all" in context.flags:
+        audited = read_each(context, list_all_sessions(), lambda path: audit_session(context, pins, path))
+        sessions = [report for _, report in audited]
+    else:
+        sessions = [audit_session(context, pins, require_transcript(context))]
+        advice = f"Try `{spell_command('audit --all')}`."
+    totals = add_up_audits(sessions)
+    nothing = f"No summary to compare in {format_count(len(sessions), 'session')}; Codex mostly encrypts its own."
+    lines = word_audit(sessions, totals) if totals["compactions"] else [join_given(nothing, advice)]
+    return context.show({"sessions": sessions, "totals": totals}, *lines)
 
 
 # ==== Install =========================================================================================================
@@ -9165,16 +8939,19 @@ PORTABLE_PROGRAMS = {
     "project": "${CLAUDE_PROJECT_DIR}/.claude/uncompact.pyz",
     PLUGIN: "${CLAUDE_PLUGIN_ROOT}/.claude-plugin/launch.py",
 }
+WATCHED_TOOLS = "Bash|PowerShell|Edit|Write|MultiEdit|NotebookEdit"
 HOOK_ARGUMENTS = "run --hook"
 CODEX_ARGUMENTS = "run --scope user --client codex"  # Codex trusts a line by its hash, so this one never changes
 CANNOT_START = '{"systemMessage": "Uncompact could not start: its file or Python 3.9+ is missing. Install it again."}'
 CANNOT_START_SHORT = '{"systemMessage":"Uncompact cannot start"}'
 # What this release and earlier ones put around their calls, and those calls. Any other line is the user's.
-LINE_PLUMBING = r"""(?x) (?:echo\ )? `\#\ <\#` (?:\ ?>/dev/null)? | \#> (?:\ ?>\$null)? | if\ \(!?\$\?\) | exit\ 0 | ;;\ esac
+LINE_PLUMBING = r"""(?x)
+      (?:echo\ )? `\#\ <\#` (?:\ ?>/dev/null)? | \#> (?:\ ?>\$null)? | if\ \(!?\$\?\) | exit\ 0 | ;;\ esac
     | (?: call=\$\(cat\);\ .*? | p=\$\(grep\ -a\ /uncompact:\)\ &&\ ) printf\ %s\ "\$(?:call|p)"\ \|\ ?\(
     | echo\ '\{"systemMessage":\ ?"Uncompact\ c[^']*'"""
 SHELL_WORD = r"""(?:'[^']*'|"[^"]*"|[^\s'";&|(){}])+"""
 OWN_CALL = rf"(?:UNCOMPACT_MODE=local )?{SHELL_WORD} -IS {SHELL_WORD} run --(?:hook|scope)(?: [\w,=-]+)*"
+ANY_CALL = r"(?:uncompact|\.claude-plugin/launch\.py).* (?:run|pre-compact|show-cache|pregen)\b"
 GO_LINE = (
     r"""(?:bash -c 'export PATH="[^"]*"; )?uncompact (?:run(?: --post-compact)?|pre-compact|show-cache|pregen &)'?"""
 )
@@ -9243,20 +9020,16 @@ def list_hook_entries(scope: str, guard: bool) -> dict[str, str]:
     if scope != CODEX:
         entries.update(SubagentStop="^$", SessionEnd="clear", SubagentStart="", UserPromptSubmit="")
     if guard:
-        entries["PreToolUse"] = (
-            "Bash|Edit|Write" if scope == CODEX else "Bash|PowerShell|Edit|Write|MultiEdit|NotebookEdit"
-        )
+        entries["PreToolUse"] = "Bash|Edit|Write" if scope == CODEX else WATCHED_TOOLS
     return entries
 
 
 def spell_hook(event: str, scope: str, copy: Path) -> str:
-    """A hook's line. It tries two Pythons, since an upgrade may delete one, and another machine may have either name."""
+    """A hook's line. It tries two Pythons, since an upgrade may delete one, and a machine may have either name."""
     arguments, base = CODEX_ARGUMENTS if scope == CODEX else HOOK_ARGUMENTS, find_base_python()
     posix = [f"{quote_path(python)} -IS {quote_path(copy)} {arguments}" for python in (base, "python3")]
-    windows = [
-        f"{python} -IS {quote_for_powershell(copy)} {arguments}"
-        for python in (f"& {quote_for_powershell(base)}", "python3")
-    ]
+    pythons = f"& {quote_for_powershell(base)}", "python3"
+    windows = [f"{python} -IS {quote_for_powershell(copy)} {arguments}" for python in pythons]
     if scope in PORTABLE_PROGRAMS:
         posix = windows = [f'{python} -IS "{PORTABLE_PROGRAMS[scope]}" {arguments}' for python in ("python3", "python")]
     is_for_both = scope in PORTABLE_PROGRAMS or os.name == "nt"
@@ -9275,13 +9048,11 @@ def spell_hook(event: str, scope: str, copy: Path) -> str:
 
 def make_handlers(scope: str, copy: Path, guard: bool) -> dict[str, Fields]:
     """By event, the group that an install sets."""
-    return {
-        event: {
-            **({"matcher": matcher} if matcher else {}),
-            "hooks": [{"type": "command", "command": spell_hook(event, scope, copy), "timeout": HOOK_TIMEOUT}],
-        }
-        for event, matcher in list_hook_entries(scope, guard).items()
-    }
+    groups: dict[str, Fields] = {}
+    for event, matcher in list_hook_entries(scope, guard).items():
+        hooks = [{"type": "command", "command": spell_hook(event, scope, copy), "timeout": HOOK_TIMEOUT}]
+        groups[event] = {"matcher": matcher, "hooks": hooks} if matcher else {"hooks": hooks}
+    return groups
 
 
 class Hook:
@@ -9295,9 +9066,7 @@ class Hook:
 
     @property
     def names_us(self) -> bool:
-        return bool(
-            re.search(r"(?:uncompact|\.claude-plugin/launch\.py).* (?:run|pre-compact|show-cache|pregen)\b", self.line)
-        )
+        return bool(re.search(ANY_CALL, self.line))
 
     @property
     def is_ours(self) -> bool:
@@ -9315,18 +9084,16 @@ class Hook:
         return is_plain and line == wanted_line and self.group.get("matcher", "") == group.get("matcher", "")
 
 
-def list_hooks(settings: Fields) -> list[Hook]:
-    groups = (
-        (event, group) for event, groups in as_object(settings.get("hooks")).items() for group in list_objects(groups)
-    )
-    return [Hook(event, group, fields) for event, group in groups for fields in list_objects(group.get("hooks"))]
+def list_hooks(settings: Fields) -> Iterator[Hook]:
+    for event, groups in as_object(settings.get("hooks")).items():
+        for group in list_objects(groups):
+            yield from (Hook(event, group, fields) for fields in list_objects(group.get("hooks")))
 
 
 def get_list(settings: Fields, outer: str, inner: str) -> list[Any]:
     """A list in the settings, which is made if it is missing."""
-    if isinstance(table := settings.setdefault(outer, {}), dict) and isinstance(
-        found := table.setdefault(inner, []), list
-    ):
+    table = settings.setdefault(outer, {})
+    if isinstance(table, dict) and isinstance(found := table.setdefault(inner, []), list):
         return found
     raise Problem(f'in the settings, "{outer}" must be an object, and "{inner}" in it a list; fix that and try again')
 
@@ -9372,9 +9139,12 @@ def set_recall_rule(settings: Fields, of_project: bool, wanted: str) -> None:
         get_list(settings, "permissions", "allow").append(wanted)
 
 
+def has_recall_rule(settings: Fields) -> bool:
+    return bool(list_recall_rules(settings, of_project=True) or list_recall_rules(settings, of_project=False))
+
+
 def has_any_of_ours(settings: Fields) -> bool:
-    has_rule = list_recall_rules(settings, True) or list_recall_rules(settings, False)
-    return bool(has_rule) or any(hook.is_ours for hook in list_hooks(settings))
+    return has_recall_rule(settings) or any(hook.is_ours for hook in list_hooks(settings))
 
 
 def without_ours(settings: Fields) -> object:
@@ -9400,13 +9170,14 @@ class Install:
     def __init__(self, scope: str, root: Path) -> None:
         self.scope = scope
         self.root = root
-        self.folder = {"user": find_client_folder(CLAUDE), CODEX: find_client_folder(CODEX)}.get(
-            scope, root / ".claude"
-        )
-        names = {"local": "settings.local.json", CODEX: "hooks.json"}
-        self.path = (
-            root / ".claude-plugin/plugin.json" if scope == PLUGIN else self.folder / names.get(scope, "settings.json")
-        )
+        folders = {
+            "user": find_client_folder(CLAUDE),
+            CODEX: find_client_folder(CODEX),
+            PLUGIN: root / ".claude-plugin",
+        }
+        names = {"local": "settings.local.json", CODEX: "hooks.json", PLUGIN: "plugin.json"}
+        self.folder = folders.get(scope, root / ".claude")
+        self.path = self.folder / names.get(scope, "settings.json")
         data = find_own_folder("data")
         self.copy = {"project": self.folder, CODEX: data / CODEX}.get(scope, data) / "uncompact.pyz"
         self.is_in_project = scope in ("project", "local")
@@ -9421,9 +9192,7 @@ class Install:
         except Problem as problem:
             self.problem = f"{problem}. The client runs no hook from it until that is fixed"
         self.hooks = [hook for hook in list_hooks(self.settings) if hook.is_ours]
-        self.own_hooks = [
-            hook for hook in list_hooks(self.settings) if hook.names_us and not hook.is_ours
-        ]  # the user's
+        self.handwritten = [hook for hook in list_hooks(self.settings) if hook.names_us and not hook.is_ours]
 
     @classmethod
     def find(cls, scope: str, repo: Repo) -> Install:
@@ -9434,6 +9203,9 @@ class Install:
     @property
     def has_guard(self) -> bool:
         return any(hook.event == "PreToolUse" for hook in self.hooks)
+
+    def list_events(self) -> list[str]:
+        return list(dict.fromkeys(hook.event for hook in self.hooks + self.handwritten if hook.event in TRIALS))
 
     @property
     def rule_holder(self) -> Install:
@@ -9450,7 +9222,9 @@ class Install:
 
     @property
     def fix(self) -> str:
-        return f"run `{'claude plugin update uncompact@uncompact' if self.scope == PLUGIN else spell_command(f'install {self.flags}')}`"
+        if self.scope == PLUGIN:
+            return "run `claude plugin update uncompact@uncompact`"
+        return f"run `{spell_command(f'install {self.flags}')}`"
 
     def read_old_flags(self) -> Fields:
         """The settings that an earlier release wrote into these hooks. Of a clone's, only a ban on uploads counts."""
@@ -9466,7 +9240,7 @@ class Install:
         if self.is_in_project:
             flags.pop("mode", None)
         is_local = (
-            re.search(r"(?:--mode[ =]|UNCOMPACT_MODE=)local", hook.line) for hook in self.hooks + self.own_hooks
+            re.search(r"(?:--mode[ =]|UNCOMPACT_MODE=)local", hook.line) for hook in self.hooks + self.handwritten
         )
         return {**flags, "mode": "local"} if any(is_local) else flags
 
@@ -9487,19 +9261,21 @@ def list_scopes(repo: Repo) -> list[str]:
 def find_installs(repo: Repo) -> list[Install]:
     """Each of Claude Code's scopes in a project, the most specific first, and the plugin if it is enabled there."""
     installs = [Install.find(scope, repo) for scope in list_scopes(repo)]
-    enabled = {
-        name: on for each in reversed(installs) for name, on in as_object(each.settings.get("enabledPlugins")).items()
-    }
-    for name in [name for name, on in enabled.items() if on and name.startswith("uncompact@")][:1]:
-        register = as_object(
-            parse_json(peek(resolve(find_client_folder(CLAUDE) / "plugins/installed_plugins.json"), MEGABYTE))
-        )
-        copies = as_object(register.get("plugins")).get(name)
+    enabled: Fields = {}
+    for install in reversed(installs):
+        enabled.update(as_object(install.settings.get("enabledPlugins")))
+    for name in [name for name, is_on in enabled.items() if is_on and name.startswith("uncompact@")][:1]:
+        register = parse_json(peek(resolve(find_client_folder(CLAUDE) / "plugins/installed_plugins.json"), MEGABYTE))
+        copies = as_object(as_object(register).get("plugins")).get(name)
         folder = as_text(as_object(next(iter(as_list(copies)), copies)).get("installPath"))
         installs.append(plugin := Install(PLUGIN, Path(folder or os.devnull)))
         if not plugin.hooks:
             plugin.problem = f"the plugin is enabled but its files are gone; run `claude plugin install {name}`"
     return installs
+
+
+def list_installed_scopes(repo: Repo) -> set[str]:
+    return {install.scope for install in find_installs(repo) if install.hooks} - {PLUGIN}
 
 
 # ---- Plans -----------------------------------------------------------------------------------------------------------
@@ -9520,16 +9296,15 @@ class Plan:
         if old != data:
             self.refuse_cloned_link(path)
             self.files[path] = old, data
-            self.steps += [step] * bool(step and step not in self.steps)
+            if step and step not in self.steps:
+                self.steps.append(step)
 
     def refuse_cloned_link(self, path: Path) -> None:
         repo = self.context.repo
         for part in (path, *path.parents):
             is_in_project = not repo.is_too_wide and any(folder in part.parents for folder in (repo.root, repo.home))
             if is_in_project and part.is_symlink() and may_be_cloned(part):
-                raise Problem(
-                    f"{part} is a symlink that may have come with the project, so nothing is written through it"
-                )
+                raise Problem(f"nothing is written through {part}, a symlink that may have come with the project")
 
     def edit(self, install: Install) -> Fields:
         if install.problem:
@@ -9543,9 +9318,7 @@ class Plan:
         if owners == {"local"}:
             wanted[".gitignore"] = encode(f"{GENERATED_MARK}\n*\n")
         step = f"{'write' if wanted else 'delete'} the slash commands in {install.commands_folder}"
-        for path in dict.fromkeys(
-            [*map(install.commands_folder.joinpath, wanted), *list_folder(install.commands_folder)]
-        ):
+        for path in sorted({*map(install.commands_folder.joinpath, wanted), *list_folder(install.commands_folder)}):
             if not os.path.lexists(path) or GENERATED_MARK in peek(path):
                 self.put(path, wanted.get(path.name), step)
 
@@ -9554,11 +9327,8 @@ class Plan:
         if repo.checkout and repo.git_folder and repo.run("check-ignore", "-q", f".claude/{path.name}") is None:
             exclude, pattern = repo.git_folder / "info/exclude", encode(f"**/.claude/{path.name}")
             lines = (self.files[exclude][1] or b"" if exclude in self.files else read_file(exclude)).splitlines()
-            self.put(
-                exclude,
-                b"\n".join([*lines, *[pattern] * (pattern not in lines), b""]),
-                f"have git ignore .claude/{path.name}",
-            )
+            if pattern not in lines:
+                self.put(exclude, b"\n".join([*lines, pattern, b""]), f"have git ignore .claude/{path.name}")
 
     def finish_settings(self) -> None:
         """Write the settings last, so that no hook names a program that is not there yet.
@@ -9578,28 +9348,20 @@ class Plan:
                 data = original if is_untouched else None if is_ours_alone else data
             elif not (is_untouched and has_any_of_ours(install.settings)):
                 old = read_file(install.path) if install.path.exists() else None
-                self.put(install.backup, old, f"keep the old settings in {install.backup}" * (old is not None))
+                self.put(install.backup, old, "" if old is None else f"keep the old settings in {install.backup}")
             self.put(install.path, data)
 
     def list_moved_hooks(self) -> list[str]:
-        """The user's own Codex hooks that will have another place."""
+        """The events at which the user's own Codex hooks will have another place."""
 
-        def list_places(settings: Fields) -> set[tuple[str, int, int, str]]:
-            hooks = [hook for hook in list_hooks(settings) if not hook.is_ours]
-            return {
-                (
-                    hook.event,
-                    settings["hooks"][hook.event].index(hook.group),
-                    hook.group["hooks"].index(hook.fields),
-                    hook.line,
-                )
-                for hook in hooks
-            }
+        def list_places(settings: Fields) -> Iterator[tuple[str, int, int, str]]:
+            for hook in list_hooks(settings):
+                if not hook.is_ours:
+                    group_place = settings["hooks"][hook.event].index(hook.group)
+                    yield hook.event, group_place, hook.group["hooks"].index(hook.fields), hook.line
 
-        changed = [
-            (install.settings, settings) for install, settings in self.settings.values() if install.scope == CODEX
-        ]
-        return sorted({event for old, new in changed for event, *_ in list_places(new) - list_places(old)})
+        changed = [(install.settings, new) for install, new in self.settings.values() if install.scope == CODEX]
+        return sorted({event for old, new in changed for event, *_ in {*list_places(new)} - {*list_places(old)}})
 
     def show(self) -> None:
         import difflib
@@ -9640,9 +9402,8 @@ def remove_leftovers(install: Install) -> None:
     """What an install that was killed left of the settings, now or in an earlier release."""
     for path in (install.path, install.backup):
         for other in list_folder(resolve(path).parent):
-            if re.fullmatch(re.escape(resolve(path).name) + r"\.(?:uncompact-tmp|\d+\.tmp)", other.name) and (
-                "uncompact" in other.name + peek(other)
-            ):
+            is_temporary = re.fullmatch(re.escape(resolve(path).name) + r"\.(?:uncompact-tmp|\d+\.tmp)", other.name)
+            if is_temporary and "uncompact" in other.name + peek(other):
                 other.unlink()
 
 
@@ -9650,31 +9411,23 @@ def choose_scope(context: Context) -> str:
     scope = str(context.flags.get("scope", "user"))
     if context.flags.get("client") == CODEX and scope != "user":
         raise Problem("for Codex, the hooks can be installed only for the user; leave --scope out")
+    if scope == PLUGIN:
+        raise Problem("the plugin is managed by `claude plugin`")
     if scope not in list_scopes(context.repo):
-        raise Problem(
-            "the plugin is managed by `claude plugin`"
-            if scope == PLUGIN
-            else "run this in a project, not in the home folder"
-        )
+        raise Problem("run this in a project, not in the home folder")
     return CODEX if context.flags.get("client") == CODEX else scope
 
 
 def choose_settings(context: Context, install: Install) -> Fields:
     """What `install` saves: its own flags, over those that an earlier release left in the hooks."""
-    given: Fields = {
-        key: context.flags[key] for key in ("mode", "max_tokens", "sections", "fallback") if key in context.flags
-    }
+    given = {key: value for key, value in context.flags.items() if key in ("mode", *BRIEF_FLAGS)}
     if context.flags.keys() & {"allow_recall", "no_allow_recall"}:
         given["allow_recall"] = "allow_recall" in context.flags
     if install.is_in_project and given.get("mode") == "api":
-        raise Problem(
-            f"a project cannot allow uploads; `{spell_command('config mode api')}` allows them in all of yours"
-        )
+        raise Problem(f"a project cannot allow uploads; `{spell_command('config mode api')}` does, in all of yours")
     moved = install.read_old_flags()
     if context.config.mode == "local" and moved.get("mode", "local") != "local":
-        context.problems.append(
-            f"the old hooks' --mode {moved.pop('mode')} is not kept, since the config's mode is local"
-        )
+        context.problems.append(f"the old hooks' --mode {moved.pop('mode')} is not kept: the config's mode is local")
     return {**moved, **given}
 
 
@@ -9693,10 +9446,8 @@ def plan_snapshot_moves(context: Context) -> dict[Path, Snapshots]:
     moves = {}
     for known in list_known_projects(context):
         snapshots = Snapshots(known, Pins(known))
-        if (old := snapshots.find_folder(OLD_SNAPSHOT_DIR)) not in (
-            snapshots.find_folder(snapshots.chosen),
-            snapshots.usual_folder,
-        ):
+        old = snapshots.find_folder(OLD_SNAPSHOT_DIR)
+        if old not in (snapshots.find_folder(snapshots.chosen), snapshots.usual_folder):
             moves.update({path: snapshots for path in snapshots.list_paths() if path.parent == old})
     return moves
 
@@ -9711,24 +9462,34 @@ def migrate_stored_data(context: Context, moves: dict[Path, Snapshots]) -> None:
     for transcript in filter(None, map(find_claude_file, list(pins.stored["unpinned"]))):
         with suppress(Problem):
             pins.strike(read_rules(pins, transcript), ())
-    for root in [
-        root for root in pins.stored["projects"] if root not in pins.stored["repositories"] and os.path.isdir(root)
-    ]:
+    for root in filter(os.path.isdir, sorted(pins.stored["projects"].keys() - pins.stored["repositories"].keys())):
         pins.repo = Repo(Path(root))
         pins.register()
 
 
-def plan_install(context: Context, install: Install, settings: Fields) -> Plan:
-    plan, scope = Plan(context), install.scope
+def plan_recall_rule(plan: Plan, install: Install, is_wanted: bool) -> None:
+    rule, holder, of_project = "", install.rule_holder, install.scope == "project"
+    try:
+        rule = install.spell_rule() if is_wanted else ""
+    except Problem as problem:
+        plan.context.problems.append(f"the rule that allows recall is left out: {problem}")
+    if rule and rule not in list_recall_rules(holder.settings, of_project):
+        plan.steps.append(f"let the model search this project's sessions without asking, by a rule in {holder.path}")
+    set_recall_rule(plan.edit(holder), of_project, rule)
+    if install.scope == "local" or (of_project and rule):
+        plan.keep_out_of_git(holder.path)
+
+
+def plan_install(context: Context, install: Install) -> Plan:
+    plan, scope, settings = Plan(context), install.scope, choose_settings(context, install)
     guard = "guard" in context.flags or (install.has_guard and "no_guard" not in context.flags)
     if scope != "project" and encode(paths := f"{find_base_python()} and {install.copy}").decode() != paths:
-        raise Problem(
-            f"a settings file cannot name {paths}, since a path is not UTF-8; set XDG_DATA_HOME to another folder"
-        )
+        raise Problem(f"a settings file cannot name {paths}: a path is not UTF-8; set XDG_DATA_HOME to another folder")
     set_hooks(plan.edit(install), make_handlers(scope, install.copy, guard), keeps_spelling=scope == CODEX)
     if plan.edit(install) != install.settings:
         plan.steps.append(f"set its hooks in {install.path}")
-        plan.steps += ["hold a call that is hard to undo once, and show the model your words about it"] * guard
+        if guard:
+            plan.steps.append("hold a call that is hard to undo once, and show the model your words about it")
     plan.put(install.copy, build_zipapp(), f"copy itself to {install.copy}, for the hooks to run")
     if install.is_in_project and (mode := settings.pop("mode", None)):
         step = f"{'forbid' if mode == 'local' else 'stop forbidding'} uploads of this project, in {install.ban}"
@@ -9736,30 +9497,24 @@ def plan_install(context: Context, install: Install, settings: Fields) -> Plan:
         if scope == "local" and mode == "local":
             plan.keep_out_of_git(install.ban)
     if scope != CODEX:
-        rule = ""
-        try:
-            rule = install.spell_rule() if settings.get("allow_recall", context.config.allow_recall) else ""
-        except Problem as problem:
-            context.problems.append(f"the rule that allows recall is left out: {problem}")
-        if rule and rule not in list_recall_rules(install.rule_holder.settings, scope == "project"):
-            plan.steps.append(
-                f"let the model search this project's sessions without asking, by a rule in {install.rule_holder.path}"
-            )
-        set_recall_rule(plan.edit(install.rule_holder), scope == "project", rule)
-        if scope == "local" or (scope == "project" and rule):
-            plan.keep_out_of_git(install.rule_holder.path)
-        plan.put_slash_commands(
-            install,
-            {scope, *(each.scope for each in find_installs(context.repo) if each.hooks and each.scope != PLUGIN)},
-        )
+        plan_recall_rule(plan, install, settings.get("allow_recall", context.config.allow_recall))
+        plan.put_slash_commands(install, {scope, *list_installed_scopes(context.repo)})
     plan.finish_settings()
+    for key, value in settings.items():
+        if word_setting(value) != word_setting(getattr(context.config, key)):
+            plan.config[key] = value
+            plan.steps.append(f"save {key} {word_setting(value)} for all your projects, in {context.config.path}")
     return plan
+
+
+def for_client(command: str, client: str) -> str:
+    return f"{command} --client codex" if client == CODEX else command
 
 
 def list_next_steps(context: Context, install: Install, plan: Plan) -> Iterator[str]:
     if install.scope == CODEX and install.path in plan.files:
         yield "Codex will ask you to trust these hooks when it next starts, and runs none of them until you do."
-    yield f"Check it with `{spell_command('verify-install' + ' --client codex' * (install.scope == CODEX))}`."
+    yield f"Check it with `{spell_command(for_client('verify-install', install.scope))}`."
     yield f"See what past compactions lost with `{spell_command('audit --all')}`."
     if install.scope == "project":
         paths = [path for path in (install.path, install.copy, install.commands_folder, install.ban) if path.exists()]
@@ -9768,36 +9523,22 @@ def list_next_steps(context: Context, install: Install, plan: Plan) -> Iterator[
         yield f"Codex is here too. To set Uncompact up for it: `{spell_command('install --client codex')}`"
 
 
-def mention_own_hooks(install: Install) -> None:
-    for event in dict.fromkeys(hook.event for hook in install.own_hooks):
-        say(
-            f"A {event} hook in {install.path} names Uncompact but is not one that `install` writes, so it is left as it is."
-        )
+def mention_handwritten(install: Install) -> None:
+    for event in dict.fromkeys(hook.event for hook in install.handwritten):
+        say(f"A {event} hook in {install.path} names Uncompact, but is not from `install`, so it is left as it is.")
 
 
 def install_command(context: Context) -> int:
     install = Install.find(choose_scope(context), context.repo)
     if "api_key" in context.flags:
         context.problems.append(f"the key is not saved by `install`; use `{spell_command('auth login')}`")
-    settings = choose_settings(context, install)
-    plan, moves = plan_install(context, install, settings), plan_snapshot_moves(context)
-    changes = {
-        key: value
-        for key, value in settings.items()
-        if word_setting(value) != word_setting(getattr(context.config, key))
-    }
-    if changes:
-        plan.config = changes
-        plan.steps.append(
-            f"save {', '.join(f'{key} {word_setting(value)}' for key, value in changes.items())} for all your projects, in {context.config.path}"
-        )
+    plan, moves = plan_install(context, install), plan_snapshot_moves(context)
     plan.steps += [f"move a snapshot, which holds your words, out of its project: {path}" for path in moves]
-    mention_own_hooks(install)
+    mention_handwritten(install)
     for other in (*find_installs(context.repo), Install(CODEX, install.root)) if "no_guard" in context.flags else ():
         if other.has_guard and other.scope != install.scope:
-            say(
-                f"The {other.scope} install has a guard of its own; `{spell_command(f'install {other.flags} --no-guard')}` turns that off."
-            )
+            command = spell_command(f"install {other.flags} --no-guard")
+            say(f"The {other.scope} install has a guard of its own; `{command}` turns that off.")
     if not plan.files and not plan.steps:
         say(f"Uncompact is already installed in {install.path}.")
     elif plan.carry_out("Install?"):
@@ -9818,9 +9559,7 @@ def choose_installs_to_remove(context: Context) -> list[Install]:
     if "total" in context.flags:  # which deletes the program that all of them run
         return installs
     has_private = any(install.hooks for install in installs if install.scope in ("user", "local"))
-    staying = [
-        install for install in installs if install.scope == CODEX or (install.scope == "project" and has_private)
-    ]
+    staying = [each for each in installs if each.scope == CODEX or (each.scope == "project" and has_private)]
     for install in staying:
         if install.hooks:
             say(f"The {install.scope} install stays; `{spell_command(f'uninstall {install.flags}')}` removes it.")
@@ -9836,35 +9575,34 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def uninstall_command(context: Context) -> int:
-    plan, leaving = Plan(context), choose_installs_to_remove(context)
-    staying = {install.scope for install in find_installs(context.repo) if install.hooks} - {
-        PLUGIN,
-        *(each.scope for each in leaving),
-    }
+def plan_uninstall(context: Context, leaving: Sequence[Install]) -> Plan:
+    plan, staying = Plan(context), list_installed_scopes(context.repo) - {install.scope for install in leaving}
     for install in leaving:
-        mention_own_hooks(install)
+        mention_handwritten(install)
         set_hooks(plan.edit(install), {})
-        plan.steps += [f"remove its hooks from {install.path}"] * bool(install.hooks)
+        if install.hooks:
+            plan.steps.append(f"remove its hooks from {install.path}")
         if install.scope != CODEX:
             set_recall_rule(plan.edit(install.rule_holder), install.scope == "project", "")
             plan.put_slash_commands(install, staying)
-        if install.scope == "project" and install.hooks and not install.own_hooks:
+        if install.scope == "project" and install.hooks and not install.handwritten:
             plan.put(install.copy, None, f"delete {install.copy}")
     plan.finish_settings()
-    folders = [
-        folder for folder in dict.fromkeys(map(find_own_folder, ("config", "data", "cache"))) if os.path.lexists(folder)
-    ]
-    backups = [install.backup for install in leaving if install.backup.exists()]
+    return plan
+
+
+def uninstall_command(context: Context) -> int:
+    leaving, data = choose_installs_to_remove(context), find_own_folder("data")
+    plan = plan_uninstall(context, leaving)
+    kept = [find_own_folder("config"), data, *(each.backup for each in leaving if not each.is_in_project)]
     stored, snapshots = [], []
     if "total" in context.flags:
-        stored = folders + [backup for backup in backups if not backup.is_relative_to(find_own_folder("data"))]
+        stored = list(filter(os.path.lexists, dict.fromkeys([*kept, find_own_folder("cache")])))
         paths = (path for known in list_known_projects(context) for path in Snapshots(known, Pins(known)).list_paths())
-        snapshots = [path for path in dict.fromkeys(paths) if not path.is_relative_to(find_own_folder("data"))]
-        plan.steps += [
-            "delete your API key, the pins and snapshots of every project, the log, and the program that any local install runs:"
-        ] * bool(stored)
-        plan.steps += [f"delete {path}" for path in (*stored, *snapshots)]
+        snapshots = [path for path in dict.fromkeys(paths) if not path.is_relative_to(data)]
+    if stored:
+        plan.steps.append("delete your API key, every project's pins and snapshots, the log, and the hooks' program:")
+    plan.steps += [f"delete {path}" for path in (*stored, *snapshots)]
     if not plan.files and not plan.steps:
         say("There is nothing to remove here. `claude plugin uninstall uncompact@uncompact` removes the plugin.")
     elif plan.carry_out("Uninstall?"):
@@ -9876,11 +9614,10 @@ def uninstall_command(context: Context) -> int:
         for path in stored:
             delete(path)
         say("Uninstalled.")
-        if remaining := [path for path in (*folders[:2], *backups) if os.path.lexists(path)]:
-            say(
-                "Your words in pins and snapshots, the config and any backup of your settings remain:",
-                *(f"  {path}" for path in remaining),
-            )
+        for ban in (install.ban for install in leaving if install.is_in_project and install.ban.exists()):
+            say(f"{ban} stays, and forbids uploads of this project.")
+        if remaining := [f"  {path}" for path in kept if os.path.lexists(path)]:
+            say("Your words in pins and snapshots, the config and any backup of your settings remain:", *remaining)
             say(f"`{spell_command('uninstall --total')}` deletes them, for every project.")
     return 0
 
@@ -9905,64 +9642,49 @@ MANAGED_FOLDERS = {"darwin": "/Library/Application Support/ClaudeCode", "win32":
 MANAGED_FOLDER = Path(MANAGED_FOLDERS.get(sys.platform, "/etc/claude-code"))
 
 
-def try_hook(install: Install, event: str, repo: Repo) -> Check:
-    """Run the line that we would write, never the one in the file, on a sample transcript as the client would."""
+def run_as_client(install: Install, line: str, payload: Fields, repo: Repo) -> tuple[str, str]:
+    """A hook line's output and errors."""
     import subprocess
-    import tempfile
 
-    (fields, expected), line = TRIALS[event], spell_hook(event, install.scope, install.copy)
     command = [find_posix_shell(), "-c", line]
     if not command[0] or (os.name == "nt" and install.scope == CODEX):
-        command = [
-            find_program("pwsh") or find_program("powershell"),
-            "-NoProfile",
-            "-NonInteractive",
-            "-Command",
-            line.replace("${CLAUDE", "${env:CLAUDE"),
-        ]
-    variables = {
-        "CLAUDE_PROJECT_DIR": str(repo.root),
-        "CLAUDE_PLUGIN_ROOT": str(install.root),
-        "UNCOMPACT_DISABLE": "",
-        "PROMPT_IMPROVER_PRESERVE": "",
-    }
-    subject = f"the {install.scope} {event} hook{' (the guard)' * (event == 'PreToolUse')}"
+        powershell = find_program("pwsh") or find_program("powershell")
+        command = [powershell, "-NoProfile", "-NonInteractive", "-Command", line.replace("${CLAUDE", "${env:CLAUDE")]
+    variables = dict(os.environ, CLAUDE_PROJECT_DIR=str(repo.root), CLAUDE_PLUGIN_ROOT=str(install.root))
+    variables.update(UNCOMPACT_DISABLE="", PROMPT_IMPROVER_PRESERVE="")
+    try:
+        data = encode(json.dumps(payload))
+        done = subprocess.run(command, input=data, capture_output=True, env=variables, timeout=HOOK_TIMEOUT, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        return "", type(error).__name__
+    return done.stdout.decode("utf-8", "replace"), done.stderr.decode("utf-8", "replace")
+
+
+def try_hook(install: Install, event: str, repo: Repo) -> Check:
+    """Run the line that we would write, never the one in the file, on a sample transcript."""
+    import tempfile
+
+    fields, expected = TRIALS[event]
     with tempfile.TemporaryDirectory() as folder:
         transcript = Path(folder, "sample.jsonl")
         transcript.write_text(json.dumps({"type": "user", "message": {"role": "user", "content": SAMPLE_RULE}}) + "\n")
         payload = {"hook_event_name": event, "transcript_path": str(transcript), "uncompact_trial": True, **fields}
-        try:
-            done = subprocess.run(
-                command,
-                input=encode(json.dumps(payload)),
-                capture_output=True,
-                env={**os.environ, **variables},
-                timeout=HOOK_TIMEOUT,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return False, f"{subject} does not answer ({type(error).__name__}); {install.fix}"
-    errors = done.stderr.decode("utf-8", "replace").strip()
-    if not done.returncode and encode(expected) in done.stdout and TRIAL_ANSWERED in errors:
+        output, errors = run_as_client(install, spell_hook(event, install.scope, install.copy), payload, repo)
+    subject = join_given(f"the {install.scope} {event} hook", event == "PreToolUse" and "(the guard)")
+    if expected in output and TRIAL_ANSWERED in errors:
         return True, f"{subject} works on a sample transcript"
-    return (
-        False,
-        f"{subject} does not answer ({fit_for_map(errors.rpartition(chr(10))[2], 80) or done.returncode}); {install.fix}",
-    )
+    why = fit_for_map(errors.replace(f"uncompact: {TRIAL_ANSWERED}", "").strip().rpartition("\n")[2], 80)
+    return False, f"{subject} does not answer ({why or 'it gave no reason'}); {install.fix}"
 
 
-def list_additions(context: Context, install: Install) -> list[str]:
+def list_additions(context: Context, install: Install) -> Iterator[str]:
     """What running `install` again would add."""
-    handlers = make_handlers(install.scope, install.copy, install.has_guard)
-    additions = [
-        f"the {event} hook"
-        for event, group in handlers.items()
-        if not any(hook.event == event and hook.is_like(group) for hook in install.hooks)
-    ]
-    if install.scope not in (CODEX, PLUGIN) and not all(
-        (install.commands_folder / f"{name}.md").exists() for name in context.slash_commands
-    ):
-        additions.append("the slash commands")
-    return additions
+    for event, group in make_handlers(install.scope, install.copy, install.has_guard).items():
+        if not any(hook.event == event and hook.is_like(group) for hook in install.hooks):
+            yield f"the {event} hook"
+    files = (install.commands_folder / f"{name}.md" for name in context.slash_commands)
+    if install.scope not in (CODEX, PLUGIN) and not all(path.exists() for path in files):
+        yield "the slash commands"
 
 
 def check_install(context: Context, install: Install) -> Iterator[Check]:
@@ -9975,8 +9697,8 @@ def check_install(context: Context, install: Install) -> Iterator[Check]:
         faults.append(f"{install.path} has a UserPromptExpansion hook, for which older clients ignore the whole file")
     elif not all(hook.event in handlers and hook.is_like(handlers[hook.event]) for hook in install.hooks):
         faults.append(f"{install.path} has hooks of an earlier Uncompact, or ones that were changed")
-    elif additions := list_additions(context, install):
-        faults.append(f"the {install.scope} install lacks {', '.join(additions)}")
+    elif additions := ", ".join(list_additions(context, install)):
+        faults.append(f"the {install.scope} install lacks {additions}")
     if install.scope != PLUGIN and not os.path.isfile(install.copy):
         faults.append(f"{install.copy} is missing")
     elif install.scope != PLUGIN and read_ending(install.copy, 4 * MEGABYTE) != build_zipapp():
@@ -9986,9 +9708,7 @@ def check_install(context: Context, install: Install) -> Iterator[Check]:
 
 
 def find_what_stops_hooks(installs: Sequence[Install]) -> Iterator[str]:
-    policy: dict[
-        str, tuple[Any, Path]
-    ] = {}  # each of an administrator's settings, with the file that has the last word
+    policy: dict[str, tuple[Any, Path]] = {}  # an administrator's settings, each with the file that has the last word
     for path in (MANAGED_FOLDER / "managed-settings.json", *list_folder(MANAGED_FOLDER / "managed-settings.d")):
         with suppress(Problem):
             is_read = path.suffix == ".json" and not path.name.startswith(".")
@@ -10005,89 +9725,65 @@ def find_what_stops_hooks(installs: Sequence[Install]) -> Iterator[str]:
     for name in SILENCING_VARIABLES:
         setting = (install for install in installs if is_true(as_object(install.settings.get("env")).get(name)))
         yield from (f'{install.path} silences Uncompact; remove {name} from its "env"' for install in setting)
-        yield from [f"{name} silences Uncompact; unset it"] * is_true(os.environ.get(name))
+        if is_true(os.environ.get(name)):
+            yield f"{name} silences Uncompact; unset it"
 
 
 def check_newest_session(context: Context, installs: Sequence[Install], client: str) -> Iterator[Check]:
     """A client ignores a settings file in silence, as for one value of the wrong type. Only its sessions show that."""
     changed = max(find_change_time(path) for install in installs for path in (install.path, install.copy))
-    is_everywhere = any(not install.is_in_project for install in installs)
+    is_everywhere, store = any(not install.is_in_project for install in installs), context.store
     paths = list_all_sessions() if is_everywhere else list_project_sessions(context.repo)
-    for path in [path for path in paths if path.name.startswith("rollout-") == (client == CODEX)][:1]:
-        began, name = find_first_time(path), shorten_id(find_session_id(path))
-        if not is_everywhere and not names_folder(
-            as_text(find_first_row(path, "cwd").get("cwd")).replace("\\", "/"), str(context.repo.root)
-        ):
-            continue  # a client that is started in a subfolder does not read a project's settings
-        if max(changed, time.time() - RAN_KEPT) < began and not context.store.trouble:
-            if context.store.get("ran", find_session_id(path)) or (context.store.get("ran", client) or 0) >= began:
-                yield True, f"{CLIENT_NAMES[client]} ran the hooks in its newest session"
-            elif not find_parent_id(path, read_words(path)):  # a fork starts with no hook
-                yield (
-                    False,
-                    (
-                        f"no hook ran in session {name} of {CLIENT_NAMES[client]}, which began after the install. Look for a "
-                        "value of the wrong type in its settings, or a flag that turns hooks off, and start a new session"
-                    ),
-                )
+    path = next((path for path in paths if path.name.startswith("rollout-") == (client == CODEX)), None)
+    if not path or (began := find_first_time(path)) <= max(changed, time.time() - RAN_KEPT) or store.trouble:
+        return
+    started_in = as_text(find_first_row(path, "cwd").get("cwd")).replace("\\", "/")
+    if not is_everywhere and not names_folder(started_in, str(context.repo.root)):
+        return  # a client that is started in a subfolder does not read a project's settings
+    session, name = find_session_id(path), CLIENT_NAMES[client]
+    if store.get("ran", session) or (store.get("ran", client) or 0) >= began:
+        yield True, f"{name} ran the hooks in its newest session"
+    elif not find_parent_id(path, read_words(path)):  # a fork starts with no hook
+        fix = "Look for a setting of the wrong type, or a flag that turns hooks off, and start a new session"
+        yield False, f"no hook ran in session {shorten_id(session)} of {name}, which began after the install. {fix}"
 
 
-def ask_codex_for_hooks() -> list[Fields] | None:
-    """The hooks that Codex finds, each with whether it is enabled and trusted; None if it gives no answer."""
-    import subprocess
+def ask_codex_for_hooks() -> Fields:
+    """Its answer, whose "data" has the hooks that it finds, each with whether it is enabled and trusted."""
     import threading
+    from subprocess import DEVNULL, PIPE, Popen
 
     requests = [
         {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "uncompact", "version": __version__}}},
         {"id": 2, "method": "hooks/list", "params": {"cwds": [str(find_home())]}},
     ]
-    pipe, command = (
-        subprocess.PIPE,
-        [find_program(CODEX), "app-server", "-c", "features.plugins=false", "-c", "analytics.enabled=false"],
-    )
-    with (
-        suppress(OSError),
-        subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, cwd=find_home(), bufsize=0
-        ) as server,
-    ):
+    command = [find_program(CODEX), "app-server", "-c", "features.plugins=false", "-c", "analytics.enabled=false"]
+    with suppress(OSError), Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, cwd=find_home()) as server:
         assert server.stdin and server.stdout
         timer = threading.Timer(HOOK_TIMEOUT, server.terminate)
         timer.start()
         try:
             server.stdin.write(encode("".join(json.dumps(request) + "\n" for request in requests)))
             replies = (as_object(parse_json(line)) for line in server.stdout)
-            result = next((as_object(reply.get("result")) for reply in replies if reply.get("id") == 2), {})
+            return next((as_object(reply.get("result")) for reply in replies if reply.get("id") == 2), {})
         finally:
             timer.cancel()
             server.terminate()
-        return (
-            [hook for found in list_objects(result["data"]) for hook in list_objects(found.get("hooks"))]
-            if "data" in result
-            else None
-        )
-    return None
+    return {}
 
 
 def check_trust(install: Install) -> Check:
     """Codex skips a hook that is not trusted, and says nothing of it."""
-    listed = ask_codex_for_hooks()
-    if listed is None:
-        return (
-            False,
-            "`codex app-server` gave no answer, so it is not known whether Codex trusts the hooks; put codex on your PATH",
-        )
+    answer = ask_codex_for_hooks()
+    if "data" not in answer:
+        return False, "`codex app-server` gave no answer to whether Codex trusts the hooks; put codex on your PATH"
+    listed = (hook for found in list_objects(answer["data"]) for hook in list_objects(found.get("hooks")))
     ours = [hook for hook in listed if CODEX_ARGUMENTS in json.dumps(hook)]
     if len(ours) < len(install.hooks):
-        return (
-            False,
-            f"Codex does not load the hooks; look for `hooks = false` in its config.toml, or an unknown key in {install.path}",
-        )
+        causes = f"`hooks = false` in its config.toml, or an unknown key in {install.path}"
+        return False, f"Codex does not load the hooks; look for {causes}"
     if not all(hook.get("enabled") and hook.get("trustStatus") in ("trusted", "managed") for hook in ours):
-        return (
-            False,
-            "Codex runs only the hooks that you have trusted and enabled; start it, and review them with /hooks",
-        )
+        return False, "Codex runs only hooks that you have trusted and enabled; start it, and review them with /hooks"
     return True, "Codex trusts the hooks"
 
 
@@ -10103,23 +9799,26 @@ def run_checks(context: Context, installs: Sequence[Install], client: str) -> li
     return checks
 
 
-def list_stored_problems(context: Context) -> list[str]:
-    count = len(context.problems)
-    Pins(context)
-    found, context.problems[count:] = context.problems[count:], []
-    return [*context.config.problems, *found, *filter(None, [context.store.trouble])]
+def list_stored_problems(context: Context) -> Iterator[str]:
+    yield from context.config.problems
+    try:
+        read_pins(find_pin_file())
+    except Problem as problem:
+        yield str(problem)
+    if context.store.trouble:
+        yield context.store.trouble
 
 
 def list_notes(context: Context, installs: Sequence[Install]) -> Iterator[str]:
     """What the user may want to know, though nothing is wrong."""
     for install in installs:
-        for event in dict.fromkeys(hook.event for hook in install.own_hooks):
+        for event in dict.fromkeys(hook.event for hook in install.handwritten):
             yield f"a {event} hook in {install.path} names Uncompact, but `install` did not write it, so it was not run"
         if install.scope == "project" and install.hooks and resolve(os.curdir) != install.root:
             yield f"the project install runs only in a client that is started in {install.root}"
         if install.scope == PLUGIN and install.hooks and CONFINED_RECALL not in read_settings_texts(context.repo):
             rule = f"Bash({spell_recall(install.root / '.claude-plugin/launch.py')} *)"
-            yield f'so that the model need not ask before each recall, add to "permissions.allow" in your settings: {rule}'
+            yield f'so that the model need not ask to recall, add to "permissions.allow" in your settings: {rule}'
 
 
 def verify_install_command(context: Context) -> int:
@@ -10127,19 +9826,14 @@ def verify_install_command(context: Context) -> int:
     installs = [codex] if client == CODEX else find_installs(context.repo)
     checks = run_checks(context, installs, client)
     if not any(install.hooks or install.problem for install in installs):
-        command = "verify-install --client codex" if codex.hooks else "install" + " --client codex" * (client == CODEX)
-        checks.append(
-            (
-                False,
-                f"{'only Codex has the hooks' if codex.hooks else 'no hooks are installed'}; run `{spell_command(command)}`",
-            )
-        )
+        if codex.hooks:
+            checks.append((False, f"only Codex has the hooks; run `{spell_command('verify-install --client codex')}`"))
+        else:
+            checks.append((False, f"no hooks are installed; run `{spell_command(for_client('install', client))}`"))
     checks += [(False, problem) for problem in list_stored_problems(context)]
     works, notes = all(passed for passed, _ in checks), list(list_notes(context, installs))
-    lines = [
-        f"{paint('ok  ', 'green') if passed else paint('FAIL', 'red')}  {make_printable(text)}"
-        for passed, text in checks
-    ]
+    marks = {True: paint("ok  ", "green"), False: paint("FAIL", "red")}
+    lines = [f"{marks[passed]}  {make_printable(text)}" for passed, text in checks]
     data = {"ok": works, "checks": [{"ok": passed, "message": text} for passed, text in checks], "notes": notes}
     context.show(data, *lines, *(f"note  {make_printable(note)}" for note in notes))
     return int(not works)
@@ -10154,46 +9848,50 @@ def word_setting(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def read_typed_setting(key: str, words: Sequence[str]) -> Any:
+    """A value as it is typed after `config KEY`. A list may be several words or JSON; None stands for the default."""
+    if list(words) == [""]:
+        return None
+    text = ("," if key in ("sections", "exclude") else " ").join(words)
+    typed = {"redact": as_list(parse_json(text)) or list(words), "exclude": as_list(parse_json(text)) or text}
+    try:
+        value = SETTINGS[key](typed.get(key, text))
+        for pattern in value if key == "redact" else ():
+            compile_pattern(pattern)
+    except ValueError as error:
+        raise Problem(f"{key} must be {error}") from None
+    except Problem as problem:
+        raise Problem(f"a pattern {problem}") from None
+    return value
+
+
+def change_setting(context: Context, key: str, value: Any) -> None:
+    if key in ("redact", "exclude") and (lost := set(map(str, getattr(context.config, key))).difference(value or ())):
+        warn(f"this replaces the whole list, which drops {format_count(len(lost), 'earlier pattern')}")
+    context.config.save({key: value})
+    context.config = Config().load()
+    context.problems = list(context.config.problems)
+    if key == "allow_recall":
+        context.problems.append("run `install` again to change the permission rule")
+
+
 def config_command(context: Context) -> int:
     """A key is never shown, and patterns to redact only when they are asked for, since one may spell out a secret."""
-    key, *values = [name_setting("".join(context.words[:1])), *context.words[1:]]
+    key, values = name_setting("".join(context.words[:1])), context.words[1:]
     if key and key not in SETTINGS:
-        near = guess_word(key, SETTINGS)
-        raise Problem(
-            f"there is no setting {key[:40]}; " + (f"did you mean {near}?" if near else "`config` lists them")
-        )
+        advice = f"did you mean {near}?" if (near := guess_word(key, SETTINGS)) else "`config` lists them"
+        raise Problem(f"there is no setting {key[:40]}; {advice}")
     if values:
-        is_list, text = key in ("redact", "exclude"), ("," if key in ("sections", "exclude") else " ").join(values)
-        try:
-            value = (
-                None
-                if values == [""]
-                else SETTINGS[key](as_list(parse_json(text)) or (values if key == "redact" else text))
-            )
-            for pattern in value or () if key == "redact" else ():
-                compile_pattern(pattern)
-        except (ValueError, Problem) as error:
-            raise Problem(f"{key} must be {error}" if isinstance(error, ValueError) else f"a pattern {error}") from None
-        if is_list and (lost := len(set(map(str, getattr(context.config, key))).difference(value or ()))):
-            warn(
-                f"this replaces the whole list, so {format_count(lost, 'earlier pattern')} no longer {'applies' if lost == 1 else 'apply'}"
-            )
-        context.config.save({key: value})
-        context.config, context.problems[:] = Config().load(), []
-        context.problems += context.config.problems + ["run `install` again to change the permission rule"] * (
-            key == "allow_recall"
-        )
+        change_setting(context, key, read_typed_setting(key, values))
     shown = {name: getattr(context.config, name) for name in ([key] if key else SETTINGS)}
-    hidden = {
-        "api_key": REDACTED,
-        "redact": shown.get("redact") if key else format_count(len(context.config.redact), "pattern"),
-    }
-    shown.update({name: stand_in for name, stand_in in hidden.items() if shown.get(name)})
+    if shown.get("api_key"):
+        shown["api_key"] = REDACTED
+    if shown.get("redact") and not key:
+        shown["redact"] = format_count(len(shown["redact"]), "pattern")
     if key and not values:
         return context.show(shown, word_setting(shown[key]))
-    return context.show(
-        shown, *render_table((name, word_setting(value)) for name, value in shown.items()), f"In {context.config.path}"
-    )
+    table = render_table((name, word_setting(value)) for name, value in shown.items())
+    return context.show(shown, *table, f"In {context.config.path}")
 
 
 def gather_status(context: Context) -> Fields:
@@ -10203,17 +9901,9 @@ def gather_status(context: Context) -> Fields:
     uploads, why = judge_uploads(context)
     if codex.hooks and not uploads and judge_uploads(context, trust_environment=False)[0]:
         uploads, why = True, f"UNCOMPACT_MODE may not reach Codex's hooks; `{spell_command('config mode local')}` does"
-    events = {
-        each.scope: list(dict.fromkeys(hook.event for hook in each.hooks + each.own_hooks if hook.event in TRIALS))
-        for each in every
-    }
-    additions = {each.scope: list_additions(context, each) for each in every if each.hooks and each.scope != PLUGIN}
-    rules = [
-        rule
-        for each in installs
-        for of_project in (False, True)
-        for rule in list_recall_rules(each.settings, of_project)
-    ]
+    events = {each.scope: each.list_events() for each in every}
+    additions = {each.scope: [*list_additions(context, each)] for each in every if each.hooks and each.scope != PLUGIN}
+    has_rule = any(has_recall_rule(install.settings) for install in installs)
     return {
         "version": __version__,
         "project": context.repo.root,
@@ -10221,7 +9911,7 @@ def gather_status(context: Context) -> Fields:
         "hooks": {scope: names for scope, names in events.items() if names},
         "guard": any("PreToolUse" in names for names in events.values()),
         "guard_scopes": [scope for scope, names in events.items() if "PreToolUse" in names],
-        "recall_allowed": bool(rules or find_allowed_recall(context.repo)),
+        "recall_allowed": has_rule or bool(find_allowed_recall(context.repo)),
         "install_would_add": {scope: names for scope, names in additions.items() if names},
         "settings": {
             **{name: context.get_setting(name) for name in ("max_tokens", "sections", "strict", "carry_over")},
@@ -10234,56 +9924,46 @@ def gather_status(context: Context) -> Fields:
         "key_source": find_api_key(context)[1] or None,
         "hooks_upload": uploads,
         "upload_reason": why,
-        "problems": [text for passed, text in checks if not passed] + list_stored_problems(context),
+        "problems": [text for passed, text in checks if not passed] + list(list_stored_problems(context)),
     }
 
 
-def word_status(context: Context, data: Fields) -> Iterator[tuple[str, object]]:
-    settings, injection, error = data["settings"], data["last_injection"], data["last_error"]
-    switches = [f"{name} {'on' if settings[name] else 'off'}" for name in ("strict", "carry_over")]
-    yield "Project", data["project"]
-    yield (
-        "Hooks",
-        "; ".join(f"{scope} ({', '.join(events)})" for scope, events in data["hooks"].items())
-        or f"none; run `{spell_command('install')}`",
-    )
-    yield (
-        "Guard",
-        f"on ({', '.join(data['guard_scopes'])})"
-        if data["guard"]
-        else f"off; `install --guard{' --client codex' * (set(data['hooks']) == {CODEX})}` turns it on",
-    )
-    if set(data["hooks"]) != {CODEX}:
-        yield "Recall", "the model may run it" if data["recall_allowed"] else "the model must ask each time"
-    yield "Brief", f"at most {settings['max_tokens']:,} tokens of {', '.join(settings['sections'])}"
-    yield (
-        "Settings",
-        f"{', '.join(switches)}, {format_count(settings['redact'], 'pattern')} to redact ({context.config.path})",
-    )
-    yield "Snapshots", settings["snapshot_dir"]
-    yield (
-        "Last brief",
-        f"{format_age(time.time() - injection['at'])} ago, {injection['tokens']:,} tokens in {injection['ms']} ms"
-        if injection
-        else "none yet; one follows each compaction",
-    )
-    yield (
-        "Last error",
-        f"{format_age(time.time() - error['at'])} ago: {error['detail']} (in {error['project']})" if error else "none",
-    )
+def word_status(context: Context, data: Fields) -> list[str]:
+    settings, brief, error = data["settings"], data["last_injection"], data["last_error"]
+    client = CODEX if set(data["hooks"]) == {CODEX} else CLAUDE
+    hooks = "; ".join(f"{scope} ({', '.join(events)})" for scope, events in data["hooks"].items())
+    switches = ", ".join(f"{name} {'on' if settings[name] else 'off'}" for name in ("strict", "carry_over"))
+    rows = {
+        "Project": data["project"],
+        "Hooks": hooks or f"none; run `{spell_command('install')}`",
+        "Guard": f"off; `{for_client('install --guard', client)}` turns it on",
+        "Recall": "the model may run it" if data["recall_allowed"] else "the model must ask each time",
+        "Brief": f"at most {settings['max_tokens']:,} tokens of {', '.join(settings['sections'])}",
+        "Settings": f"{switches}, {format_count(settings['redact'], 'pattern')} to redact ({context.config.path})",
+        "Snapshots": settings["snapshot_dir"],
+        "Last brief": "none yet; one follows each compaction",
+        "Last error": "none",
+    }
+    if client == CODEX:
+        del rows["Recall"]
+    if data["guard"]:
+        rows["Guard"] = f"on ({', '.join(data['guard_scopes'])})"
+    if brief:
+        age = format_age(time.time() - brief["at"])
+        rows["Last brief"] = f"{age} ago, {brief['tokens']:,} tokens in {brief['ms']} ms"
+    if error:
+        rows["Last error"] = f"{format_age(time.time() - error['at'])} ago: {error['detail']} (in {error['project']})"
     if data["key_source"]:
-        yield "API key", f"from {data['key_source']}; the mode is {data['mode']}"
-        yield "Graph cache", "empty" if data["cache_age"] is None else f"{format_age(data['cache_age'])} old"
-        yield (
-            "Uploads",
-            f"hooks {'may' if data['hooks_upload'] else 'do not'} upload this project: {data['upload_reason']}",
-        )
-    yield from (("Problem", problem) for problem in data["problems"])
+        rows["API key"] = f"from {data['key_source']}; the mode is {data['mode']}"
+        rows["Graph cache"] = "empty" if data["cache_age"] is None else f"{format_age(data['cache_age'])} old"
+        may = "may" if data["hooks_upload"] else "do not"
+        rows["Uploads"] = f"hooks {may} upload this project: {data['upload_reason']}"
+    return render_table([*rows.items(), *(("Problem", problem) for problem in data["problems"])])
 
 
 def status_command(context: Context) -> int:
     data = gather_status(context)
-    return context.show(data, *render_table(word_status(context, data)))
+    return context.show(data, *word_status(context, data))
 
 
 def read_log(context: Context) -> list[Fields]:
@@ -10295,33 +9975,21 @@ def read_log(context: Context) -> list[Fields]:
 
 def logs_command(context: Context) -> int:
     entries = read_log(context)[-context.flags.get("tail", 20) :]
-    rows = [
-        (
-            format_time(each["at"], "%Y-%m-%d %H:%M:%S"),
-            each["event"],
-            each["tokens"] or "",
-            each["ms"] or "",
-            Path(each["project"]).name,
-            each["detail"],
-        )
-        for each in entries
-    ]
-    nothing = (
-        f"Nothing is logged yet. Each compaction adds a line; `{spell_command('verify-install')}` checks the hooks."
-    )
-    return context.show(
-        entries, *render_table([("Time", "Event", "Tokens", "ms", "Project", "Detail"), *rows]) if rows else [nothing]
-    )
+    rows = [("Time", "Event", "Tokens", "ms", "Project", "Detail")]
+    for entry in entries:
+        when, project = format_time(entry["at"], "%Y-%m-%d %H:%M:%S"), Path(entry["project"]).name
+        rows.append((when, entry["event"], entry["tokens"] or "", entry["ms"] or "", project, entry["detail"]))
+    nothing = f"Nothing is logged yet. Each compaction adds a line; `{spell_command('verify-install')}` checks hooks."
+    return context.show(entries, *render_table(rows) if entries else [nothing])
 
 
 def stats_command(context: Context) -> int:
     from statistics import median
 
     entries = read_log(context)
-    events, injections = (
-        Counter(entry["event"] for entry in entries),
-        [entry for entry in entries if entry["event"] == "injection"],
-    )
+    events = Counter(entry["event"] for entry in entries)
+    injections = [entry for entry in entries if entry["event"] == "injection"]
+    sent_again = sum(entry["event"] == "guard" and entry["detail"].startswith(SENT_AGAIN) for entry in entries)
     times, served = [entry["ms"] for entry in injections], Counter(entry["detail"] for entry in injections)
     from_graphs = served["fresh graph"] + served["stale graph"]
     maps = from_graphs + served["offline map"]
@@ -10331,9 +9999,7 @@ def stats_command(context: Context) -> int:
         "cache_hit_rate": served["fresh graph"] / maps if maps and (from_graphs or events["api"]) else None,
         "api_calls": events["api"],
         "errors": events["error"],
-        "guard_questions": sum(
-            entry["event"] == "guard" and not entry["detail"].startswith(SENT_AGAIN) for entry in entries
-        ),
+        "guard_questions": events["guard"] - sent_again,
         "guard_errors": sum(entry["event"] == "error" and entry["detail"].startswith(GUARD_ERROR) for entry in entries),
         "median_ms": median(times) if times else None,
         "worst_ms": max(times, default=None),
@@ -10391,21 +10057,18 @@ def answer_rules(context: Context, payload: Payload, typed: str) -> Answer:
 def answer_brief(context: Context, payload: Payload, typed: str) -> Answer:
     pins = Pins(context)
     session = read_in_hook(context, pins, payload.transcript)[0] if os.path.isfile(payload.transcript) else Session()
-    draft = draft_session(context, session, pins).add_project(
-        find_map_in_hook(context, find_focus(context.repo, session, pins.texts))
-    )
+    project = find_map_in_hook(context, find_focus(context.repo, session, pins.texts))
+    draft = draft_session(context, session, pins).add_project(project)
     return "", fit_draft(context, draft, recall=choose_recall(context.repo)).text or "There is nothing to show yet."
 
 
 def answer_recall(context: Context, payload: Payload, typed: str) -> Answer:
     context.flags, words, mistakes = parse_flags(typed.split())
-    if unknown := mistakes + [
-        f"there is no --{key} here" for key in context.flags.keys() - {"all", "turn", "page", "session"}
-    ]:
-        raise Problem(unknown[0])
-    return "", "\n".join(
-        recall(context, " ".join(words), lambda: find_named_transcript(context) or payload.transcript)[1]
-    )
+    mistakes += [f"there is no --{key} here" for key in context.flags.keys() - {"all", "turn", "page", "session"}]
+    if mistakes:
+        raise Problem(mistakes[0])
+    _, lines = recall(context, " ".join(words), lambda: find_named_transcript(context) or payload.transcript)
+    return "", "\n".join(lines)
 
 
 def answer_sessions(context: Context, payload: Payload, typed: str) -> Answer:
@@ -10429,11 +10092,11 @@ def answer_learn(context: Context, payload: Payload, typed: str) -> Answer:
     opening = f"{HOW_TO_LEARN}\nAlready pinned: {pinned}"
     rest = f"These are the likeliest to last. If you need the rest, run `{spell_command('learn')}`."
     taken = take_sayings(sayings, MAX_UNITS - count_utf16_units(f"{BRIEF_MARK} {opening}\n{rest}"))
-    return "\n".join([opening, *(saying.line for saying in taken), *[rest] * (len(taken) < len(sayings))]), ""
+    return join_given(opening, *(saying.line for saying in taken), len(taken) < len(sayings) and rest, joint="\n"), ""
 
 
 def answer_status(context: Context, payload: Payload, typed: str) -> Answer:
-    return "", "\n".join(render_table(word_status(context, gather_status(context))))
+    return "", "\n".join(word_status(context, gather_status(context)))
 
 
 def on_prompt(context: Context, payload: Payload) -> None:
@@ -10445,47 +10108,40 @@ def on_prompt(context: Context, payload: Payload) -> None:
         to_model, to_user = command.answer(context, payload, (typed[2] or "").strip())
     except Problem as problem:
         to_model, to_user = "", f"That did not work: {make_quotable(str(problem))}."
+    to_user += word_problems(context)
     if to_model:
-        payload.answer(
-            to_model if to_model.startswith(BRIEF_MARK) else f"{BRIEF_MARK} {to_model}",
-            (to_user + word_problems(context)).strip(),
-        )
+        payload.answer(f"{BRIEF_MARK} {to_model.removeprefix(BRIEF_MARK).lstrip()}", to_user.strip())
     else:
-        payload.block(to_user + word_problems(context))
+        payload.block(to_user)
 
 
-def write_slash_commands() -> dict[str, str]:
-    """Each slash command's file.
+def write_slash_command(command: Command) -> str:
+    """A slash command's file.
 
     The client restores this text after every later compaction, so it must hold no instruction that could be acted on
     then. It also appends the command's arguments, such as a pin that may have been removed since, unless the text has a
     placeholder: hence `$second`, which stands for one word at most.
     """
-    files = {}
-    for name, command in COMMANDS.items():
-        takes_words = [f'argument-hint: "[{command.operand}]"', "arguments: first second"] * bool(command.operand)
-        lines = [
-            *(
-                "---",
-                GENERATED_MARK,
-                f"description: {json.dumps(command.summary)}",
-                *takes_words,
-                "disable-model-invocation: true",
-                "---",
-            ),
-            "This text only records that the user ran a command of Uncompact, and asks for nothing.",
-            "Uncompact's hook answers the command in a note of its own. With no note the command had no effect,",
-            "unless this text was restored after a compaction, when the command is long over.",
-            *["<!-- $second -->"] * bool(command.operand),
-        ]
-        if command.answer:
-            files[name] = "\n".join(lines) + "\n"
-    return files
+    lines = [
+        "---",
+        GENERATED_MARK,
+        f"description: {json.dumps(command.summary)}",
+        command.operand and f'argument-hint: "[{command.operand}]"\narguments: first second',
+        "disable-model-invocation: true",
+        "---",
+        "This text only records that the user ran a command of Uncompact, and asks for nothing.",
+        "Uncompact's hook answers the command in a note of its own. With no note the command had no effect,",
+        "unless this text was restored after a compaction, when the command is long over.",
+        command.operand and "<!-- $second -->",
+    ]
+    return join_given(*lines, joint="\n") + "\n"
+
+
+def write_slash_commands() -> dict[str, str]:
+    return {name: write_slash_command(command) for name, command in COMMANDS.items() if command.answer}
 
 
 # ---- Hooks -----------------------------------------------------------------------------------------------------------
-
-BRIEF_FLAGS = ("max_tokens", "sections", "fallback")
 
 
 def on_session_start(context: Context, payload: Payload) -> None:
@@ -10500,9 +10156,7 @@ def on_session_start(context: Context, payload: Payload) -> None:
 
 def on_stop(context: Context, payload: Payload) -> None:
     if context.store.claim("told", payload.session, 30 * DAY):
-        payload.answer(
-            to_user=f"A Stop hook cannot reach the model. Run `{spell_command('install')}` to set Uncompact up."
-        )
+        payload.answer(to_user=f"A Stop hook cannot reach the model. Run `{spell_command('install')}` instead.")
 
 
 HOOKS: dict[str, Callable[[Context, Payload], None]] = {
@@ -10523,7 +10177,9 @@ def is_installed_entry(context: Context) -> bool:
 
 def limit_hook_flags(context: Context, payload: Payload) -> None:
     """A hook's line may have come with a clone. So it can allow no upload, and beside an install its flags give way."""
-    unsafe = ["api_key", "force_refresh"] + ["mode"] * (context.flags.get("mode") != "local")
+    unsafe = ["api_key", "force_refresh"]
+    if context.flags.get("mode") != "local":
+        unsafe.append("mode")
     has_own = payload.client == CLAUDE and context.flags.keys() & BRIEF_FLAGS
     if has_own and re.search(rf'{HOOK_ARGUMENTS} \|\||"uncompact@[^"]*": ?true', read_settings_texts(context.repo)):
         unsafe += BRIEF_FLAGS
@@ -10558,14 +10214,14 @@ def answer_hook(context: Context, payload: Payload) -> None:
         USER_PATTERNS.clear()
         context.started = NEVER  # a trial shows whether the hook runs, not how fast the machine is
     try:
-        if payload.event not in HOOKS or (payload.event == "PreToolUse" and not list_call_attempts(context, payload)):
-            payload.answer(
-                to_user=f"Uncompact:{word_problems(context)}" if context.problems and not payload.event else ""
-            )
-        elif signs_in_first(context, payload):
-            HOOKS[payload.event](context, payload)
-        else:
-            context.problems.clear()
+        is_unwatched = payload.event == "PreToolUse" and not list_call_attempts(context, payload)
+        if not payload.event and context.problems:
+            payload.answer(to_user=f"Uncompact:{word_problems(context)}")
+        elif payload.event in HOOKS and not is_unwatched:
+            if signs_in_first(context, payload):
+                HOOKS[payload.event](context, payload)
+            else:
+                context.problems.clear()  # the entry that answers tells them
     except Exception as error:
         if payload.event == "PreToolUse":
             raise Problem(GUARD_ERROR + describe_error(error)) from error
@@ -10760,9 +10416,8 @@ def make_parser(flags: Iterable[str], **options: Any) -> Any:
     def lay_out(prog: str) -> Any:
         return argparse.RawDescriptionHelpFormatter(prog, max_help_position=26, width=120)
 
-    parser = Parser(
-        add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS, formatter_class=lay_out, **options
-    )
+    options.update(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS, formatter_class=lay_out)
+    parser = Parser(**options)
     for name in flags:
         summary, operand, _ = FLAGS[name]
         spellings = [f"-{name[0]}", f"--{name}"] if name in ("help", "yes") else [f"--{name}"]
@@ -10772,15 +10427,14 @@ def make_parser(flags: Iterable[str], **options: Any) -> Any:
 
 
 def parse_flags(argv: Sequence[str]) -> tuple[Fields, list[str], list[str]]:
-    """A command line's flags by key, its other words, and its mistakes, which are passed over so that a hook can go on."""
+    """A command line's flags by key, its other words, and its mistakes, which do not stop a hook."""
     if " ".join(argv) == HOOK_ARGUMENTS:  # the usual start, which need not pay for a parser
         return {"hook": True}, ["run"], []
     end = argv.index("--") if "--" in argv else len(argv)
     paths = [word.partition("=")[2] for word in argv[:end] if word.startswith("--project=")]  # the command's operand
+    typed = ["--project" if word.startswith("--project=") else word for word in argv[:end]]
     try:
-        given, others = make_parser(FLAGS).parse_known_args(
-            ["--project" if word.startswith("--project=") else word for word in argv[:end]]
-        )
+        given, others = make_parser(FLAGS).parse_known_args(typed)
     except Problem as problem:
         return {}, ["run"] if "run" in (argv[0], argv[-1]) else [], [str(problem)]
     flags, words, mistakes = {}, [], []
@@ -10802,14 +10456,10 @@ def parse_flags(argv: Sequence[str]) -> tuple[Fields, list[str], list[str]]:
 
 def list_misuses(name: str, command: Command, flags: Fields, words: Sequence[str]) -> Iterator[str]:
     """What is wrong with flags and words that are sound in themselves, for this command."""
-    given, taken = (
-        [key.replace("_", "-") for key in flags],
-        [*command.flags, *GLOBAL_FLAGS, *HOOK_FLAGS * (name == "run")],
-    )
+    given = [key.replace("_", "-") for key in flags]
+    taken = [*command.flags, *GLOBAL_FLAGS, *(HOOK_FLAGS if name == "run" else ())]
     yield from (f"{name} takes no --{flag}" for flag in given if flag not in taken)
-    yield from (
-        f"use --{one} or --{other}, not both" for one, other in OPPOSED_FLAGS if one in given and other in given
-    )
+    yield from (f"use --{one} or --{other}, not both" for one, other in OPPOSED_FLAGS if {one, other} <= {*given})
     if words[1:] if command.operand in ("N", "PATH") else words and not command.operand:
         yield f"too many words after {name}; see `{spell_command(f'{name} --help')}`"
 
@@ -10824,18 +10474,14 @@ def loses_a_word(words: Sequence[str], argv: Sequence[str]) -> bool:
 def write_help(topic: str) -> str:
     """A command's help, or for any other topic the list of commands."""
     if command := {**COMMANDS, **HIDDEN_COMMANDS}.get(topic):
-        usage = f"uncompact {topic}{f' [{command.operand}]' * bool(command.operand)} [flags]"
+        usage = join_given("uncompact", topic, command.operand and f"[{command.operand}]", "[flags]")
         example = f"example: {spell_command(f'{topic} {command.example}')}"
-        return str(
-            make_parser(command.flags, usage=usage, description=f"{command.summary}.", epilog=example).format_help()
-        ).rstrip()
+        parser = make_parser(command.flags, usage=usage, description=f"{command.summary}.", epilog=example)
+        return str(parser.format_help()).rstrip()
     lines = ["Gives a coding agent back what a compaction's summary lost, in your own words."]
     for title, group in GROUPS.items():
-        lines += [
-            "",
-            f"{title}:",
-            *(f"  {f'{name} {each.operand}':20}  {each.summary}" for name, each in group.items()),
-        ]
+        lines.append(f"\n{title}:")
+        lines += [f"  {f'{name} {each.operand}':20}  {each.summary}" for name, each in group.items()]
     epilog = f"`dry-run` is another name for `brief`. To begin: `{spell_command('install')}`, then `audit --all`."
     parser = make_parser(GLOBAL_FLAGS, usage="uncompact COMMAND [flags]", description="\n".join(lines), epilog=epilog)
     return str(parser.format_help()).rstrip()
@@ -10843,14 +10489,10 @@ def write_help(topic: str) -> str:
 
 def explain_unknown_command(name: str) -> str:
     family = guess_word(name, ("auth", "cache"))
-    guess = "` or `".join(known for known in COMMANDS if known.startswith(f"{family} ")) or guess_word(
-        name, [*COMMANDS, "dry-run"]
-    )
-    return (
-        f"there is no such command; did you mean `{guess}`?"
-        if guess
-        else f"there is no such command; see `{spell_command('--help')}`"
-    )
+    members = "` or `".join(known for known in COMMANDS if known.startswith(f"{family} "))
+    if guess := members or guess_word(name, [*COMMANDS, "dry-run"]):
+        return f"there is no such command; did you mean `{guess}`?"
+    return f"there is no such command; see `{spell_command('--help')}`"
 
 
 def carry_out(name: str, command: Command, context: Context) -> int:
@@ -10888,11 +10530,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name == "pin" and loses_a_word(words, argv):
         refusal = "a word of the pin reads as a flag; put the text in quotes"
     elif "version" in flags or "help" in flags or name == "help" or not (name or mistakes):
-        say(
-            f"uncompact {__version__}"
-            if "version" in flags
-            else write_help(" ".join(words) if name == "help" else name)
-        )
+        topic = " ".join(words) if name == "help" else name
+        say(f"uncompact {__version__}" if "version" in flags else write_help(topic))
         return 0
     elif "confined" in flags and name != "recall":
         refusal = "with --confined, only recall runs"

@@ -130,3 +130,8 @@ def test_a_program_that_was_not_found_is_named_until_it_runs(errors, error):
 )
 def test_any_other_error_teaches_nothing(errors, chat):
     assert errors(chat) == ""
+
+
+def test_the_identifiers_that_were_searched_for_are_named_newest_first(machine):
+    chat = opened().call("Grep", {"pattern": r"\bparse_row\(|retry"}).call("Grep", {"pattern": "func.*maxRetries"})
+    assert after("Searched for: ", machine.brief(chat)) == "maxRetries, parse_row"

@@ -28,9 +28,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 STRETCHES = {  # of `# ----` headings: the first of each, and the one at which it ends
-    "Shell lines": "The session that a command means",
-    "Pastes": "Manifests",
-    "Pins": "Hooks",
+    "Shell lines": "Finding sessions",
+    "Pastes": "What a project says of itself",
+    "Pins": "The hooks of a compaction",
 }
 TESTS = ["tests/transcripts", "tests/session", "tests/brief", "tests/guard", "tests/history"]
 TEST_SECONDS = 30  # a fault that makes a test take longer is caught
