@@ -4249,124 +4249,123 @@ def list_stems(text: str) -> list[str]:
 WEIGHTS = """
 +13: cue:rule
 +12: cue:prohibition
-+11: develo
-+10: possib
-+9: cue:fact cue:habit cue:requirement machin meanin use
-+8: copilo cue:gate deploy is keep pro projec repo size:sentence1
-+7: cue:keep outcom plans sequen size:message1 you
-+6: antes ask before de expect github has once only window your
-+5: ^+be ^+you approv are as automa be codex cue:step dev do docker each end:stop forked gh go implem longer
-    need over para public reposi requir tdd throug typesc unless users utiliz workfl youre
-+4: ^+for ^+we agains always any asking assume backen betwee build carefu chance checke client creden
-    cue:permit das delega disagr discus do+not during em end:exclamation ensure env follow for+now git good
-    ill in+PATH intern just+^ me meanin+commit mentio mirror not não page pr runner said ser servic
-    size:message2 stays stick task tasks terms things to toolin trabal transf using web where why
-+3: ,+lets ^+any ^+make ^+no ^+not ^+não about accept ainda along antes+de archit auto beside btw cada cat
-    class classe code commit compat contex cue:redirect cycles data databa delive deprec during+the else
-    encoun esta etc ever every finali focus for glance go+throug going hard harnes heres host i+have in+terms
-    includ indivi is+CODE is+a its javasc later less lintin mainta mid mind mobile models names need+it needs
-    no+longer note nothin number oh on onelin opus other others pipeli port positi pra precis primar privac
-    procee produc projet questi ram really record redis report safe saved scale setup single size:message3
-    size:sentence3 size:sentence4 softwa source stop strong style subage testes thats the+produc thinki thread
-    to+change to+not track until user uv valida vc very way we+do were while work worker works yet+$ é か よ
-+2: ,+please ,+so PATH+is URL ^+URL ^+cant ^+codex ^+e ^+each ^+follow ^+if ^+ignore ^+ill ^+im ^+includ
-    ^+keep ^+nothin ^+plan ^+procee ^+redis ^+step ^+thats ^+typesc ^+use ^+utiliz a+new a+positi accoun act
-    adapt add+$ addres agent+$ agents ai altera am am+the amount and and+then app app+, approa as+much ask+me
-    at+the automa+$ availa avoid backwa be+part behavi+is being believ benchm bias binary branch+, branch+name
-    browse bump camelc can+only change+when checke+out claude+code cluste come commit+$ commun concer consol
-    consta contra coordi corres couple covere create+the criter cue:preference dashes days defini develo+$ did
-    dont dont+have drop drop+the dry e each+other each+time easily eat edit else+$ emails endpoi engine englis
-    entire+is errado erro etc+$ eventu everyw except execut facing faça featur featur+$ flow folder
-    follow+this forgot forwar free fricti friend from from+there front fronte fyi got+a guidel handle has+to
-    has:capitals hash helpin hope howeve html i+said id id+, if+it if+you ignore implem+this implme import in
-    in+any in+mind instru interf into is+NUMBER is+checke is+curren is+deploy is+now is+where it+, it+for
-    it+right item its+just just+got keep+going kept key+$ know langua larger leave level librar linux macos
-    made main make make+sure manage master materi me+questi minor models+, most much+as name necess need+to
-    never new+branch no nodes note+^ nothin+else now+, o of+data of+work often only+implem or org os our
-    outcom+$ own passes per phase plan planni play port+NUMBER possib+$ possib+for presen princi privat
-    projec+$ push+to put querie range rate react ready refer refere repo+, reques reusab review rode round
-    rule run+CODE run+git runner+$ same+pr scope scratc second second+$ see+the send senten server servic+,
-    servin sets should+run showca simple simpli sistem size:sentence5 small solid solve sounds stat state
-    state+and step store suffic system só tablet tabs taken talks terms+of that+CODE the+benchm the+dev
-    the+expect the+gh the+only the+plan the+repo the+source the+test the+way the+work there+are think+we
-    this+in ticket time time+we to+CODE to+go truth upon urls usar use+PATH via we+are we+should week weve
-    when when+you wherea whole will window+$ with words work+it work+to workfl+$ worktr write you+create
-    you+do you+need you+try youll yourse youve zero こ そ や 使 境 意 方 環 直
-+1: ,+also ,+well CODE CODE+of CODE+on CODE+that NUMBER+NUMBER NUMBER+or PATH PATH+but QUOTE+instea ^+assume
-    ^+connec ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+id ^+leave ^+list ^+lookin ^+read
-    ^+reques ^+stick ^+using ^+valida ^+want ^+were ^+work ^+write a+consta a+good a+pr accept+$ ad adding
-    addres+this agente along+the also+want always+use ambigu analyt anythi anythi+$ api+key apis are+made
-    as+is as+possib as+you asking+me at at+a attach attach+to attack basic be+found be+great be+very become
-    bit+more bound branch+from budget by+NUMBER can+also can+easily can+see change cheape check+it checkp+$
-    ci+, claim cloud code+$ codeba collea commit+anythi compla compon connec contro conven cue:foreign
-    cue:hold dashbo data+and data+for day db decomp design deskto detail+, deve did+you diff differ+is displa
-    displa+$ do+in do+it e+a end ends entity env+, exactl execut+a experi+$ explic+$ fill fix+NUMBER
-    follow+the for+URL for+future for+this front+end fronte+$ fuckin genera+a goal going+forwar got grab green
-    guide has:name have have+to have+zero hey i+am i+can i+got i+will ideas im in+one in+our inspec instea
-    instea+of instru+$ integr+it into+PATH is+as is+for is+instal is+really is+requir is+runnin issue+,
-    it+didnt it+to just just+a known la launch leaks legacy lets+just lettin level+$ level+, list+,
-    make+change make+that margin markdo+file mas match+the me+to meant+to meta minima minimu mocks mode+$
-    moment moment+$ monito naming needs+to new+change not+an not+edit notes number+in of+QUOTE of+my of+truth
-    off+the only+have orches others+$ our+own over+the packag+name page+is part+of patter plan+and platfo
-    please please+^ pr+$ pr+, pr+and prefix proble+, projec+, proof propos protot rather reckon recomm+on
-    redesi refer+to relati review+$ review+, same+for self sem serial should+be someti sounds+good source+of
-    starts state+$ style+$ sub subjec sure sync+$ system+$ takes taking task+$ team tests+, that+are that+in
-    that+its that+will the+diff the+implem the+projec the+public the+servic the+tests the+versio them+$ this+,
-    this+as this+way those throug+the to+build to+check to+do to+genera to+main to+my to+prompt to+resear
-    to+restar to+store todas todos touch traces truth+$ try try+to tudo up+to update+all update+this
-    user+facing uses+CODE using+CODE using+QUOTE want we+can we+ensure we+know we+not we+were weight well+^
-    when+it why+its with+me work+in write+the yeah+^ yes+^ yet you+dont you+just you+see you+should け ち は
--1: CODE+as CODE+is NUMBER+for QUOTE+, ^+NUMBER ^+PATH ^+a ^+could ^+everyt ^+git ^+give ^+on ^+open ^+que
-    ^+remove ^+should ^+since ^+tell ^+that ^+update ^+where ^+will ^+would a+CODE a+little able+to accord
-    add+a add+the adopt again+$ again+, agora ah aligne all all+$ alread and+also anymor apps around arquiv
-    attemp attrib audit back+to based+on behind better bit black brains branch+and bring bugs built call
-    can+find captur cards carry cases charts check+if claude cli click cloned closed collec coming commit+,
-    consis contin contin+$ copy couldn count criar cue:reserved data+is deleti depois direct+$ disabl discov
-    distin do+you doc docs easy either email enhanc entire+cli errors especi este eu exerci exist expand
-    explan expose extern fazer feels fields find first fixing for+CODE found full gitign give+me given
-    go+ahead go+with gone good+^ havent head hit how+to http human i i+need if+its if+there implem+$ improv
-    incorr index inside instea+^ integr is+it is+just is+there it+seems keep+the learni likely line+NUMBER llm
-    local logic lost main+$ main+, make+the makes making matche maybe me+a merge migrat minha mise nas new
-    not+have now+$ now+^ npm null of+CODE offeri ok ok+^ old one+$ open operat otherw out outlin outro outsta
-    overal page+$ parent parse pass passed persis places plan+, player please+$ promis promot quick quite ran
-    raw recomm redact redund ref regula reliab removi rename replay repo+$ repres rework rewrit saying says
-    screen scroll securi seems+to severi short should+we sim simula size size:message4 size:sentence6 slow so
-    someon soon sort space split ssh steps super tab tem test+, the+follow the+latest the+result the+second
-    the+sessio the+table then+^ theyre this+one times timest to+make to+see to+this today tracke tracki unnece
-    up updati use+CODE verbos way+to we+just we+need what+is when+the white wire wonder workin+in writin yep
-    yes+, え せ た で ど れ ッ 存 示
--2: CODE+in NUMBER PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+have ^+how ^+implem ^+is
-    ^+move ^+see ^+when ^+which a above agree all+of alrigh also also+^ anyway aparec appear argume artifa
-    away axis b backgr basica been below best bootst both bottom bug cache calcul card chat circle clean
-    cleanu colors como conden confli confus contai covera create+a cue:withdrawal custom decide deep delete
-    descri determ dialog differ dispat does doesnt dont+need double down dropdo empty enviro exampl exists
-    exit extrac fact fetch few files findin flag fresh frozen funcio functi gemini groups guess had have+a
-    health home i+think idle if+the indica initia instal is+the is:list is:prose issue it it+$ it+in ive json
-    lets lets+^ lint loaded logo logs look+at lot make+it match may means medium merged mergin method module
-    mostra move multi multip next nice not+be notice okay one option ou passin person plugin point por post
-    pre previo progra provid push re refs releas remain remove+the render reset respec respon resume right
-    risk root sandbo search seen separa set should+not showin shown shows side simila size:message5 skip smoke
-    so+^ someho someth somewh sorry stale status strate stuck such summar suppor sync tables tell ter testin
-    tests+$ thanks that+we the+QUOTE the+agent the+curren the+data the+first the+last the+new timeou to+a
-    to+add to+create to+fix toggle top trace trigge true turn use+the ux value values visibl vs wait wanted
-    warnin when+i with+the work+on worked worth writte yaml yeah yes い き く す も ー 実
--3: ,+, ,+or BIAS ^+create ^+push able add again ahead apenas calls check checkp checks clear close column
-    config confir correc cue:retraction da date draft duplic enable explai fail feel field file fine fix
-    for+the get header high image in+the intera invest is+not left lines little looks manual mean metada
-    modifi more now object of+the output prompt proper rebase relate return revert row seeing settin show
-    succes table tela text the the+CODE thing this+$ to+the tool total type um valid view was we+have x さ て の
-    ま を
--4: NUMBER+, ^+can added agent an anothe back based can+you color comman compar curren define ele even failed
-    filter give group hook hooks inform last log missin na remote runs see since some still take then there
-    transc update whats wrong
--5: but case conten could create gettin help latest like messag they think this would
--6: cue:hearsay end:question if look select target which
--7: button error how is:item remove seems sessio size:sentence2 these
++10: develo machin possib
++9: copilo cue:fact cue:requirement projec use
++8: cue:gate cue:habit deploy is keep meanin pro size:sentence1
++7: cue:keep de once outcom repo sequen window you
++6: antes ask before docker has only public size:message1
++5: ^+be ^+you any approv are as automa be dev do each expect forked gh github go ill implem longer need over
+    para plans reposi tdd throug unless utiliz workfl your youre
++4: ^+for ^+não ^+we agains ainda always asking assume backen build carefu chance checke client creden
+    cue:permit cue:step das delega disagr discus do+not during em end:exclamation end:stop ensure env finali
+    for+now git good in+PATH intern me meanin+commit mentio mirror not não page pr runner ser servic source
+    stays stick subage task tasks terms things to toolin trabal transf typesc users using web where why work
++3: ^+any ^+ill ^+make ^+no ^+not accept agents ai antes+de archit beside betwee btw cada cat class cluste
+    code codex commit contex cycles databa delive deprec during+the else encoun esta etc ever every focus
+    follow for fronte glance go+throug going hard harnes heres host i+have id includ indivi is+CODE is+a
+    is+deploy its javasc just+^ later less lintin mainta mind mobile names need+it needs never no+longer note
+    nothin number oh on onelin opus other others our phase pipeli port positi pra precis primar privac procee
+    produc projet questi ram really record redis report requir run+CODE safe said saved scale second+$ send
+    setup single size:sentence3 size:sentence4 softwa stop strong style sure system testes the+produc thinki
+    thread to+change to+not track until user uv valida vc very way we+do were whole worker works write yet+$ よ
++2: ,+lets ,+please ,+so CODE+$ CODE+that PATH ^+cant ^+e ^+each ^+follow ^+if ^+ignore ^+im ^+includ ^+keep
+    ^+nothin ^+plan ^+procee ^+redis ^+reques ^+thats ^+use ^+utiliz ^+valida ^+write a+new a+positi a+team
+    about accoun act adapt add+$ addres along altera am am+the amount and and+then app app+, approa as+much
+    ask+me at+the automa+$ avoid backwa be+part behavi+is being believ benchm bias binary branch+, branch+name
+    browse bump camelc can+only change+when checke+out classe claude+code come commit+$ commun consta contra
+    coordi corres couple covere create+the criter cue:preference cue:redirect dashes data days defini develo+$
+    did dont dont+have drop drop+the dry e each+other each+time easily eat else+$ emails engine englis
+    entire+is errado etc+$ everyw except execut facing faça featur featur+$ flow folder follow+this for+URL
+    forgot forwar free fricti friend from from+there fyi goal got+a guidel handle has+to has:capitals hash
+    helpin howeve html i+said id+, if+you ignore im implem+this implme import in in+any in+terms instea+of
+    instru interf into is+NUMBER is+checke is+curren is+now is+where it+, it+for it+right item its+just
+    just+got keep+going kept key+$ know langua larger launch leave level librar linux macos made main make
+    make+sure manage master materi me+questi mid minor mocks most much+as necess need+to new+branch no nodes
+    note+^ nothin+else now+, o of+data of+work often only+implem or org os outcom+$ own passes per plan planni
+    play port+NUMBER possib+$ possib+for presen pretty princi privat projec+$ proxy push+to put querie range
+    rate refer refere repo+, reques reusab rode round rule run+git runner+$ same+pr scope scratc second senten
+    server servin sets should+run showca simple simpli sistem size:message2 size:sentence5 small solid solve
+    sounds stat state state+and store suffic só tablet tabs taken talks team terms+of that+CODE thats
+    the+benchm the+dev the+expect the+gh the+plan the+repo the+source the+test the+way the+work there+are
+    think+we this+in those ticket time to+CODE to+do to+go traces truth upon urls usar use+PATH via we+are
+    we+should week when when+you wherea while will window+$ with words work+it work+to workfl+$ worktr yet
+    you+create you+do you+need you+try youll youve zero é か こ そ は や 使 意 環 直
++1: ,+also ,+well CODE+of CODE+on NUMBER+NUMBER NUMBER+or PATH+but PATH+is QUOTE+instea URL+, ^+assume
+    ^+connec ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+leave ^+lookin ^+o ^+read ^+servic
+    ^+stick ^+typesc ^+using ^+want ^+were ^+work a+good a+pr accept+$ adding addres+this agent+$ agente
+    agents+to along+the also+want always+use ambigu analyt analyz+the anythi anythi+$ apis are+made are+still
+    as+is as+possib as+you asking+me assump at+a attach+to attack backwa+compat be+found be+great be+very
+    become bit+more bound branch+from budget by+NUMBER by+a can+also can+easily can+see change cheape check+it
+    claim clarif cloud code+$ collea commit+anythi compat compla compon concer connec consol constr contro
+    conven counte cue:foreign cue:hold dashbo data+and data+for day db decomp design deskto detail+, deve
+    did+you diff differ+is displa displa+$ do+it e+a edit end endpoi ends entity env+, erro eventu exactl
+    execut+a experi+$ explic+$ fix+NUMBER follow+the for+future for+this front front+end fronte+$ fuckin
+    genera genera+a going+forwar good+, got grab green guide has:name have have+to have+zero here+, hey hope
+    hosted i+am i+can i+got i+will ideas if+it in+mind in+one inspec instru+$ integr+it into+PATH is+as is+for
+    is+instal is+really is+runnin is+that issue+, it+didnt it+to it+works just just+a kind known la leaks
+    legacy lets+just lettin level+$ level+, line+$ make+change make+that margin markdo+file match+the me+to
+    meant+to meta minima minimu mode+$ moment moment+$ monito name naming needin needs+to new+change
+    next+phase not+an not+edit number+in of+QUOTE of+my of+truth off+the only+have orches orphan others+$
+    our+own over+the packag+name page+is part+of plan+$ platfo please please+^ pr+$ pr+, pr+and prefix
+    proble+, projec+, proof propos protot rather react ready+to recomm+on redesi refer+to relati review+, same
+    same+for see+the self sem serial servic+, should+be signal size:message3 size:message5 someti sounds+good
+    source+of starts state+$ style+$ sub subjec system+$ takes taking task+$ tests+, that+are that+in that+its
+    that+will the+diff the+implem the+only the+projec the+public the+reason the+servic the+tests the+versio
+    them+$ this+, this+way throug+the to+build to+check to+ensure to+genera to+main to+prompt to+resear
+    to+restar to+store todas todas+as todos touch truth+$ try+to two up+to update+all update+this user+facing
+    uses+CODE using+CODE using+QUOTE v valida+$ want we+can we+ensure we+know we+not we+were weight well+^
+    weve when+it why+its with+me work+in write+the yeah+^ yes+^ you+$ you+dont you+just you+see you+should
+    yourse け ち め 境 方 起
+-1: CODE+, CODE+as NUMBER NUMBER+for PATH+, ^+a ^+agent ^+could ^+everyt ^+give ^+have ^+open ^+remove
+    ^+should ^+tell ^+that ^+try ^+update ^+where ^+will ^+would a+CODE a+little a+plan able+to accord add+a
+    add+the adopt again+$ again+, agora ah aligne all all+$ and+also anymor around arquiv attrib audit back+to
+    better bit black body brains branch+and bring bugs built but+^ call captur cards carry cases charts chat
+    check+if cleanu click closed collec coming commit+, consis contin contin+$ copy couldn count criar
+    cue:reserved deleti depois differ direct+$ disabl discov distin do+you doc docs doesnt easy either email
+    enhanc entire+cli enviro errors especi este estão eu exerci exist explan expose extern fails fallba fazer
+    feels fields files files+, find first fixing for+CODE found frozen full gemini gitign give+me given
+    go+ahead go+with gone good+^ havent head hit how+to http human i i+need icon if+its if+there implem+$
+    improv incorr index inside instea+^ integr is+it is+just is+there it+seems learni likely line+NUMBER lint
+    lists llm local logic lost main+$ main+, make+the makes making matche maybe me+a merge migrat minha mise
+    nas new next not+have not+sure now+$ npm observ of+CODE offeri ok old on+$ one+$ open otherw ou out outlin
+    outro outsta overal page+$ parall parent parse pass passed persis places plan+, player please+$ points
+    proces quick quite ran raw recomm redact ref regula reliab removi rename replay repo+$ repres respec
+    revisi rewrit same+as saying says screen scroll securi seems+to severi short should+we sim simula size
+    size:message4 slow smoke so someon soon sort space split starti steps stuff super sync tab tem the+follow
+    the+latest the+result the+second the+sessio the+table then+^ theyre this+one timest to+make to+see to+this
+    today token tracke tracki unnece up use+CODE value verbos way+to we+just we+need what+is when+the white
+    will+be wire wonder workin+in wrappe writin yep yes+, え で ど れ 上 存 示
+-2: ,+, CODE+in PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+how ^+implem ^+is ^+move ^+push
+    ^+see ^+since ^+when ^+which a above add agree all+of alrigh also also+^ anyway aparec appear argume
+    artifa away axis b backgr based+on basica been behind below best bootst both bottom bug cache calcul card
+    circle clean clear colors como conden confli confus contai correc covera create+a cue:withdrawal custom
+    decide deep delete determ dialog dispat dont+need double down dropdo empty exampl exists exit expand
+    extrac fact fail fetch few findin flag fresh funcio functi groups guess had have+a health home i+think
+    idle if+the indica initia instal is+the issue it it+$ it+in ive json lets lets+^ list loaded logo logs
+    look+at lot make+it match may means medium merged mergin method module mostra multi multip nice not+be
+    notice now+^ object okay one option passin person plugin point por post pre previo progra provid push re
+    refs releas remain remove+the render reset respon resume right risk root sandbo search seen separa set
+    showin shown shows side simila size:sentence6 skip so+^ someho someth somewh sorry stale status strate
+    stuck succes such summar suppor tables tell ter testin tests+$ text thanks that+we the+QUOTE the+agent
+    the+curren the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top trace trigge
+    true turn updati url use+the ux values visibl vs wait wanted warnin was when+i with+the work+on worked
+    worth writte x yaml yeah yes い き く す せ た も ー 実
+-3: ,+or BIAS NUMBER+, ^+create able ahead an apenas calls check checks close color column config confir
+    cue:retraction da date descri does draft duplic enable explai feel field file fine fix for+the header high
+    hooks image in+the intera invest is+not is:list left lines little log looks manual mean metada modifi more
+    move now of+the output prompt proper rebase relate return revert row seeing settin should+not show table
+    tela the the+CODE thing this+$ to+the tool total type um valid view we+have さ て の ま を
+-4: ^+can added again agent anothe back based but can+you comman compar curren define ele even failed filter
+    get give group hook inform last like missin na remote runs see since some still take then there transc
+    update whats wrong
+-5: case conten could create gettin help latest messag they think this would
+-6: checkp cue:hearsay end:question if is:item look select target which
+-7: button error how remove seems sessio size:sentence2 these
 -8: end:colon what
 -9: cue:doubt
 -10: $
 -13: ^
--17: is:question
+-18: is:question
 """
 
 
