@@ -5185,14 +5185,15 @@ def shows_failure(call: Call) -> bool:
 
 def has_worked(call: Call) -> bool:
     """Whether a line's status proves that it worked, or else nothing in it or in its output speaks against that."""
-    is_in_doubt = not proves_success(call) and ("||" in call.line or re.search(SIGN_OF_ERROR, call.output))
+    hides_errors = re.search(r"\|\||[2&]> ?/dev/null|/dev/null 2>&1", call.line)
+    is_in_doubt = not proves_success(call) and (hides_errors or re.search(SIGN_OF_ERROR, call.output))
     return not is_in_doubt and not shows_failure(call)
 
 
 def find_error_of_use(call: Call) -> str:
     """The line of a command's output which says that it was called wrongly."""
     output = call.output if call.state == FAILED or len(call.output) < 400 else ""
-    if not any(map(output.lower().__contains__, ERRORS_OF_USE)):
+    if not any(map(output.lower().__contains__, ERRORS_OF_USE)) or proves_success(call):
         return ""
     return next(line for line in output.split("\n") if any(map(line.lower().__contains__, ERRORS_OF_USE)))
 
@@ -5231,11 +5232,12 @@ def study_runs(calls: Sequence[Call]) -> tuple[list[str], list[tuple[int, str, s
     runs = islice((call for call in reversed(calls) if has_ended(call) and call.by != SUBAGENT), RUNS_STUDIED)
     weights: dict[tuple[str, ...], float] = {}
     newest: dict[tuple[str, ...], str] = {}
+    worked: set[str] = set()
     errors: dict[str, tuple[int, str, str]] = {}
     worked_next: deque[dict[tuple[str, ...], str]] = deque(maxlen=4)  # the forms of the runs after this one
     for age, run in enumerate(runs):
         forms, error = list_forms(run), find_error_of_use(run)
-        if error and forms:
+        if error and not worked.issuperset(forms.values()):  # a form that worked later was not at fault
             programs = {family[0] for family in forms}
             others = (form for later in worked_next for form in later.values() if form not in forms.values())
             fix = next((form for form in others if not programs.isdisjoint(map(name_of_program, form.split()))), "")
@@ -5246,6 +5248,7 @@ def study_runs(calls: Sequence[Call]) -> tuple[list[str], list[tuple[int, str, s
         for family, form in worked_next[0].items():
             weights[family] = weights.get(family, 0) + 0.5 + 0.5 ** (age / 30)
             newest.setdefault(family, form)
+            worked.add(form)
     best_first = [newest[family] for family in sorted(weights, key=weights.__getitem__, reverse=True)]
     return [form for form in best_first if " " in form or "/" in form], list(errors.values())
 
@@ -6311,7 +6314,7 @@ MIN_FRAMED = 200  # tokens; a smaller brief has no header or last line
 MAX_MISSES = 25  # pieces in a row that did not fit, after which no more of their offer are tried
 BLOCKS = {  # in the order shown, each with what stands before and after its lines
     "words": ("<original-goal-and-constraints>", "</original-goal-and-constraints>"),
-    "latest": ("## Latest request (the summary or the next prompt may be newer)", ""),
+    "latest": ("## Latest request and some steps (the summary or next prompt may be newer)", ""),
     "learnt": ("## Learnt in this session", ""),
     "project": ("## Project", ""),
 }
@@ -6533,7 +6536,10 @@ def shorten_command(line: str, folder: str, tokens: int = 50) -> str:
     for long_operand in (r"""(["'])(?:(?!\1).){40,}\1""", r"(?<= )[^\s-]\S{44,}(?: [^\s-]\S{24,})*()"):
         if measure_tokens(line) > tokens:
             line = re.sub(long_operand, lambda found: f"{found[0][:16]}…{found[1]}", line)
-    return clip_middle(line, tokens)
+    short = clip_middle(line, tokens)
+    head, _, tail = short.rpartition(" … ")
+    spans_commands = short != line and re.search("[;&|⏎]", line[len(head) : len(line) - len(tail)])
+    return f"{head} …; … {tail}" if spans_commands else short  # or one's operands would read as another's
 
 
 def word_target(call: Call, folder: str) -> str:
@@ -6673,7 +6679,8 @@ class Writer:
             return "said" in sections and not is_short_reply and message.how != HANDOVER and sentence.role != "command"
 
         wanted = list(filter(is_wanted, self.session.rank()))
-        self.draft.unoffered = len(wanted) - len(self.offer_sentences("words", wanted[:most]))
+        self.offer_sentences("words", wanted[:most])
+        self.draft.unoffered = sum(name_piece(sentence) not in self.draft.pieces for sentence in wanted)
 
     def offer_to_subagent(self) -> None:
         """Single sentences: rules, reasons for refusals, and facts. A message mostly opens with its request."""
@@ -6743,8 +6750,6 @@ class Writer:
             paths = list(dict.fromkeys(self.name_path(find_edited_path(edit)) for edit in (call, *earlier)))
             edited = join_given("edited", ", ".join(paths[:3]), paths[3:] and "and others")
             steps[call.at] = word_run(call, self.session.folder) if call.line else edited
-            if place > 4 and groups[place - 1][0] not in telling:
-                steps[call.at + 0.5] = "(other steps)"
         return steps
 
     def word_other_calls(self, calls: Sequence[Call]) -> dict[float, str]:
@@ -6764,7 +6769,8 @@ class Writer:
 
     def word_speech(self, events: Sequence[Event]) -> dict[float, str]:
         """By their places, the last reply of this turn and the longest before it, and what has only just happened."""
-        replies = [event for event in events if isinstance(event, Replied) and event.turn == self.session.turns]
+        since_order = takewhile(lambda event: not (isinstance(event, Woken) and event.source == MAIN_AGENT), events)
+        replies = [event for event in since_order if isinstance(event, Replied) and event.turn == self.session.turns]
         steps: dict[float, str] = {reply.at: f'you wrote: "{quote_text(reply.text, 130)}"' for reply in replies[:1]}
         longest = max(replies[1:], key=lambda reply: len(reply.text), default=None)
         if longest and len(longest.text) > 100:
@@ -6775,7 +6781,8 @@ class Writer:
             if own_steps > 2 or len(steps) > 4 or is_prompt(event):
                 break
             if isinstance(event, Noted) and event.kind == "report" and event.value:
-                purpose, report = quote_text(event.detail, 20), quote_text(event.value, 120)
+                purpose = quote_text(event.detail, 20)
+                report = clip(quote_text(event.value, 2_000), 120)  # its two ends would read as one finding
                 steps[event.at] = f'a subagent ({purpose}) reported: "{report}"'
             elif is_noted(event, "interrupted") and not own_steps:
                 steps[event.at] = "the turn was interrupted"
@@ -6785,8 +6792,8 @@ class Writer:
         session, todos = self.session, Todos(self.session.calls)
         begun_first = sorted(todos.list_open(), key=lambda todo: todo[1] != "in_progress")
         texts = [join_given(clip(text, 40), status == "in_progress" and "(begun)") for text, status in begun_first]
-        lead = join_given(f"Todos left open in t{todos.turn}", todos.turn < session.turns and "(some may be done)")
-        self.draft.offer("todos", Line("latest", LAST, f"{lead}: ", "; "), texts[:100])
+        lead = f"Todos left open in t{todos.turn} (some may be done): "
+        self.draft.offer("todos", Line("latest", LAST, lead, "; "), texts[:100])
         jobs = (
             f"{kind} {job[:40]} `{shorten_command(what, session.folder, 24)}` (t{call.turn})"
             for call, job, kind, what in list_open_jobs(session)[:10]
@@ -6840,7 +6847,7 @@ class Writer:
             is_new = call.turn == self.session.turns
             text = f"{commit_id} {clip(make_quotable(subject), 30)} (t{call.turn}, on {branch})"
             offer = "this request's" if is_new else "commit"
-            self.offer_list(offer, "Newest commit that git reported: ", {text: "" if is_new else commit_id})
+            self.offer_list(offer, "Last commit made in this session: ", {text: "" if is_new else commit_id})
         links = islice(list_links(self.session).items(), 10)
         self.offer_list("links", "Links: ", {f"{link} (t{turn}, {how})": link for link, (turn, how) in links}, "; ")
 

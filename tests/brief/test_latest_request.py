@@ -69,12 +69,25 @@ def test_of_a_long_command_the_options_stay_and_of_its_output_the_end(machine):
     assert "…' --amend` exit 2" in step and step.endswith('| error: no such table"') and "unit 300" not in step
 
 
-def test_the_last_four_steps_come_with_an_older_failure_and_the_gap_is_marked(machine):
+def test_the_last_four_steps_come_with_an_older_failure(machine):
     chat = porting().shell("pytest", "1 failed", 1)
     for number in range(7):
         chat.shell(f"make part{number}")
-    first, gap, *last = steps(machine.brief(chat))
-    assert "1 failed" in first and "other steps" in gap and last == [f"`make part{n}` exit 0" for n in range(3, 7)]
+    first, *last = steps(machine.brief(chat))
+    assert "1 failed" in first and last == [f"`make part{n}` exit 0" for n in range(3, 7)]
+
+
+def test_a_cut_that_spans_commands_does_not_give_one_the_operands_of_another(machine):
+    parts = " ".join(f"art/{number}" for number in range(30))
+    [step] = steps(machine.brief(porting().shell(f"rm -rf {parts} && git status {parts} assets")))
+    assert step.startswith("`rm -rf art/0") and " …; … " in step and step.endswith("assets` exit 0")
+
+
+def test_a_long_report_is_cut_at_its_end_so_that_no_two_findings_read_as_one(machine):
+    report = f"1. The key is stale. {'It has been so for long. ' * 40}2. Hash the options."
+    chat = porting().call("Agent", {"description": "Look"}, "", {**AGENT, "content": report})
+    [step] = steps(machine.brief(chat))
+    assert "1. The key is stale." in step and step.endswith('…"') and "Hash" not in step
 
 
 def test_however_short_the_room_a_failure_is_not_shown_without_the_runs_after_it(machine):
@@ -110,7 +123,7 @@ def test_what_was_learnt_in_earlier_turns_outlasts_a_compaction(machine):
     assert learnt(machine.brief(chat.say("Done.").compact().user("Now write the docs."))) == [
         "Commands that worked: `gh pr create`, `uv run python report.py`",
         'Errors met: t2 "zsh: command not found: python", then worked: `uv run python report.py`',
-        "Newest commit that git reported: 3f9c2ab Port it (t2, on main)",
+        "Last commit made in this session: 3f9c2ab Port it (t2, on main)",
         f"Links: {PULL} (t2, gh pr create)",
         "Edited: mailer.py",
         "Read: docs/relay.md",

@@ -54,6 +54,7 @@ FAILURES = {
     "another error behind a pipe": lambda chat: chat.shell("make seed 2>&1 | tail", "make: *** [seed] Error 1"),
     "a trace before an echo": lambda chat: chat.shell("make seed; echo done", "Traceback (most recent call last):"),
     "its fallback ran": lambda chat: chat.shell("make seed 2>/dev/null || echo 'no such luck'", "no such luck"),
+    "its errors were thrown away": lambda chat: chat.shell("make seed 2>/dev/null | head", ""),
     "the user's, with an error": lambda chat: chat.bang("make seed", "", "fatal: the database is locked"),
     "the client's mark": lambda chat: chat.call("Bash", {"command": "make seed"}, "", {"hiddenRunFailure": "x"}),
     "refused": lambda chat: chat.refuse("Bash", {"command": "make seed"}, ""),
@@ -125,8 +126,10 @@ def test_a_program_that_was_not_found_is_named_until_it_runs(errors, error):
         opened().shell("pytest -q", "1 failed", 1).shell("pytest -x"),
         opened().shell("npm run check", "Missing script", 1).shell("make lint"),
         opened().shell("npm run check", "Missing script", 1).shell("npm run lint", "", 1),
+        opened().shell("make test", "log: no such file or directory", 1).shell("make fmt").shell("make test"),
+        opened().shell("go build ./a", "cache: operation not permitted").shell("go test ./a"),
     ],
-    ids=["in a log", "a failed test", "another program worked", "nothing worked"],
+    ids=["in a log", "a failed test", "another program worked", "nothing worked", "it worked later", "a warning"],
 )
 def test_any_other_error_teaches_nothing(errors, chat):
     assert errors(chat) == ""

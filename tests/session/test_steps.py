@@ -37,7 +37,7 @@ def test_of_many_commands_the_last_four_stay_with_a_failure_that_was_not_run_aga
     chat, last = red(), [f"`make part{number}` exit 0" for number in range(16, 20)]
     for number in range(20):
         chat.shell(f"make part{number}")
-    assert steps(machine.brief(chat)) == [RED, "(other steps)", *last]
+    assert steps(machine.brief(chat)) == [RED, *last]
     assert steps(machine.brief(chat.shell("pytest"))) == [*last[1:], "`pytest` exit 0"]
 
 

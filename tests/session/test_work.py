@@ -5,7 +5,7 @@ from support.briefs import after, record
 from support.rows import Chat, opened
 
 JOBS, TODOS, PLAN = "In the background, no end seen: ", "Todos left open in ", "Your plan of "
-COMMIT, EDITS = "Newest commit that git reported: ", "Edited: "
+COMMIT, EDITS = "Last commit made in this session: ", "Edited: "
 PLAN_FILE, PULL = "/home/u/.claude/plans/calm-fox.md", "https://example.org/acme/shop/pull/58"
 
 
@@ -38,7 +38,7 @@ def test_a_listing_replaces_the_tasks_and_the_end_of_a_team_clears_them(machine)
 
 def test_open_todos_are_shown_with_their_turn(machine):
     chat = opened().todos(Gone="pending").todos(Plan="completed", Fill="pending", Drain="in_progress")
-    assert after(TODOS, machine.brief(chat)) == "t1: Drain (begun); Fill"
+    assert after(TODOS, machine.brief(chat)) == "t1 (some may be done): Drain (begun); Fill"
     assert after(TODOS, machine.brief(chat.filler(3))) == "t1 (some may be done): Drain (begun); Fill"
 
 

@@ -158,6 +158,13 @@ def test_a_subagent_has_the_users_words_from_its_parent_and_its_task_is_not_amon
         assert after("From the main agent, not from the user: ", machine.brief(child)) == '"Never feed the zebra."'
 
 
+def test_a_subagents_answer_to_an_earlier_task_is_not_shown_with_its_new_one(machine, save):
+    parent = Legacy().turn(GOAL)
+    child = parent.subagent(2).turn("Review the cache.", "The key is stale. " * 9).turn("Review the queue.", "Fine.")
+    save(child, parent)
+    assert "stale" not in (brief := machine.brief(child)) and 'you wrote: "Fine."' in brief
+
+
 # Forks and reverts
 
 
@@ -294,7 +301,7 @@ def test_an_apps_tool_gives_its_link_and_is_no_step_if_it_reads_and_no_edit_if_t
 def test_a_list_of_steps_is_the_todos_only_if_it_was_accepted(machine, form):
     rollout = form().user(CHORE).plan(("Port", "completed"), ("Copy rows", "in_progress"), ("Compare", "pending"))
     rollout.call("update_plan", {"plan": [{"step": "Drop the ledger", "status": "pending"}]}, "failed to parse")
-    assert after("Todos left open in t1: ", machine.brief(rollout)) == "Copy rows (begun); Compare"
+    assert after("Todos left open in t1 (some may be done): ", machine.brief(rollout)) == "Copy rows (begun); Compare"
 
 
 @pytest.mark.parametrize(("prompt", "is_approved"), [("Make it shorter.", False), ("Implement the plan.", True)])
