@@ -2487,6 +2487,8 @@ TOOLS_WITH_OUTPUT = ("Bash", "PowerShell", "Agent", "Task", "mcp__")
 CALL_ABOUT_WORDS = (
     rb'"name":"(?:\w*AskUserQuestion|[\w-]+__ask\w+|ExitPlanMode|CronCreate|ScheduleWakeup|Agent|Task|Workflow)"'
 )
+SIGNS_OF_REFUSAL = (b"The user doesn", b"was denied", b"user_reject", b"user-rejected")  # in a line that is not parsed
+Unparsed = tuple[int, bytes, str]  # a row's number, its line, and the id of its call if it has one
 EARLIER_FILE = r"(?m)^If you need specific details from before [^:\n]{1,200} read the full transcript at: (.+)"
 
 
@@ -2523,60 +2525,74 @@ class ClaudeReader(Reader):
         self.command: Said | None = None  # a slash command whose next rows show whether it asked for work
         self.command_printed = False
         self.prompt: Said | None = None  # the newest
+        self.follows_own_command = False  # such as /uncompact:pin, which the model only confirms
         self.replied_at = 0
         self.scheduled: set[str] = set()  # prompts that the model wrote for later
         self.agents: dict[str, list[Path]] = {}  # the files of the subagents that each job started
-        self.unparsed_calls: deque[tuple[int, bytes]] = deque(maxlen=40)  # each line with its number
-        self.unparsed_step: dict[bool, tuple[int, bytes]] = {}  # the model's newest call, and its newest text
+        self.unparsed_calls: dict[str, Unparsed] = {}  # by id, until the result comes
+        self.unparsed_step: dict[bool, Unparsed] = {}  # the model's newest call, and its newest text
         self.is_unused = re.compile(UNUSED_ROW).search
         self.is_about_words = re.compile(CALL_ABOUT_WORDS).search
 
     def passes_over(self, line: bytes) -> bool:
-        is_passed = line.startswith(UNUSED_OPENINGS) or bool(self.is_unused(line, 0, HEAD_SIZE))
+        head = line[:HEAD_SIZE]
+        if head.startswith(UNUSED_OPENINGS):
+            return True
+        is_passed = bool(self.is_unused(head))
         if not is_passed and self.reading.only_words and b'}{"parentUuid":' not in line:
-            is_passed = self.passes_over_work(line)
+            is_passed = self.passes_over_work(line, head)
         if is_passed:  # a prompt may name it as its parent
             self.reading.places.setdefault(find_string(line, b'"uuid":"', last=True), self.at)
         return is_passed
 
-    def passes_over_work(self, line: bytes) -> bool:
+    def passes_over_work(self, line: bytes, head: bytes) -> bool:
         """Keep a reply or a call unparsed until a line comes that needs it, and skip a result that holds no words."""
-        head = line[:HEAD_SIZE]
         is_subagents = b'"type":"progress"' in head or b'"isSidechain":true' in head
         start = line[: 30 * HEAD_SIZE] if is_subagents else head  # there the subagent's task comes first
         if b'"role":"assistant"' in start:
             if self.puts_off_step(line, is_subagents):
                 return True
         elif call_id := find_string(line if b'"tool_result"' in head else start, b'"tool_use_id":"'):
-            may_hold_words = b'"is_error":true' in line or b'},{"type":"text"' in line
+            may_be_refusal = b'"is_error":true' in line and any(map(line.__contains__, SIGNS_OF_REFUSAL))
+            may_hold_words = may_be_refusal or b'},{"type":"text"' in line
+            call = self.unparsed_calls.pop(call_id, None)
             if not may_hold_words and call_id not in self.open_calls and not self.is_searched_for(line):
                 return True
-            self.take_unparsed(entry for entry in self.unparsed_calls if call_id.encode("latin-1") in entry[1])
+            self.take_unparsed([call] if call else [])
+        elif b'"subtype":"stop_hook_summary"' in head or b'"subtype":"turn_duration"' in head:
+            return True
         if not is_subagents:
             self.take_unparsed(())
         return False
 
+    def is_searched_for(self, line: bytes) -> bool:
+        """Only the message counts. The fields around it, such as the folder and branch, are in every row."""
+        if not self.reading.terms:
+            return False
+        start, end = max(0, line.find(b'"message":')), line.rfind(b'"uuid":"')
+        return super().is_searched_for(line[start : end if end > start else None])
+
     def puts_off_step(self, line: bytes, is_subagents: bool) -> bool:
-        call_start = line.find(b'"type":"tool_use"')
-        is_call = call_start >= 0
-        if (is_call and self.is_about_words(line, call_start)) or self.is_searched_for(line):
+        _, mark, rest = line.partition(b'"type":"tool_use"')
+        is_call, call_id = bool(mark), find_string(rest, b'"id":"') if rest.startswith(b',"id":"') else ""
+        is_plain_call = call_id and mark not in rest and not self.is_about_words(rest)  # and the line's only one
+        if (is_call and not is_plain_call) or self.is_searched_for(line):
             return False
         if is_call:
-            self.unparsed_calls.append((self.at, line))
+            self.unparsed_calls[call_id] = self.at, line, call_id
         if not is_subagents and (is_call or b'"type":"text"' in line):
-            self.unparsed_step[is_call] = self.at, line
+            self.unparsed_step[is_call] = self.at, line, call_id
             parent = find_string(line, b'"parentUuid":"')
             if parent and self.is_new(find_string(line, b'"uuid":"', last=True)):
                 self.parents[self.at] = self.reading.places.get(parent, 0)  # which tells a second window from a rewind
         return True
 
-    def take_unparsed(self, calls: Iterable[tuple[int, bytes]]) -> None:
+    def take_unparsed(self, calls: Iterable[Unparsed]) -> None:
         """Parse some calls after all, and the model's newest steps."""
         entries, at = sorted({*calls, *self.unparsed_step.values()}), self.at
         self.unparsed_step.clear()
-        for self.at, line in entries:
-            with suppress(ValueError):
-                self.unparsed_calls.remove((self.at, line))
+        for self.at, line, call_id in entries:
+            self.unparsed_calls.pop(call_id, None)
             self.take_line(line)
         self.at = at
 
@@ -2589,6 +2605,12 @@ class ClaudeReader(Reader):
                 rows[-1].setdefault("uuid", find_string(line, b'"uuid":"', last=True))
                 return rows
         return parse_rows(line)
+
+    def note(self, event: Event) -> None:
+        """A reply that confirms a command of ours is no word about the work."""
+        if not (self.follows_own_command and isinstance(event, Replied)):
+            self.follows_own_command = self.follows_own_command and isinstance(event, Noted)
+            super().note(event)
 
     def is_new(self, name: object) -> bool:
         return self.reading.places.setdefault(name, self.at) == self.at
@@ -2776,7 +2798,7 @@ class ClaudeReader(Reader):
 
     def may_need(self, path: Path) -> bool:
         """A subagent's file holds words of the user's only where they refused one of its calls or answered it."""
-        signs = (b"The user doesn", b"was denied", b"user_reject", b"user-rejected", b'"answers"')
+        signs = (*SIGNS_OF_REFUSAL, b'"answers"')
         is_all_needed = not self.reading.only_words or self.reading.terms
         return bool(is_all_needed) or any(sign in line for line in read_lines(path) for sign in signs)
 
@@ -2842,7 +2864,9 @@ class ClaudeReader(Reader):
             self.begin_turn(row, said)
         elif name == "/compact":
             self.note(Said("".join(arguments), TO_COMPACT, said.row))
-        elif not name.startswith("/uncompact:"):  # our own commands are no requests for work
+        elif name.startswith("/uncompact:"):  # our own commands are no requests for work
+            self.follows_own_command = name != "/uncompact:resume"  # whose reply says where the work stood
+        else:
             said.how, self.command, self.command_printed = COMMAND, said, False
             self.begin_turn(row, said)
 
@@ -3548,7 +3572,7 @@ def find_first_time(path: Path) -> float:
 
 def find_last_time(path: Path) -> float:
     """When a session's last row was written. Copying or syncing a file changes its own time, so that comes second."""
-    for size in (8_000, MEGABYTE):
+    for size in (8_000, 64_000, MEGABYTE):
         if times := re.findall(rb'"timestamp": ?"(\d{4}-[^"]*)', read_ending(path, size)):
             return parse_time(max(times).decode("latin-1"))
     return find_change_time(path)
@@ -4792,7 +4816,8 @@ class Session:
         """The first prompt that the model answered, or a plan that was handed over. A greeting must lead to a call."""
         plans = [prompt for prompt in reversed(self.prompts) if prompt.how == HANDOVER]
         answered = (prompt for prompt in self.prompts if Call in prompt.led_to or (prompt.led_to and prompt.is_request))
-        return next((prompt for prompt in chain(plans, answered) if prompt.sentences), self.task)
+        goal = next((prompt for prompt in chain(plans, answered) if prompt.all_sentences), self.task)
+        return goal if goal and goal.sentences else None  # no later prompt takes the place of one that was dropped
 
     @cached_property
     def sentences(self) -> list[Sentence]:
@@ -6976,7 +7001,7 @@ def find_allowed_recall(repo: Repo) -> str:
         return ""
     cached = find_client_folder(CLAUDE).glob(f"plugins/cache/*/uncompact/{__version__}/.claude-plugin/launch.py")
     for program in filter(os.path.exists, (find_own_file(), copy, *cached)):
-        for python in ("python3", quote_path(find_base_python())):
+        for python in ("python3", quote_path(find_base_python()), quote_path(resolve(find_base_python()))):
             if json.dumps(f"Bash({spell_recall(program, python)} *)", ensure_ascii=False) in settings:
                 return spell_recall(program, python)
     return ""
@@ -7373,13 +7398,13 @@ def on_subagent_start(context: Context, payload: Payload) -> None:
 
 def list_left_out(draft: Draft, brief: Brief, session: Session) -> Iterator[Fields]:
     """What did not fit of the pins, the user's words and the latest request, each with its turn if it has one."""
-    turns = {f"said {message.at}": message.turn for message in session.messages}
     pieces = [draft.pieces[name] for name in brief.left_out]
     pieces.sort(key=lambda piece: (draft.lines[piece.line].order, piece.line, piece.place))
-    for line, group in groupby(pieces, lambda piece: piece.line):
-        if (block := draft.lines[line].block) in ("words", "latest"):
+    for line, group in groupby(pieces, lambda piece: draft.lines[piece.line]):
+        if line.block in ("words", "latest"):
+            at = min(int(line.order), len(session.events) - 1)
             text = join_with_gaps((piece.place, piece.text) for piece in group)
-            yield {"turn": turns.get(line, session.turns if block == "latest" else None), "text": text}
+            yield {"turn": None if line.order == FIRST else session.events[at].turn, "text": text}
 
 
 def list_changed_files(session: Session) -> list[str]:
@@ -7601,6 +7626,9 @@ def drop_rules(
         pins.strike(session, {*rules, *repeats}, undo)
     texts = list(map(redact, texts)) + [rule.text for rule in rules]
     lines = [f'{"Restored" if undo else "Unpinned"}: "{make_inert(text)}"' for text in texts]
+    for number, pin in enumerate(pins.texts, 1):
+        if not undo and any(Summary(pin).has(rule.text) for rule in rules):
+            lines.append(f"Pin {number} says the same, and holds until `unpin {number}`.")
     return texts, ({"restored" if undo else "removed": texts}, lines)
 
 
@@ -8902,6 +8930,7 @@ def word_audit(sessions: Sequence[Fields], totals: Fields) -> Iterator[str]:
     if rows := [(f"  {name}", *totals[kind].values()) for kind, name in AUDITED.items() if totals[kind]["total"]]:
         yield from render_table([("", "Before it", "In the summary", "In the brief"), *rows])
     yield "The comparison is word for word, so what a summary put in other words counts as missing."
+    yield "The brief leaves out the files that a summary has."
 
 
 def add_up_audits(sessions: Sequence[Fields]) -> Fields:
@@ -9507,9 +9536,10 @@ def plan_install(context: Context, install: Install) -> Plan:
         plan.put_slash_commands(install, {scope, *list_installed_scopes(context.repo)})
     plan.finish_settings()
     for key, value in settings.items():
-        if word_setting(value) != word_setting(getattr(context.config, key)):
+        old, new = word_setting(getattr(context.config, key)), word_setting(value)
+        if new != old:
             plan.config[key] = value
-            plan.steps.append(f"save {key} {word_setting(value)} for all your projects, in {context.config.path}")
+            plan.steps.append(f"save {key} {new} for all your projects, in {context.config.path} (it is {old} now)")
     return plan
 
 
@@ -10395,8 +10425,8 @@ GROUPS = {
         "auth login": Command(login_command, "Save an API key", "api-key no-browser yes timeout"),
         "auth status": Command(auth_status_command, "Say where the key comes from and whether it is valid", "json"),
         "auth logout": Command(logout_command, "Remove the saved key", "yes"),
-        "cache clear": Command(cache_clear_command, "Remove cached graphs; pins stay", "project json yes",
-            "PATH", "--project"),
+        "cache clear": Command(cache_clear_command, "Remove cached graphs, or with --project one project's",
+            "project json yes", "PATH", "--project"),
     },
 }  # fmt: skip
 COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}

@@ -46,6 +46,7 @@ def transcript(machine):
         store.run("INSERT INTO graphs VALUES (?, '', 1, ?, '', ?)", str(machine.project), time.time(), graph)
     path = machine.transcript(Chat(machine.project).turn(TASK).edit("pay.py"))
     assert "Checkout" in machine.hook("SessionStart", path).context
+    machine.skip_ahead(60)  # or a damaged sign-in would pass for another install's answer to the same event
     return path
 
 

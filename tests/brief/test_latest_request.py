@@ -136,3 +136,21 @@ def test_what_was_learnt_in_earlier_turns_outlasts_a_compaction(machine):
 def test_a_command_that_logs_in_or_holds_a_secret_is_never_taught(machine, command):
     brief = machine.brief(porting().shell(command).shell("make site").say("Done.").user("Now write the docs."))
     assert after("Commands that worked: ", brief) == "`make site`"
+
+
+@pytest.mark.parametrize("command", ["pin", "unpin", "learn"])
+def test_the_reply_to_a_command_of_ours_does_not_take_the_place_of_the_last_one(machine, command):
+    chat = porting().say("Shall I use A or B?").skill(f"uncompact:{command}", "1").say("Done so.")
+    assert steps(machine.brief(chat)) == ['you wrote: "Shall I use A or B?"']
+    assert machine.preview(chat)["state"] == "waiting"
+    assert latest(machine.brief(chat.turn("B", "Using B.")))[-3:] == [
+        'you wrote: "Shall I use A or B?"',
+        't3 "B"',
+        '- you wrote: "Using B."',
+    ]
+
+
+def test_a_step_that_is_left_out_is_listed_under_its_own_turn(machine):
+    chat = porting().shell(f"make {'all ' * 30}").turn("yes")
+    left_out = machine.preview(chat, "--max-tokens", 90)["left_out"]
+    assert [entry["turn"] for entry in left_out if "make all" in entry["text"]] == [2]

@@ -160,3 +160,16 @@ def test_a_stored_turn_number_does_not_strike_what_is_said_after_a_rewind(machin
     assert NAILS not in brief_of(machine, chat)
     chat.tip = before_rule
     assert PUSH in brief_of(machine, chat.turn(PUSH).turn(TASK))
+
+
+def test_dropping_a_rule_that_is_also_pinned_says_that_the_pin_holds(machine, chat):
+    machine.run("pin", "t1.2")
+    assert "`unpin 1`" in machine.run("unpin", "t1.2").out and "`unpin" not in machine.run("unpin", "t1.1").out
+
+
+def test_no_later_prompt_is_called_the_first_request_once_that_is_dropped(machine):
+    chat = Saved(machine, "first").turn(GOAL).turn(PUSH).turn(TASK)
+    chat.save()
+    machine.run("unpin", "--turn", "1")
+    brief = brief_of(machine, chat)
+    assert f"t2 {PUSH}" in brief and "first request" not in brief

@@ -103,6 +103,16 @@ def test_the_rule_for_recall_is_shown_and_the_brief_spells_it_while_its_program_
     assert "uncompact.pyz" not in recall_command(machine.brief(opened()))
 
 
+@needs_posix("symlinks, and the Bash tool")
+def test_the_brief_spells_the_rule_when_the_hook_finds_the_same_python_through_a_link(machine, monkeypatch):
+    python, link = machine.write(machine.folder / "bin/python3.99", ""), machine.folder / "bin/python3"
+    link.symlink_to(python)
+    monkeypatch.setattr("sys.executable", str(python))
+    machine.run("install", "--yes")
+    monkeypatch.setattr("sys.executable", str(link))
+    assert allowed(machine.settings) == [rule_for(machine.brief(opened()))]
+
+
 @needs_posix("any byte in a file name")
 def test_a_path_that_would_widen_the_rule_gets_none(machine, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(machine.folder / "a*b"))

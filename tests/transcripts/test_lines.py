@@ -149,3 +149,12 @@ def test_no_damage_to_a_transcript_stops_its_brief(machine, seed):
         data = opened().data().replace(b"row-", b"first-") + damage(random_chat(rng), rng)
         assert machine.brief(data).startswith("[Uncompact]")
         assert session(machine, data, only_words=True).messages
+
+
+def test_a_refusal_counts_however_many_calls_were_made_while_it_waited(machine):
+    chat = opened().refuse("Bash", {"command": "make drop"}, RULE)
+    refusal = chat.rows.pop()
+    for number in range(60):
+        chat.delegated("Bash", {"command": f"make part{number}"})
+    chat.rows.append(refusal)
+    assert spoken(machine, chat)[-1] == f"t1 refusal: {RULE}"
