@@ -140,7 +140,7 @@ POSING_TAG = (
 )
 # A number ends a sentence where it follows a word, as in "Do step 2. Then stop." A German ordinal follows an article.
 CLOSING_NUMBER = r"(?<=[^\W\d] )(?<!\b(?:der|die|das|dem|den|vom|zum|zur) )(?<!\b[ai]m )(\S{0,30}\d\.)[ \t]+"
-SENTENCE_END = r"\n|(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.)(?<!\d\.)(?<!vs\.)[ \t]+|(?<=。)|(?<=！)|(?<=？)"
+SENTENCE_END = r"([.!?])(?<!e\.g\.)(?<!i\.e\.)(?<!\d\.)(?<!vs\.)[ \t]"
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -235,7 +235,9 @@ def split_sentences(text: str) -> list[str]:
     is_inline_list = " 2. " in text and " 1. " in f" {text}"
     if re.search(r"\d\. ", text) and not is_inline_list:
         text = re.sub(CLOSING_NUMBER, "\\1\n", text)
-    return strip_lines(re.split(SENTENCE_END, text))
+    for mark in () if text.isascii() else "。！？":
+        text = text.replace(mark, f"{mark}\n")
+    return strip_lines(re.sub(SENTENCE_END, lambda end: f"{end[1]}\n", text).split("\n"))
 
 
 def strip_lines(lines: Iterable[str]) -> list[str]:
@@ -1724,7 +1726,8 @@ def asks_for_secret(sentence: str, start: int, end: int) -> bool:
 def redact_answer(question: str, answer: str) -> str:
     """`answer`, redacted, and without the password or token that the end of `question` may have asked for."""
     answer, asked, mentioned = redact(answer), [], []
-    for sentence in split_sentences(question[-1_500:])[-4:]:
+    last_lines = strip_lines(question[-1_500:].split("\n"))[-4:]
+    for sentence in split_sentences("\n".join(last_lines))[-4:]:
         for start, end, needs in NamedSecrets(sentence).list_names():
             is_noun = re.search(r"(?i)\b(?:the|your|which|admin|root|db|user\w* ?(?:and|/)) ?$", sentence[:start])
             if sentence[start:end].lower() == "pass" and not is_noun:  # "All tests pass."
@@ -2485,7 +2488,7 @@ USED_DETAILS = word_set("""backgroundTaskId interrupted returnCodeInterpretation
 TOOLS_WITH_OUTPUT = ("Bash", "PowerShell", "Agent", "Task", "mcp__")
 # A call whose result holds words of the user's, or tells which words are not theirs, or leads to a subagent's file.
 CALL_ABOUT_WORDS = (
-    rb'"name":"(?:\w*AskUserQuestion|[\w-]+__ask\w+|ExitPlanMode|CronCreate|ScheduleWakeup|Agent|Task|Workflow)"'
+    r'"name":"(?:\w*AskUserQuestion|[\w-]+__ask\w+|ExitPlanMode|CronCreate|ScheduleWakeup|Agent|Task|Workflow)"'
 )
 SIGNS_OF_REFUSAL = (b"The user doesn", b"was denied", b"user_reject", b"user-rejected")  # in a line that is not parsed
 Unparsed = tuple[int, bytes, str]  # a row's number, its line, and the id of its call if it has one
@@ -2497,11 +2500,21 @@ def list_blocks(row: Fields) -> list[Fields]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list_objects(content)
 
 
-def find_string(line: bytes, key: bytes, last: bool = False) -> str:
-    """The whole string after a key in a line that is not parsed. A row's own id comes after its body."""
-    start = line.rfind(key) if last else line.find(key)
-    end = line.find(b'"', start + len(key))
-    return line[start + len(key) : end].decode("latin-1") if 0 <= start < end else ""
+def split_at_row_id(line: bytes) -> tuple[str, str]:
+    """Of a line that is not parsed, as Latin-1, the part that holds its message; and its row's id, which follows that.
+
+    Half of a transcript's bytes come after the ids, and only repeat the messages.
+    """
+    start = line.rfind(b'"uuid":"') + len(b'"uuid":"')
+    row_id = line[start : line.find(b'"', start)] if start >= len(b'"uuid":"') else b""
+    return (line[:start] if start > HEAD_SIZE else line).decode("latin-1"), row_id.decode("latin-1")
+
+
+def find_string(text: str, key: str) -> str:
+    """The whole string after a key in a line that is not parsed."""
+    start = text.find(key)
+    end = text.find('"', start + len(key))
+    return text[start + len(key) : end] if 0 <= start < end else ""
 
 
 def is_plan_file(path: str) -> bool:
@@ -2535,55 +2548,56 @@ class ClaudeReader(Reader):
         self.is_about_words = re.compile(CALL_ABOUT_WORDS).search
 
     def passes_over(self, line: bytes) -> bool:
-        head = line[:HEAD_SIZE]
-        if head.startswith(UNUSED_OPENINGS):
+        if line.startswith(UNUSED_OPENINGS):
             return True
-        is_passed = bool(self.is_unused(head))
-        if not is_passed and self.reading.only_words and b'}{"parentUuid":' not in line:
-            is_passed = self.passes_over_work(line, head)
-        if is_passed:  # a prompt may name it as its parent
-            self.reading.places.setdefault(find_string(line, b'"uuid":"', last=True), self.at)
-        return is_passed
+        is_unused = self.is_unused(line, 0, HEAD_SIZE)
+        if not is_unused and not self.reading.only_words:
+            return False
+        front, row_id = split_at_row_id(line)
+        if is_unused or self.passes_over_work(line, front, row_id):
+            self.reading.places.setdefault(row_id, self.at)  # a prompt may name it as its parent
+            return True
+        return False
 
-    def passes_over_work(self, line: bytes, head: bytes) -> bool:
+    def passes_over_work(self, line: bytes, front: str, row_id: str) -> bool:
         """Keep a reply or a call unparsed until a line comes that needs it, and skip a result that holds no words."""
-        is_subagents = b'"type":"progress"' in head or b'"isSidechain":true' in head
-        start = line[: 30 * HEAD_SIZE] if is_subagents else head  # there the subagent's task comes first
-        if b'"role":"assistant"' in start:
-            if self.puts_off_step(line, is_subagents):
+        if '}{"parentUuid":' in front:
+            return False
+        head = front[:HEAD_SIZE]
+        is_subagents = '"type":"progress"' in head or '"isSidechain":true' in head
+        start = front[: 30 * HEAD_SIZE] if is_subagents else head  # there the subagent's task comes first
+        if '"role":"assistant"' in start:
+            if self.puts_off_step(line, front, row_id, is_subagents):
                 return True
-        elif call_id := find_string(line if b'"tool_result"' in head else start, b'"tool_use_id":"'):
-            may_be_refusal = b'"is_error":true' in line and any(map(line.__contains__, SIGNS_OF_REFUSAL))
-            may_hold_words = may_be_refusal or b'},{"type":"text"' in line
+        elif call_id := find_string(front if '"tool_result"' in head else start, '"tool_use_id":"'):
+            may_be_refusal = '"is_error":true' in front and any(map(line.__contains__, SIGNS_OF_REFUSAL))
+            may_hold_words = may_be_refusal or '},{"type":"text"' in front
             call = self.unparsed_calls.pop(call_id, None)
-            if not may_hold_words and call_id not in self.open_calls and not self.is_searched_for(line):
+            if not may_hold_words and call_id not in self.open_calls and not self.has_term(front):
                 return True
             self.take_unparsed([call] if call else [])
-        elif b'"subtype":"stop_hook_summary"' in head or b'"subtype":"turn_duration"' in head:
+        elif '"subtype":"stop_hook_summary"' in head or '"subtype":"turn_duration"' in head:
             return True
         if not is_subagents:
             self.take_unparsed(())
         return False
 
-    def is_searched_for(self, line: bytes) -> bool:
-        """Only the message counts. The fields around it, such as the folder and branch, are in every row."""
-        if not self.reading.terms:
-            return False
-        start, end = max(0, line.find(b'"message":')), line.rfind(b'"uuid":"')
-        return super().is_searched_for(line[start : end if end > start else None])
+    def has_term(self, front: str) -> bool:
+        """Only the message is searched. The fields around it, such as the folder and branch, are in every row."""
+        terms = self.reading.terms
+        return bool(terms) and self.is_searched_for(front[max(0, front.find('"message":')) :].encode("latin-1"))
 
-    def puts_off_step(self, line: bytes, is_subagents: bool) -> bool:
-        _, mark, rest = line.partition(b'"type":"tool_use"')
-        is_call, call_id = bool(mark), find_string(rest, b'"id":"') if rest.startswith(b',"id":"') else ""
-        is_plain_call = call_id and mark not in rest and not self.is_about_words(rest)  # and the line's only one
-        if (is_call and not is_plain_call) or self.is_searched_for(line):
+    def puts_off_step(self, line: bytes, front: str, row_id: str, is_subagents: bool) -> bool:
+        _, mark, rest = front.partition('"type":"tool_use"')
+        is_call, call_id = bool(mark), find_string(rest, '"id":"') if rest.startswith(',"id":"') else ""
+        is_plain_call = call_id and mark not in rest and not self.is_about_words(rest)  # and the only one
+        if (is_call and not is_plain_call) or self.has_term(front):
             return False
         if is_call:
             self.unparsed_calls[call_id] = self.at, line, call_id
-        if not is_subagents and (is_call or b'"type":"text"' in line):
+        if not is_subagents and (is_call or '"type":"text"' in front):
             self.unparsed_step[is_call] = self.at, line, call_id
-            parent = find_string(line, b'"parentUuid":"')
-            if parent and self.is_new(find_string(line, b'"uuid":"', last=True)):
+            if (parent := find_string(front, '"parentUuid":"')) and self.is_new(row_id):
                 self.parents[self.at] = self.reading.places.get(parent, 0)  # which tells a second window from a rewind
         return True
 
@@ -2602,7 +2616,7 @@ class ClaudeReader(Reader):
             end = line.find(opening)
             is_one_row = end > 0 and line.find(b'{"parentUuid":', end) < 0
             if is_one_row and (rows := parse_rows(line[:end] + ending)) and "type" in rows[-1]:
-                rows[-1].setdefault("uuid", find_string(line, b'"uuid":"', last=True))
+                rows[-1].setdefault("uuid", split_at_row_id(line)[1])
                 return rows
         return parse_rows(line)
 
@@ -3517,9 +3531,9 @@ def read_compaction_since(path: Path, offset: int) -> list[Event] | None:
 
 def list_replies_with(path: Path, spellings: Collection[bytes]) -> Iterator[str]:
     """The model's replies whose lines, in lower case, hold one of some spellings. No other line is parsed."""
+    find_mark = re.compile(rb'"(?:assistant|agent_message|AgentMessage)"').search
     for line in read_lines(path):
-        head = line[:HEAD_SIZE]
-        is_reply = re.search(rb'"assistant"|"agent_message"|"AgentMessage"', head) and b'"tool_use"' not in head
+        is_reply = find_mark(line, 0, HEAD_SIZE) and b'"tool_use"' not in line[:HEAD_SIZE]
         for row in parse_rows(line) or () if is_reply and any(map(line.lower().__contains__, spellings)) else ():
             payload = as_object(row.get("payload"))
             yield join_texts(
