@@ -4287,122 +4287,121 @@ def list_stems(text: str) -> list[str]:
 WEIGHTS = """
 +13: cue:rule
 +12: cue:prohibition
-+10: develo machin possib
-+9: copilo cue:fact cue:requirement projec use
-+8: cue:gate cue:habit deploy is keep meanin pro size:sentence1
-+7: cue:keep de once outcom repo sequen window you
-+6: antes ask before docker has only public size:message1
-+5: ^+be ^+you any approv are as automa be dev do each expect forked gh github go ill implem longer need over
-    para plans reposi tdd throug unless utiliz workfl your youre
-+4: ^+for ^+não ^+we agains ainda always asking assume backen build carefu chance checke client creden
-    cue:permit cue:step das delega disagr discus do+not during em end:exclamation end:stop ensure env finali
-    for+now git good in+PATH intern me meanin+commit mentio mirror not não page pr runner ser servic source
-    stays stick subage task tasks terms things to toolin trabal transf typesc users using web where why work
-+3: ^+any ^+ill ^+make ^+no ^+not accept agents ai antes+de archit beside betwee btw cada cat class cluste
-    code codex commit contex cycles databa delive deprec during+the else encoun esta etc ever every focus
-    follow for fronte glance go+throug going hard harnes heres host i+have id includ indivi is+CODE is+a
-    is+deploy its javasc just+^ later less lintin mainta mind mobile names need+it needs never no+longer note
-    nothin number oh on onelin opus other others our phase pipeli port positi pra precis primar privac procee
-    produc projet questi ram really record redis report requir run+CODE safe said saved scale second+$ send
-    setup single size:sentence3 size:sentence4 softwa stop strong style sure system testes the+produc thinki
-    thread to+change to+not track until user uv valida vc very way we+do were whole worker works write yet+$ よ
-+2: ,+lets ,+please ,+so CODE+$ CODE+that PATH ^+cant ^+e ^+each ^+follow ^+if ^+ignore ^+im ^+includ ^+keep
-    ^+nothin ^+plan ^+procee ^+redis ^+reques ^+thats ^+use ^+utiliz ^+valida ^+write a+new a+positi a+team
-    about accoun act adapt add+$ addres along altera am am+the amount and and+then app app+, approa as+much
-    ask+me at+the automa+$ avoid backwa be+part behavi+is being believ benchm bias binary branch+, branch+name
-    browse bump camelc can+only change+when checke+out classe claude+code come commit+$ commun consta contra
-    coordi corres couple covere create+the criter cue:preference cue:redirect dashes data days defini develo+$
-    did dont dont+have drop drop+the dry e each+other each+time easily eat else+$ emails engine englis
-    entire+is errado etc+$ everyw except execut facing faça featur featur+$ flow folder follow+this for+URL
-    forgot forwar free fricti friend from from+there fyi goal got+a guidel handle has+to has:capitals hash
-    helpin howeve html i+said id+, if+you ignore im implem+this implme import in in+any in+terms instea+of
-    instru interf into is+NUMBER is+checke is+curren is+now is+where it+, it+for it+right item its+just
-    just+got keep+going kept key+$ know langua larger launch leave level librar linux macos made main make
-    make+sure manage master materi me+questi mid minor mocks most much+as necess need+to new+branch no nodes
-    note+^ nothin+else now+, o of+data of+work often only+implem or org os outcom+$ own passes per plan planni
-    play port+NUMBER possib+$ possib+for presen pretty princi privat projec+$ proxy push+to put querie range
-    rate refer refere repo+, reques reusab rode round rule run+git runner+$ same+pr scope scratc second senten
-    server servin sets should+run showca simple simpli sistem size:message2 size:sentence5 small solid solve
-    sounds stat state state+and store suffic só tablet tabs taken talks team terms+of that+CODE thats
-    the+benchm the+dev the+expect the+gh the+plan the+repo the+source the+test the+way the+work there+are
-    think+we this+in those ticket time to+CODE to+do to+go traces truth upon urls usar use+PATH via we+are
-    we+should week when when+you wherea while will window+$ with words work+it work+to workfl+$ worktr yet
-    you+create you+do you+need you+try youll youve zero é か こ そ は や 使 意 環 直
-+1: ,+also ,+well CODE+of CODE+on NUMBER+NUMBER NUMBER+or PATH+but PATH+is QUOTE+instea URL+, ^+assume
-    ^+connec ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+leave ^+lookin ^+o ^+read ^+servic
-    ^+stick ^+typesc ^+using ^+want ^+were ^+work a+good a+pr accept+$ adding addres+this agent+$ agente
-    agents+to along+the also+want always+use ambigu analyt analyz+the anythi anythi+$ apis are+made are+still
-    as+is as+possib as+you asking+me assump at+a attach+to attack backwa+compat be+found be+great be+very
-    become bit+more bound branch+from budget by+NUMBER by+a can+also can+easily can+see change cheape check+it
-    claim clarif cloud code+$ collea commit+anythi compat compla compon concer connec consol constr contro
-    conven counte cue:foreign cue:hold dashbo data+and data+for day db decomp design deskto detail+, deve
-    did+you diff differ+is displa displa+$ do+it e+a edit end endpoi ends entity env+, erro eventu exactl
-    execut+a experi+$ explic+$ fix+NUMBER follow+the for+future for+this front front+end fronte+$ fuckin
-    genera genera+a going+forwar good+, got grab green guide has:name have have+to have+zero here+, hey hope
-    hosted i+am i+can i+got i+will ideas if+it in+mind in+one inspec instru+$ integr+it into+PATH is+as is+for
-    is+instal is+really is+runnin is+that issue+, it+didnt it+to it+works just just+a kind known la leaks
-    legacy lets+just lettin level+$ level+, line+$ make+change make+that margin markdo+file match+the me+to
-    meant+to meta minima minimu mode+$ moment moment+$ monito name naming needin needs+to new+change
-    next+phase not+an not+edit number+in of+QUOTE of+my of+truth off+the only+have orches orphan others+$
-    our+own over+the packag+name page+is part+of plan+$ platfo please please+^ pr+$ pr+, pr+and prefix
-    proble+, projec+, proof propos protot rather react ready+to recomm+on redesi refer+to relati review+, same
-    same+for see+the self sem serial servic+, should+be signal size:message3 size:message5 someti sounds+good
-    source+of starts state+$ style+$ sub subjec system+$ takes taking task+$ tests+, that+are that+in that+its
-    that+will the+diff the+implem the+only the+projec the+public the+reason the+servic the+tests the+versio
-    them+$ this+, this+way throug+the to+build to+check to+ensure to+genera to+main to+prompt to+resear
-    to+restar to+store todas todas+as todos touch truth+$ try+to two up+to update+all update+this user+facing
-    uses+CODE using+CODE using+QUOTE v valida+$ want we+can we+ensure we+know we+not we+were weight well+^
-    weve when+it why+its with+me work+in write+the yeah+^ yes+^ you+$ you+dont you+just you+see you+should
-    yourse け ち め 境 方 起
--1: CODE+, CODE+as NUMBER NUMBER+for PATH+, ^+a ^+agent ^+could ^+everyt ^+give ^+have ^+open ^+remove
-    ^+should ^+tell ^+that ^+try ^+update ^+where ^+will ^+would a+CODE a+little a+plan able+to accord add+a
-    add+the adopt again+$ again+, agora ah aligne all all+$ and+also anymor around arquiv attrib audit back+to
-    better bit black body brains branch+and bring bugs built but+^ call captur cards carry cases charts chat
-    check+if cleanu click closed collec coming commit+, consis contin contin+$ copy couldn count criar
-    cue:reserved deleti depois differ direct+$ disabl discov distin do+you doc docs doesnt easy either email
-    enhanc entire+cli enviro errors especi este estão eu exerci exist explan expose extern fails fallba fazer
-    feels fields files files+, find first fixing for+CODE found frozen full gemini gitign give+me given
-    go+ahead go+with gone good+^ havent head hit how+to http human i i+need icon if+its if+there implem+$
-    improv incorr index inside instea+^ integr is+it is+just is+there it+seems learni likely line+NUMBER lint
-    lists llm local logic lost main+$ main+, make+the makes making matche maybe me+a merge migrat minha mise
-    nas new next not+have not+sure now+$ npm observ of+CODE offeri ok old on+$ one+$ open otherw ou out outlin
-    outro outsta overal page+$ parall parent parse pass passed persis places plan+, player please+$ points
-    proces quick quite ran raw recomm redact ref regula reliab removi rename replay repo+$ repres respec
-    revisi rewrit same+as saying says screen scroll securi seems+to severi short should+we sim simula size
-    size:message4 slow smoke so someon soon sort space split starti steps stuff super sync tab tem the+follow
-    the+latest the+result the+second the+sessio the+table then+^ theyre this+one timest to+make to+see to+this
-    today token tracke tracki unnece up use+CODE value verbos way+to we+just we+need what+is when+the white
-    will+be wire wonder workin+in wrappe writin yep yes+, え で ど れ 上 存 示
--2: ,+, CODE+in PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+how ^+implem ^+is ^+move ^+push
-    ^+see ^+since ^+when ^+which a above add agree all+of alrigh also also+^ anyway aparec appear argume
-    artifa away axis b backgr based+on basica been behind below best bootst both bottom bug cache calcul card
-    circle clean clear colors como conden confli confus contai correc covera create+a cue:withdrawal custom
-    decide deep delete determ dialog dispat dont+need double down dropdo empty exampl exists exit expand
-    extrac fact fail fetch few findin flag fresh funcio functi groups guess had have+a health home i+think
-    idle if+the indica initia instal is+the issue it it+$ it+in ive json lets lets+^ list loaded logo logs
-    look+at lot make+it match may means medium merged mergin method module mostra multi multip nice not+be
-    notice now+^ object okay one option passin person plugin point por post pre previo progra provid push re
-    refs releas remain remove+the render reset respon resume right risk root sandbo search seen separa set
-    showin shown shows side simila size:sentence6 skip so+^ someho someth somewh sorry stale status strate
-    stuck succes such summar suppor tables tell ter testin tests+$ text thanks that+we the+QUOTE the+agent
-    the+curren the+data the+first the+last the+new timeou to+a to+add to+create to+fix toggle top trace trigge
-    true turn updati url use+the ux values visibl vs wait wanted warnin was when+i with+the work+on worked
-    worth writte x yaml yeah yes い き く す せ た も ー 実
--3: ,+or BIAS NUMBER+, ^+create able ahead an apenas calls check checks close color column config confir
-    cue:retraction da date descri does draft duplic enable explai feel field file fine fix for+the header high
-    hooks image in+the intera invest is+not is:list left lines little log looks manual mean metada modifi more
-    move now of+the output prompt proper rebase relate return revert row seeing settin should+not show table
-    tela the the+CODE thing this+$ to+the tool total type um valid view we+have さ て の ま を
--4: ^+can added again agent anothe back based but can+you comman compar curren define ele even failed filter
-    get give group hook inform last like missin na remote runs see since some still take then there transc
++10: cue:fact develo machin possib
++9: copilo cue:requirement projec size:sentence1 use
++8: cue:gate cue:habit deploy is keep meanin pro repo
++7: cue:keep de has once outcom sequen window you
++6: antes ask before docker expect forked gh longer only public size:message1
++5: ^+be ^+you agains approv are as automa be checke cue:step dev do during each github go ill implem need
+    over page para plans reposi runner tdd throug typesc users utiliz workfl your youre
++4: ^+for ^+não ^+we ainda always any asking assume backen carefu chance client creden cue:permit das delega
+    deprec disagr discus do+not em end:exclamation end:stop ensure env finali for+now git glance good in+PATH
+    intern me meanin+commit mirror not não pr precis ser servic size:sentence3 source stays stick subage task
+    tasks terms things to toolin trabal transf unless using uv vc web where why work
++3: ^+any ^+ill ^+make ^+no ^+not a+new accept agents ai antes+de app beside betwee btw build bump cada cat
+    class cluste code codex commit contex cue:redirect cycles databa delive during+the e else encoun entire+is
+    esta etc ever focus follow for go+throug going got+a hard harnes heres host i+have id in+terms includ
+    indivi is+CODE is+a is+deploy its javasc just+^ later less lintin mainta mentio mid mind mobile names
+    need+it needs never no+longer nodes note nothin number often oh on onelin opus other others our pipeli
+    port positi pra primar privac procee produc projet questi ram range rate really record redis refere report
+    requir run+CODE runner+$ safe said saved scale second+$ send sets setup single size:message2
+    size:sentence4 small softwa stop strong style sure system testes the+gh the+produc thinki thread to+change
+    to+not track until user valida very way we+do were whole will window+$ worker works write yet+$ や よ 意
++2: ,+lets ,+please ,+so CODE+$ CODE+that PATH QUOTE+instea ^+cant ^+e ^+each ^+follow ^+if ^+ignore ^+im
+    ^+includ ^+keep ^+nothin ^+plan ^+procee ^+redis ^+thats ^+utiliz ^+valida ^+write a+positi a+team about
+    accoun act adapt add+$ addres agent+$ along altera am am+the amount and and+then app+, approa archit
+    as+much ask+me at+the automa+$ avoid backwa be+part behavi+is being believ benchm bias binary branch+,
+    branch+name browse budget camelc can+only change+when checke+out classe claude+code come commit+$ commun
+    concer connec consol consta contra coordi corres couple covere create+the criter cue:preference dashbo
+    dashes data days defini develo+$ did dont dont+have drop drop+the dry each+other each+time easily eat
+    else+$ emails engine englis errado etc+$ every everyw exactl except execut facing faça featur featur+$
+    flow folder follow+this for+URL forgot forwar free fricti friend from from+there fronte fyi genera got
+    guidel has+to has:capitals hash have helpin hope howeve html i+said id+, if+you ignore im implem+this
+    implme in in+any in+mind instea+of instru interf into is+NUMBER is+checke is+curren is+for is+now
+    is+really is+where it+, it+for it+right item its+just just+a just+got keep+going kept key+$ know langua
+    larger launch leave level librar linux macos made main make make+sure manage master materi me+questi minor
+    mocks most much+as necess need+to new+branch no note+^ nothin+else now+, o of+QUOTE of+data of+work or org
+    os outcom+$ own passes per phase plan planni play port+NUMBER possib+for presen pretty princi privat
+    projec+$ proxy push+to put querie refer repo+, reques reusab rode round rule run+git same+pr scope scratc
+    second see+the senten server servic+, servin should+run showca simple simpli sistem size:sentence5 solid
+    solve sounds stat state state+and store suffic só tablet tabs taken talks task+$ team terms+of that+CODE
+    thats the+benchm the+dev the+expect the+only the+plan the+repo the+source the+test the+way there+are
+    think+we this+in ticket time to+CODE to+do to+go traces truth try+to upon urls usar use+PATH via we+are
+    week weve when when+you wherea while with words work+it work+to workfl+$ worktr yet you+create you+do
+    you+need you+should you+try youll youve zero é か こ そ ち は 使 境 方 環 直
++1: ,+also ,+well CODE CODE+of CODE+on NUMBER+NUMBER NUMBER+or PATH+but PATH+is URL+, ^+api ^+assume ^+connec
+    ^+contin ^+data ^+discus ^+entire ^+green ^+hard ^+heres ^+i ^+leave ^+mentio ^+o ^+read ^+reques ^+servic
+    ^+stick ^+typesc ^+use ^+using ^+want ^+were ^+work a+good a+pr adding addres+this agente agents+to
+    along+the also+want always+use ambigu analyt analyz analyz+the anythi anythi+$ apis are+made are+still
+    as+is as+possib as+you asking+me at+a attach+to attack be+found be+great be+very become believ+we bit+more
+    bound branch+from by+NUMBER by+a can+also can+see change cheape check+it claim cloud code+$ collea
+    commit+anythi compat compla compon constr contro conven cue:foreign cue:hold data+and data+for day db
+    decomp design deskto detail+, deve did+you diff differ+is displa displa+$ do+in do+it e+a edit end endpoi
+    ends entity env+, erro erro+$ está eventu execut+a experi+$ explic+$ fill fix+NUMBER follow+the for+future
+    for+this found+in friend+$ front front+end fronte+$ fuckin genera+a goal going+forwar good+, grab green
+    guide handle has:name have+to have+zero here+, hey hosted i+am i+believ i+can i+got i+will ideas if+it
+    import in+one ingest inspec instru+$ integr+it into+PATH is+as is+instal is+runnin is+that issue+,
+    it+didnt it+to just kind known la leaks legacy lets+just lettin level+$ level+, make+change make+that
+    margin markdo+file match+the me+to meant meant+to mentio+in meta minima minimu mode+$ moment moment+$
+    monito name naming needs+to new+change next+phase not+an not+edit number+in of+my off+the only+have
+    only+implem orches others+$ our+own over+the page+is plan+$ platfo please please+^ possib+$ pr+$ pr+,
+    pr+and prefix proble+, proof propos protot rather react reckon recomm+on redesi refer+to relati releva
+    repo+is review+, same same+for self sem serial should+be signal size:message3 size:message5 someti
+    sounds+good source+of starts state+$ storag style+$ sub subjec sync+$ system+$ takes taking talks+to
+    that+are that+in that+its that+will the+diff the+implem the+projec the+public the+reason the+servic
+    the+tests the+versio the+work them+$ this+, this+way those throug+the to+build to+check to+ensure
+    to+genera to+main to+prompt to+resear to+restar to+store to+that todas todos top+of touch truth+$ two
+    up+to update+all update+this user+facing uses+CODE using+CODE using+QUOTE valida+$ want we+actual we+can
+    we+ensure we+know we+not we+should we+were weight well+^ when+it why+its with+me with+real work+in
+    write+the yeah+^ yes+^ you+dont you+just you+see yourse け め 起
+-1: CODE+as PATH+, QUOTE+, ^+agent ^+could ^+everyt ^+give ^+have ^+open ^+que ^+remove ^+should ^+tell ^+that
+    ^+try ^+update ^+where ^+will ^+would a+little a+plan able+to accord add+a add+the adopt again+$ again+,
+    ah aligne all all+$ alread and+also anymor around arquiv attrib audit back+to better bit black body brains
+    branch+and bring bugs built but+^ call captur cards carry cases charts chat check+if cleanu click closed
+    collec coming commit+, consis copy couldn count criar cue:reserved deleti depois differ direct+$ disabl
+    discov distin do+you doc docs either email enhanc entire+cli errors especi este estão eu exerci exist
+    explan expose extern fails fallba fazer feels fields find fixing for+CODE full gitign give+me given
+    go+ahead gone havent head hit how+to http human i i+need icon if+its if+there implem+$ improv incorr index
+    inside instea+^ integr is+it is+just is+there it+seems learni likely line+NUMBER lists llm local logic
+    lost main+$ main+, make+the makes making matche maybe me+a merge migrat minha mise nas new next not+have
+    not+sure now+$ npm observ of+CODE offeri ok old on+$ one+$ open otherw out outlin outro outsta overal
+    page+$ parent parse pass passed persis places plan+, player please+$ points proces quite ran raw recomm
+    redact ref regula reliab removi rename replay repo+$ repres revisi rewrit right same+as saying says screen
+    scroll securi seems+to short should+we sim simula size size:message4 slow smoke so someon soon sort space
+    split starti steps stuff super sync tab tell tem the+follow the+latest the+result the+second the+sessio
+    the+table then+^ theyre this+one times timest to+make to+see to+this today token tracke tracki unnece up
+    use+CODE verbos way+to we+just we+need what+is when+the white will+be wire wonder workin+in wrappe writin
+    yep yes+, え で ど れ 上 存 示
+-2: ,+, CODE+, CODE+in NUMBER+for PATH+and QUOTE ^+CODE ^+all ^+before ^+check ^+commit ^+go ^+how ^+implem
+    ^+is ^+move ^+push ^+see ^+since ^+when ^+which a a+CODE above agree all+of alrigh also also+^ anyway
+    aparec appear argume artifa away axis b backgr based+on basica been behind below best bootst both bottom
+    bug cache calcul card circle clean colors como conden confli confus contai contin correc covera create+a
+    cue:withdrawal custom decide deep delete determ dialog dispat doesnt dont+need double down dropdo easy
+    empty enviro exampl exists exit expand extrac fact fetch few files findin first flag fresh frozen funcio
+    functi gemini go+with groups guess had have+a health home i+think idle if+the indica initia instal is+the
+    issue it it+$ it+in ive json lets lets+^ lint list loaded logo logs look+at lot make+it match may means
+    medium merged mergin method module mostra multi multip nice not+be notice now+^ object okay one option ou
+    passin person plugin point por post pre previo provid push quick re refs releas remain remove+the render
+    reset respec respon resume risk root sandbo search seen separa set showin shown shows side simila
+    size:sentence6 skip so+^ someho someth somewh sorry stale status strate stuck succes such summar suppor
+    tables ter testin tests+$ text thanks that+we the+QUOTE the+agent the+curren the+data the+first the+last
+    the+new timeou to+a to+add to+create to+fix toggle top trace trigge true turn updati url use+the ux value
+    values vs wait wanted warnin when+i with+the work+on worked worth writte x yaml yeah yes い き く す せ た も ー 実
+-3: ,+or BIAS ^+create able add ahead an apenas calls check checks clear close color column config confir
+    cue:retraction da date descri does draft duplic enable explai fail feel field file fine fix for+the header
+    high hooks image in+the intera invest is+not is:list left lines little log looks manual mean metada modifi
+    more move now of+the progra prompt proper rebase relate return revert row seeing settin should+not show
+    table tela the the+CODE thing this+$ to+the tool total type um valid view visibl was we+have さ て の ま を
+-4: NUMBER+, ^+can added again agent anothe back based but can+you comman compar curren define ele even failed
+    filter get give group hook inform last missin na output remote runs see some still then there transc
     update whats wrong
--5: case conten could create gettin help latest messag they think this would
--6: checkp cue:hearsay end:question if is:item look select target which
--7: button error how remove seems sessio size:sentence2 these
+-5: case conten could create gettin help latest like messag since take they think this would
+-6: checkp cue:hearsay end:question if look target which
+-7: button error how is:item remove seems select sessio size:sentence2 these
 -8: end:colon what
 -9: cue:doubt
 -10: $
--13: ^
+-14: ^
 -18: is:question
 """
 

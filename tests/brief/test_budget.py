@@ -134,8 +134,8 @@ def test_when_all_fits_that_is_said(machine, full):
 
 
 def test_a_pin_that_does_not_fit_is_reported_and_keeps_no_shorter_one_out(machine):
-    machine.configure(max_tokens=200)
-    assert "1 pin did not fit" in machine.run("pin", long := "Speak " + "very " * 190 + "softly.").err
+    machine.configure(max_tokens=400)
+    assert "1 pin did not fit" in machine.run("pin", long := "Count " + "42 " * 300 + "times.").err
     machine.run("pin", "Use metric units.")
     outcome = compaction(machine, opened())
     assert "1 pin did not fit" in outcome.json["systemMessage"] and left_out(outcome.context) == {"pin": 1}

@@ -191,7 +191,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder).resolve() / "project"
-        shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".git", ".venv*", ".windows", "*cache*"))
         module = project / "uncompact.py"
         faults = all_faults(module.read_text(encoding="utf-8"))
         print(f"seed {options.seed}: {options.count} of {len(faults)} possible faults", flush=True)
