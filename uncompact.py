@@ -2500,14 +2500,11 @@ def list_blocks(row: Fields) -> list[Fields]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list_objects(content)
 
 
-def split_at_row_id(line: bytes) -> tuple[str, str]:
-    """Of a line that is not parsed, as Latin-1, the part that holds its message; and its row's id, which follows that.
-
-    Half of a transcript's bytes come after the ids, and only repeat the messages.
-    """
+def find_row_id(line: bytes) -> tuple[str, int]:
+    """A row's own id in a line that is not parsed, and where that starts. It comes after the row's message."""
     start = line.rfind(b'"uuid":"') + len(b'"uuid":"')
     row_id = line[start : line.find(b'"', start)] if start >= len(b'"uuid":"') else b""
-    return (line[:start] if start > HEAD_SIZE else line).decode("latin-1"), row_id.decode("latin-1")
+    return row_id.decode("latin-1"), start
 
 
 def find_string(text: str, key: str) -> str:
@@ -2553,14 +2550,15 @@ class ClaudeReader(Reader):
         is_unused = self.is_unused(line, 0, HEAD_SIZE)
         if not is_unused and not self.reading.only_words:
             return False
-        front, row_id = split_at_row_id(line)
-        if is_unused or self.passes_over_work(line, front, row_id):
+        row_id, id_start = find_row_id(line)
+        if is_unused or self.passes_over_work(line, row_id, id_start):
             self.reading.places.setdefault(row_id, self.at)  # a prompt may name it as its parent
             return True
         return False
 
-    def passes_over_work(self, line: bytes, front: str, row_id: str) -> bool:
+    def passes_over_work(self, line: bytes, row_id: str, id_start: int) -> bool:
         """Keep a reply or a call unparsed until a line comes that needs it, and skip a result that holds no words."""
+        front = (line[:id_start] if id_start > HEAD_SIZE else line).decode("latin-1")  # the rest repeats the message
         if '}{"parentUuid":' in front:
             return False
         head = front[:HEAD_SIZE]
@@ -2573,25 +2571,26 @@ class ClaudeReader(Reader):
             may_be_refusal = '"is_error":true' in front and any(map(line.__contains__, SIGNS_OF_REFUSAL))
             may_hold_words = may_be_refusal or '},{"type":"text"' in front
             call = self.unparsed_calls.pop(call_id, None)
-            if not may_hold_words and call_id not in self.open_calls and not self.has_term(front):
+            if not may_hold_words and call_id not in self.open_calls and not self.is_message_searched_for(front):
                 return True
-            self.take_unparsed([call] if call else [])
+            self.take_unparsed(call)
         elif '"subtype":"stop_hook_summary"' in head or '"subtype":"turn_duration"' in head:
             return True
         if not is_subagents:
-            self.take_unparsed(())
+            self.take_unparsed()
         return False
 
-    def has_term(self, front: str) -> bool:
+    def is_message_searched_for(self, front: str) -> bool:
         """Only the message is searched. The fields around it, such as the folder and branch, are in every row."""
         terms = self.reading.terms
         return bool(terms) and self.is_searched_for(front[max(0, front.find('"message":')) :].encode("latin-1"))
 
     def puts_off_step(self, line: bytes, front: str, row_id: str, is_subagents: bool) -> bool:
         _, mark, rest = front.partition('"type":"tool_use"')
-        is_call, call_id = bool(mark), find_string(rest, '"id":"') if rest.startswith(',"id":"') else ""
+        is_call = bool(mark)
+        call_id = find_string(rest, '"id":"') if rest.startswith(',"id":"') else ""
         is_plain_call = call_id and mark not in rest and not self.is_about_words(rest)  # and the only one
-        if (is_call and not is_plain_call) or self.has_term(front):
+        if (is_call and not is_plain_call) or self.is_message_searched_for(front):
             return False
         if is_call:
             self.unparsed_calls[call_id] = self.at, line, call_id
@@ -2601,9 +2600,9 @@ class ClaudeReader(Reader):
                 self.parents[self.at] = self.reading.places.get(parent, 0)  # which tells a second window from a rewind
         return True
 
-    def take_unparsed(self, calls: Iterable[Unparsed]) -> None:
-        """Parse some calls after all, and the model's newest steps."""
-        entries, at = sorted({*calls, *self.unparsed_step.values()}), self.at
+    def take_unparsed(self, call: Unparsed | None = None) -> None:
+        """Parse the model's newest steps after all, and the call whose result is needed."""
+        entries, at = sorted(filter(None, {call, *self.unparsed_step.values()})), self.at
         self.unparsed_step.clear()
         for self.at, line, call_id in entries:
             self.unparsed_calls.pop(call_id, None)
@@ -2616,7 +2615,7 @@ class ClaudeReader(Reader):
             end = line.find(opening)
             is_one_row = end > 0 and line.find(b'{"parentUuid":', end) < 0
             if is_one_row and (rows := parse_rows(line[:end] + ending)) and "type" in rows[-1]:
-                rows[-1].setdefault("uuid", split_at_row_id(line)[1])
+                rows[-1].setdefault("uuid", find_row_id(line)[0])
                 return rows
         return parse_rows(line)
 
@@ -2654,7 +2653,7 @@ class ClaudeReader(Reader):
             self.note(Noted("title", as_text(row.get("customTitle"))))
 
     def finish(self) -> None:
-        self.take_unparsed(())
+        self.take_unparsed()
         self.settle_command()
         for job in list(self.agents):
             self.read_agents(job)
@@ -6772,9 +6771,9 @@ class Writer:
             line = Line("latest", order.at, f'From {order.source}, not from the user: "', end='"')
             self.draft.offer("request", line, [quote_text(order.text, max(20, self.budget // 8))])
 
-    def word_runs_and_edits(self, calls: Sequence[Call]) -> dict[float, str]:
+    def word_runs_and_edits(self, calls: Sequence[Call]) -> dict[int, str]:
         """By their places, the last four, with the newest failure and test run unless those were run again."""
-        steps: dict[float, str] = {}
+        steps: dict[int, str] = {}
         acting = islice(filter(is_step, calls), 40)
         groups = [list(group) for _, group in groupby(acting, lambda call: call.line)]  # a run of edits is one step
         runs = [group[0] for group in groups if has_ended(group[0])]
@@ -6790,9 +6789,9 @@ class Writer:
             steps[call.at] = word_run(call, self.session.folder) if call.line else edited
         return steps
 
-    def word_other_calls(self, calls: Sequence[Call]) -> dict[float, str]:
+    def word_other_calls(self, calls: Sequence[Call]) -> dict[int, str]:
         """By their places, the last two calls that may have changed a server, and those that wait for a result."""
-        steps: dict[float, str] = {}
+        steps: dict[int, str] = {}
         for place, call in enumerate(calls):
             if call.by != MODEL or call.line or call.tool in PLAN_TOOLS or find_edited_path(call):
                 continue
@@ -6805,11 +6804,11 @@ class Writer:
                 steps[call.at] = f"called {word_target(call, self.session.folder)}"
         return steps
 
-    def word_speech(self, events: Sequence[Event]) -> dict[float, str]:
+    def word_speech(self, events: Sequence[Event]) -> dict[int, str]:
         """By their places, the last reply of this turn and the longest before it, and what has only just happened."""
         since_order = takewhile(lambda event: not (isinstance(event, Woken) and event.source == MAIN_AGENT), events)
         replies = [event for event in since_order if isinstance(event, Replied) and event.turn == self.session.turns]
-        steps: dict[float, str] = {reply.at: f'you wrote: "{quote_text(reply.text, 130)}"' for reply in replies[:1]}
+        steps: dict[int, str] = {reply.at: f'you wrote: "{quote_text(reply.text, 130)}"' for reply in replies[:1]}
         longest = max(replies[1:], key=lambda reply: len(reply.text), default=None)
         if longest and len(longest.text) > 100:
             steps[longest.at] = f'you wrote: "{quote_text(longest.text, 100)}"'
@@ -7639,8 +7638,8 @@ def drop_rules(
         pins.strike(session, {*rules, *repeats}, undo)
     texts = list(map(redact, texts)) + [rule.text for rule in rules]
     lines = [f'{"Restored" if undo else "Unpinned"}: "{make_inert(text)}"' for text in texts]
-    for number, pin in enumerate(pins.texts, 1):
-        if not undo and any(Summary(pin).has(rule.text) for rule in rules):
+    for number, pin in enumerate(pins.texts if rules and not undo else (), 1):
+        if any(map(Summary(pin).has, (rule.text for rule in rules))):
             lines.append(f"Pin {number} says the same, and holds until `unpin {number}`.")
     return texts, ({"restored" if undo else "removed": texts}, lines)
 
